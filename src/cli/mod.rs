@@ -1,0 +1,1 @@
+//! The command line: runc's commands, and our own.

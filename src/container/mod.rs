@@ -1,0 +1,1 @@
+//! A container's state directory, hooks and lifecycle.

@@ -1,0 +1,23 @@
+//! An OCI runtime that gives each container a light VM with its own kernel.
+//!
+//! Each module uses only those listed after it. `docs/architecture.md` is the map.
+
+pub mod cli;
+
+pub mod host;
+
+pub mod container;
+
+pub mod snapshot;
+
+pub mod monitor;
+
+pub mod broker;
+
+pub mod machine;
+
+pub mod fs;
+
+pub mod jail;
+
+pub mod plan;

@@ -1,0 +1,1 @@
+//! The monitor and the stand-in: the host's end of the control channel.

@@ -1,0 +1,1 @@
+//! Turns `config.json` and the host's settings into work for the host and the guest. No I/O.
