@@ -1,1 +1,83 @@
-//! What confines our host processes.
+//! What confines our host processes. Breaking out of the VM lands in one of these jails.
+
+mod syscalls;
+
+use std::os::fd::{OwnedFd, RawFd};
+use std::path::Path;
+
+use agentvm_sys::mount::{self, Attributes};
+use agentvm_sys::process::CloneFlags;
+use anyhow::{Context, Result};
+use rustix::mount::MountAttrFlags;
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+pub use syscalls::Syscalls;
+
+/// What a jailed process sees as `/`.
+#[derive(Debug)]
+pub enum Root<'a> {
+    Empty,
+    /// This directory, and the mounts below it.
+    Directory(&'a Path),
+}
+
+/// All that a process keeps.
+#[derive(Debug)]
+pub struct Jail<'a> {
+    pub root: Root<'a>,
+    /// Besides 0, 1 and 2.
+    pub descriptors: &'a [RawFd],
+    pub capabilities: CapabilitySet,
+    pub syscalls: Syscalls,
+}
+
+impl Jail<'_> {
+    /// Confines this process, which must be a forked child with one thread, and its later threads.
+    pub fn enter(self) -> Result<()> {
+        enter_mount_namespace()?;
+        let root = match self.root {
+            Root::Empty => empty_directory()?,
+            Root::Directory(path) => mount::clone(rustix::fs::CWD, path, true)
+                .with_context(|| format!("bind {}", path.display()))?,
+        };
+        pivot_into(root)?;
+        seal(self.descriptors, self.capabilities, self.syscalls)
+    }
+}
+
+/// Leaves the parent's mount namespace for a copy, in which mounts do not reach the host.
+pub fn enter_mount_namespace() -> Result<()> {
+    nix::sched::unshare(CloneFlags::CLONE_NEWNS)
+        .map_err(std::io::Error::from)
+        .context("make a mount namespace")?;
+    Attributes { propagation: libc::MS_SLAVE, recursive: true, ..Attributes::default() }
+        .apply(mount::locate("/")?)
+        .context("keep our mounts from the host")
+}
+
+/// An unattached, read-only file system with nothing in it.
+fn empty_directory() -> Result<OwnedFd> {
+    let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    mount::create("tmpfs", &["mode=555"], attributes).context("make an empty root")
+}
+
+/// Makes an unattached mount the root of our own mount namespace.
+pub fn pivot_into(root: OwnedFd) -> Result<()> {
+    mount::attach(&root, mount::locate("/")?).context("attach the jail's root")?;
+    mount::pivot(&root).context("pivot into the jail")
+}
+
+/// The last step into a jail: gives up other descriptors, capabilities and system calls for good.
+pub fn seal(descriptors: &[RawFd], capabilities: CapabilitySet, syscalls: Syscalls) -> Result<()> {
+    agentvm_sys::fd::close_all_except(descriptors).context("close descriptors")?;
+    drop_capabilities(capabilities).context("drop capabilities")?;
+    syscalls.enforce()
+}
+
+fn drop_capabilities(keep: CapabilitySet) -> std::io::Result<()> {
+    let keep = keep & rustix::thread::capabilities(None)?.permitted;
+    agentvm_sys::capabilities::bound_to(keep)?;
+    let sets =
+        CapabilitySets { effective: keep, permitted: keep, inheritable: CapabilitySet::empty() };
+    Ok(rustix::thread::set_capabilities(None, sets)?)
+}

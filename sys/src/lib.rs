@@ -1,1 +1,18 @@
+//! Safe wrappers for the system calls that rustix and nix lack, and small helpers on top of them.
+//! The host's processes and guest-init share these.
 
+pub mod capabilities;
+pub mod errors;
+pub mod fd;
+pub mod hook;
+pub mod mount;
+pub mod process;
+pub mod signal;
+pub mod socket;
+
+use std::io;
+
+/// Turns the C convention of -1 and `errno` into a result.
+pub fn check<T: Copy + Into<i64>>(returned: T) -> io::Result<T> {
+    if returned.into() == -1 { Err(io::Error::last_os_error()) } else { Ok(returned) }
+}

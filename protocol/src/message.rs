@@ -1,0 +1,103 @@
+//! What the two ends say to each other.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use rustix::rand::GetRandomFlags;
+use serde::{Deserialize, Serialize};
+
+use crate::spec::{Container, Limits, Process, WindowSize};
+
+/// The host's number for a request, which the answer repeats. A process keeps its request's number.
+pub type Ticket = u32;
+
+/// The container's first process.
+pub const INIT: Ticket = 0;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum HostMessage {
+    /// Begins a conversation, or goes on with one after [`HostMessage::Quiesce`].
+    Attach(Attach),
+    /// Freeze the workload and flush its files. The host then sends nothing until it attaches.
+    Quiesce,
+    /// Build the container, and leave its process waiting. The answer has the ticket [`INIT`].
+    Create(Box<Container>),
+    Start {
+        ticket: Ticket,
+    },
+    /// Run another process in the container.
+    Spawn {
+        ticket: Ticket,
+        process: Box<Process>,
+    },
+    Signal {
+        process: Ticket,
+        number: i32,
+    },
+    /// Signal every process in the container.
+    SignalAll {
+        number: i32,
+    },
+    Resize {
+        process: Ticket,
+        size: WindowSize,
+    },
+    Update {
+        ticket: Ticket,
+        limits: Limits,
+    },
+    Stats {
+        ticket: Ticket,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attach {
+    /// The time since the Unix epoch.
+    pub clock: Duration,
+    /// Entropy, so that clones of one snapshot are strangers.
+    pub seed: [u8; 32],
+    /// Whether this host end is new, and so knows nothing of the guest's streams.
+    pub is_new: bool,
+}
+
+impl Attach {
+    pub fn now(is_new: bool) -> std::io::Result<Self> {
+        let mut seed = [0; 32];
+        rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
+        let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Ok(Self { clock, seed, is_new })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum GuestMessage {
+    /// The guest has booted. One that is restored says nothing until the host attaches.
+    Hello {
+        version: u32,
+    },
+    /// The guest sends nothing more until the host attaches.
+    Quiesced,
+    /// The request succeeded. For a new process, its streams are open from here on.
+    Done {
+        ticket: Ticket,
+    },
+    Failed {
+        ticket: Ticket,
+        reason: String,
+    },
+    /// The workload's cgroup v2 files, by name.
+    Stats {
+        ticket: Ticket,
+        files: BTreeMap<String, String>,
+    },
+    /// The process has ended, and all that it wrote has been sent.
+    Exited {
+        process: Ticket,
+        code: u8,
+    },
+    /// The kernel has killed a process of the workload for lack of memory.
+    OutOfMemory,
+    /// Steps of the start, each with its time since the Unix epoch. Sent only under `--debug`.
+    Timeline(Vec<(String, Duration)>),
+}

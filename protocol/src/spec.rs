@@ -1,0 +1,167 @@
+//! What the guest is asked to run: the OCI spec, checked by the host and reduced to kernel terms.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use agentvm_sys::hook::Hook;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Container {
+    /// The spec may leave it out, and then the container cannot be started.
+    pub process: Option<Process>,
+    pub hostname: String,
+    pub domainname: Option<String>,
+    pub read_only_root: bool,
+    /// `MS_SHARED` or its kin, perhaps with `MS_REC`; or 0.
+    pub root_propagation: u32,
+    pub mounts: Vec<Mount>,
+    pub devices: Vec<Device>,
+    pub masked_paths: Vec<PathBuf>,
+    pub read_only_paths: Vec<PathBuf>,
+    /// Paths below `/proc/sys`, and their values.
+    pub sysctls: BTreeMap<String, String>,
+    pub limits: Limits,
+    /// The instructions of a `BPF_PROG_TYPE_CGROUP_DEVICE` program.
+    pub device_filter: Vec<u64>,
+    pub seccomp: Option<SeccompFilter>,
+    pub personality: Option<u64>,
+    pub memory_policy: Option<MemoryPolicy>,
+    /// The text of `/proc/PID/timens_offsets`.
+    pub time_offsets: Option<String>,
+    pub start_hooks: Vec<Hook>,
+    /// What those hooks read on their standard input.
+    pub hook_state: String,
+    pub report_timeline: bool,
+}
+
+/// Files of the workload's cgroup, and what to write to them.
+pub type Limits = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub destination: PathBuf,
+    pub source: MountSource,
+    /// `MOUNT_ATTR_*` bits.
+    pub attributes: u32,
+    /// `MS_SHARED` or its kin, perhaps with `MS_REC`; or 0.
+    pub propagation: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum MountSource {
+    /// What the host has mounted at the same path of the tree that it serves.
+    Host,
+    /// A file system of the guest's own.
+    Guest {
+        kind: String,
+        options: Vec<String>,
+        /// Start with a copy of what the mount hides.
+        copy_up: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub path: PathBuf,
+    /// The file's type and permissions.
+    pub mode: u32,
+    pub major: u32,
+    pub minor: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SeccompFilter {
+    /// Each is a `struct sock_filter`, read as a little-endian number.
+    pub program: Vec<u64>,
+    pub flags: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemoryPolicy {
+    /// An `MPOL_*` mode, with its flags.
+    pub mode: i32,
+    pub nodes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub args: Vec<String>,
+    pub env: Vec<String>,
+    pub cwd: PathBuf,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub umask: Option<u32>,
+    pub capabilities: Capabilities,
+    pub rlimits: Vec<Rlimit>,
+    pub no_new_privileges: bool,
+    pub oom_score_adj: Option<i32>,
+    pub scheduler: Option<Scheduler>,
+    /// As ioprio_set(2) takes it.
+    pub io_priority: Option<i32>,
+    pub cpu_affinity: Option<Vec<usize>>,
+    /// A group below the container's own to run in.
+    pub cgroup: Option<PathBuf>,
+    /// What the process finds open, by number.
+    pub descriptors: Vec<Descriptor>,
+}
+
+/// Each set is a mask, by capability number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Capabilities {
+    pub bounding: u64,
+    pub effective: u64,
+    pub permitted: u64,
+    pub inheritable: u64,
+    pub ambient: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rlimit {
+    pub resource: u32,
+    pub soft: u64,
+    pub hard: u64,
+}
+
+/// The fields of sched_setattr(2).
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scheduler {
+    pub policy: u32,
+    pub flags: u64,
+    pub nice: i32,
+    pub priority: u32,
+    pub runtime: u64,
+    pub deadline: u64,
+    pub period: u64,
+}
+
+/// A descriptor of the process. The stream with its number, if it has one, leads to the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Descriptor {
+    Null,
+    /// A pipe to read.
+    Input,
+    /// A pipe to write.
+    Output,
+    /// A stream socket.
+    Duplex,
+    /// The controlling terminal.
+    Terminal(WindowSize),
+    /// A copy of the descriptor before it, so that what the two carry stays in order.
+    Previous,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl From<WindowSize> for rustix::termios::Winsize {
+    fn from(size: WindowSize) -> Self {
+        Self { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 }
+    }
+}

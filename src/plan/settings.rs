@@ -1,0 +1,45 @@
+//! What the host's owner has chosen, and the size of a VM.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub backend: BackendKind,
+    /// The guest's uncompressed kernel.
+    pub kernel: PathBuf,
+    /// The emulator's `qemu-system-x86_64`.
+    pub qemu: PathBuf,
+    /// Holds templates and compiled seccomp filters. All of it can be made again.
+    pub cache_dir: PathBuf,
+    pub templates: bool,
+    pub max_vcpus: u8,
+    /// RAM for a container that has no memory limit.
+    pub default_memory_mib: Option<u32>,
+}
+
+/// What runs the guest's CPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    Kvm,
+    Emulator,
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Kvm => "kvm",
+            Self::Emulator => "emulator",
+        })
+    }
+}
+
+/// A VM's size, which is fixed when it is created.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shape {
+    pub memory_mib: u32,
+    pub vcpus: u8,
+}

@@ -1,0 +1,73 @@
+//! Error text that engines can read. They choose a container's exit code by searching it.
+
+/// The error and its causes on one line, with errno text in lower case, as Go prints it.
+pub fn one_line(error: &anyhow::Error) -> String {
+    let causes: Vec<String> = error.chain().map(|cause| go_style(&cause.to_string())).collect();
+    printable(&causes.join(": "))
+}
+
+/// Rewords the phrases that make an engine blame the container's command, for a fault of the host.
+pub fn host_fault(error: anyhow::Error) -> anyhow::Error {
+    const REWORDINGS: [(&str, &str); 7] = [
+        ("no such file or directory", "it is missing"),
+        ("no such file", "missing file"),
+        ("not found", "missing"),
+        ("permission denied", "access is refused"),
+        ("operation not permitted", "it is not allowed"),
+        ("not a directory", "not a folder"),
+        ("is a directory", "is a folder"),
+    ];
+    let reword = |text: String, (phrase, other): &(&str, &str)| text.replace(phrase, other);
+    anyhow::Error::msg(REWORDINGS.iter().fold(one_line(&error), reword))
+}
+
+/// Escapes whatever could end a line or steer a terminal.
+pub fn printable(text: &str) -> String {
+    let steers =
+        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if steers(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    safe
+}
+
+/// Rewrites each "No such process (os error 3)" as "no such process".
+fn go_style(text: &str) -> String {
+    let mut text = text.to_owned();
+    let codes: Vec<i32> = (text.split(" (os error ").skip(1))
+        .filter_map(|rest| rest.split_once(')')?.0.parse().ok())
+        .collect();
+    for code in codes {
+        let rust = std::io::Error::from_raw_os_error(code).to_string();
+        let mut go = rust.replace(&format!(" (os error {code})"), "");
+        if let Some(initial) = go.get_mut(..1) {
+            initial.make_ascii_lowercase();
+        }
+        text = text.replace(&rust, &go);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rustix::io::Errno;
+
+    #[test]
+    fn errno_text_reads_as_it_does_in_go() {
+        let error = anyhow::Error::new(Errno::NOENT).context("stat /Missing");
+        assert_eq!(one_line(&error), "stat /Missing: no such file or directory");
+    }
+
+    #[test]
+    fn a_host_fault_does_not_look_like_a_missing_command() {
+        let error = host_fault(anyhow::Error::new(Errno::ACCESS).context("open /dev/kvm"));
+        assert_eq!(one_line(&error), "open /dev/kvm: access is refused");
+    }
+
+    #[test]
+    fn control_characters_stay_text() {
+        assert_eq!(printable("a\nb\x1b[2J\u{202e}é"), "a\\nb\\u{1b}[2J\\u{202e}é");
+    }
+}
