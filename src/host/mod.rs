@@ -1,1 +1,4 @@
 //! The host's configuration, `setup` and `doctor`.
+
+pub mod config;
+pub mod text;

@@ -1,0 +1,296 @@
+//! Finds and reads the configuration file, which `docs/configuration.md` describes.
+
+use std::env;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use toml_edit::{Document, Item};
+
+use super::text::Text;
+use crate::jail::caller;
+use crate::plan::{BackendKind, Settings};
+
+pub const VERSION: i64 = 1;
+pub const SYSTEM_FILE: &str = "/etc/agentvm/config.toml";
+/// Where a package puts the guest kernel.
+pub const INSTALLED_KERNEL: &str = "/usr/lib/agentvm/vmlinux";
+const INSTALLED_QEMU: &str = "/usr/bin/qemu-system-x86_64";
+const SYSTEM_CACHE: &str = "/var/cache/agentvm";
+const DEFAULT_MAX_VCPUS: u8 = 8;
+const MOST_VCPUS: u8 = 64;
+const MEMORY_MIB: Range<u32> = 64..(1 << 20) + 1;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const KEYS: &str =
+    "version, backend, kernel, qemu, cache_dir, templates, max_vcpus and default_memory";
+
+/// What a file says. A key that it leaves out is `None`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Config {
+    pub backend: Option<BackendKind>,
+    pub kernel: Option<PathBuf>,
+    pub qemu: Option<PathBuf>,
+    pub cache_dir: Option<PathBuf>,
+    pub templates: Option<bool>,
+    pub max_vcpus: Option<u8>,
+    pub default_memory_mib: Option<u32>,
+}
+
+/// The settings for a new sandbox. `explicit` is the value of `--config`.
+pub fn load(explicit: Option<&Path>) -> Result<Settings> {
+    let path = find(explicit)?;
+    let name = path.display();
+    let config = Config::read(&path)?
+        .with_context(|| format!("the configuration {name} is missing; run `agentvm setup`"))?;
+    let backend =
+        config.backend.with_context(|| format!("{name} names no backend; run `agentvm setup`"))?;
+    config.settings(backend)
+}
+
+/// The file that this user's sandboxes are configured by.
+pub fn find(explicit: Option<&Path>) -> Result<PathBuf> {
+    if let Some(path) = chosen(explicit) {
+        return Ok(std::path::absolute(path)?);
+    }
+    Ok(own_file().ok().filter(|path| path.exists()).unwrap_or_else(|| SYSTEM_FILE.into()))
+}
+
+/// The file that `setup` writes for this user.
+pub fn destination(explicit: Option<&Path>) -> Result<PathBuf> {
+    chosen(explicit).map_or_else(own_file, |path| Ok(std::path::absolute(path)?))
+}
+
+fn chosen(explicit: Option<&Path>) -> Option<PathBuf> {
+    explicit.map(Path::to_owned).or_else(|| variable("AGENTVM_CONFIG"))
+}
+
+fn own_file() -> Result<PathBuf> {
+    if caller::is_real_root() {
+        return Ok(SYSTEM_FILE.into());
+    }
+    Ok(user_config_dir()?.join("agentvm/config.toml"))
+}
+
+pub fn user_config_dir() -> Result<PathBuf> {
+    user_dir("XDG_CONFIG_HOME", ".config")
+}
+
+fn user_dir(name: &str, in_home: &str) -> Result<PathBuf> {
+    match variable(name).filter(|path| path.is_absolute()) {
+        Some(path) => Ok(path),
+        None => Ok(home()?.join(in_home)),
+    }
+}
+
+fn home() -> Result<PathBuf> {
+    let from_passwd = || Some(nix::unistd::User::from_uid(caller::outer_uid().into()).ok()??.dir);
+    variable("HOME").or_else(from_passwd).context("this user has no home folder; set $HOME")
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+impl Config {
+    /// `None` if there is no such file.
+    pub fn read(path: &Path) -> Result<Option<Self>> {
+        let Some(bytes) = caller::read_trusted(path, MAX_FILE_BYTES)? else { return Ok(None) };
+        let folder = path.parent().unwrap_or(path);
+        let mut config = Text::decode(&bytes)
+            .and_then(|text| Self::parse(&text.body, folder))
+            .with_context(|| path.display().to_string())?;
+        if path == Path::new(SYSTEM_FILE) && !caller::is_real_root() {
+            // That cache is root's, and templates are never shared between users.
+            config.cache_dir = None;
+        }
+        Ok(Some(config))
+    }
+
+    /// Relative paths start at `folder`.
+    fn parse(text: &str, folder: &Path) -> Result<Self> {
+        let document = parse_toml(text)?;
+        let mut config = Self::default();
+        let mut entries: Vec<_> = document.iter().collect();
+        // A newer file is better explained by its version than by its first unknown key.
+        entries.sort_by_key(|&(key, _)| key != "version");
+        for (key, item) in entries {
+            let span = document.key(key).and_then(toml_edit::Key::span);
+            config
+                .set(key, item, folder)
+                .with_context(|| format!("line {}", line_of(text, span)))?;
+        }
+        Ok(config)
+    }
+
+    fn set(&mut self, key: &str, item: &Item, folder: &Path) -> Result<()> {
+        let must_be = |what: &str| format!("{key} must be {what}");
+        let path = || {
+            let text = item.as_str().map(str::trim).filter(|text| !text.is_empty());
+            let text = text.with_context(|| must_be("a path in quotes"))?;
+            match text.strip_prefix("~/") {
+                Some(rest) => home().map(|home| home.join(rest)),
+                None => Ok(folder.join(text)),
+            }
+        };
+        match key {
+            "version" => ensure!(
+                item.as_integer() == Some(VERSION),
+                "this agentvm reads only `version = {VERSION}`; a newer file needs a newer agentvm"
+            ),
+            "backend" => {
+                let backend = item.as_str().and_then(parse_backend);
+                self.backend = Some(backend.with_context(|| must_be(r#""kvm" or "emulator""#))?);
+            }
+            "kernel" => self.kernel = Some(path()?),
+            "qemu" => self.qemu = Some(path()?),
+            "cache_dir" => self.cache_dir = Some(path()?),
+            "templates" => {
+                let wanted = item.as_bool();
+                self.templates = Some(wanted.with_context(|| must_be("true or false, unquoted"))?);
+            }
+            "max_vcpus" => {
+                let count = item.as_integer().and_then(|count| u8::try_from(count).ok());
+                let count = count.filter(|count| (1..=MOST_VCPUS).contains(count));
+                let range = || must_be(&format!("a number from 1 to {MOST_VCPUS}, unquoted"));
+                self.max_vcpus = Some(count.with_context(range)?);
+            }
+            "default_memory" => {
+                let mib = item.as_str().and_then(parse_mib).filter(|mib| MEMORY_MIB.contains(mib));
+                let range = || must_be(r#"a size from "64m" to "1t", such as "512m" or "1.5g""#);
+                self.default_memory_mib = Some(mib.with_context(range)?);
+            }
+            _ => bail!("unknown key {key:?}; the keys are {KEYS}"),
+        }
+        Ok(())
+    }
+
+    /// Fills in the defaults.
+    pub fn settings(&self, backend: BackendKind) -> Result<Settings> {
+        Ok(Settings {
+            backend,
+            kernel: self.kernel.clone().unwrap_or_else(|| INSTALLED_KERNEL.into()),
+            qemu: self.qemu.clone().unwrap_or_else(|| INSTALLED_QEMU.into()),
+            cache_dir: self.cache_dir()?,
+            templates: self.templates.unwrap_or(true),
+            max_vcpus: self.max_vcpus.unwrap_or(DEFAULT_MAX_VCPUS),
+            default_memory_mib: self.default_memory_mib,
+        })
+    }
+
+    pub fn cache_dir(&self) -> Result<PathBuf> {
+        match &self.cache_dir {
+            Some(path) => Ok(path.clone()),
+            None if caller::is_real_root() => Ok(SYSTEM_CACHE.into()),
+            None => Ok(user_dir("XDG_CACHE_HOME", ".cache")?.join("agentvm")),
+        }
+    }
+}
+
+/// Parses TOML, with an error of one line.
+pub fn parse_toml(text: &str) -> Result<Document<&str>> {
+    Document::parse(text).map_err(|error| {
+        let reason = error.message().replace('\n', ", ");
+        anyhow!("line {}: this is not TOML: {reason}", line_of(text, error.span()))
+    })
+}
+
+fn line_of(text: &str, span: Option<Range<usize>>) -> usize {
+    let start = span.map_or(0, |span| span.start);
+    1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count()
+}
+
+pub fn parse_backend(name: &str) -> Option<BackendKind> {
+    match name.trim().to_ascii_lowercase().as_str() {
+        "kvm" => Some(BackendKind::Kvm),
+        "emulator" => Some(BackendKind::Emulator),
+        _ => None,
+    }
+}
+
+/// As in Docker, `g`, `GB` and `GiB` all mean 1024 MiB.
+fn parse_mib(size: &str) -> Option<u32> {
+    let size = size.trim().to_ascii_lowercase();
+    let (number, unit) = size.split_at(size.find(|c: char| c.is_ascii_alphabetic())?);
+    let mib_in_unit: u64 = match unit {
+        "m" | "mb" | "mi" | "mib" => 1,
+        "g" | "gb" | "gi" | "gib" => 1 << 10,
+        "t" | "tb" | "ti" | "tib" => 1 << 20,
+        _ => return None,
+    };
+    let number = number.trim_end();
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: u64 = format!("{whole}{fraction}").parse().ok()?;
+    let scale = 10u64.checked_pow(fraction.len().try_into().ok()?)?;
+    (digits.checked_mul(mib_in_unit)? / scale).try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
+        Text::decode(bytes.as_ref())
+            .and_then(|text| Config::parse(&text.body, Path::new("/conf")))
+            .map_err(|error| format!("{error:#}"))
+    }
+
+    #[test]
+    fn every_key_is_read() {
+        let text = "\u{feff}version = 1\r\nbackend = 'KVM' # why\r\nkernel = 'vmlinux'\r\n\
+                    qemu = '/q'\r\ncache_dir = '/c'\r\ntemplates = false\r\nmax_vcpus = 3\r\n\
+                    default_memory = '1.5 GiB'";
+        let expected = Config {
+            backend: Some(BackendKind::Kvm),
+            kernel: Some("/conf/vmlinux".into()),
+            qemu: Some("/q".into()),
+            cache_dir: Some("/c".into()),
+            templates: Some(false),
+            max_vcpus: Some(3),
+            default_memory_mib: Some(1536),
+        };
+        assert_eq!(parse(text), Ok(expected));
+        assert_eq!(parse(""), Ok(Config::default()));
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        for (text, start) in [
+            ("version = 1\n\nkernal = '/k'", "line 3: unknown key \"kernal\""),
+            ("# a\n[engine]\nx = 1", "line 2: unknown key \"engine\""),
+            ("future = 1\nversion = 2", "line 2: this agentvm reads only `version = 1`"),
+            ("\nbackend = kvm", "line 2: this is not TOML"),
+            ("backend = 'xen'", "line 1: backend must be"),
+            ("max_vcpus = 0", "line 1: max_vcpus must be"),
+            ("default_memory = 2048", "line 1: default_memory must be"),
+            ("default_memory = '1,5g'", "line 1: default_memory must be"),
+            ("kernel = ''", "line 1: kernel must be"),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.starts_with(start), "{text:?} gave {error:?}");
+        }
+    }
+
+    #[test]
+    fn without_a_backend_the_mend_is_setup() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for path in [file.path(), &file.path().join("absent")] {
+            assert!(load(Some(path)).unwrap_err().to_string().ends_with("run `agentvm setup`"));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_error_is_one_line(
+            text in "((default_memory|max_vcpus|kernel|.{0,4}) ?= ?['\"]?[-0-9.gé\n]{0,24}['\"]?\n){0,3}"
+        ) {
+            prop_assert!(!parse(text).err().unwrap_or_default().contains('\n'));
+        }
+    }
+}

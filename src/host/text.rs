@@ -1,0 +1,31 @@
+//! Text files as editors save them.
+
+use anyhow::{Context, Result, ensure};
+
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// A file's text with plain line ends, and what it takes to write it back in the same style.
+pub struct Text {
+    pub body: String,
+    marked: bool,
+    crlf: bool,
+}
+
+impl Text {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        ensure!(!bytes.contains(&0), "this looks like UTF-16 or binary data; save it as UTF-8");
+        let text = str::from_utf8(bytes).ok().context("this is not UTF-8; save it as UTF-8")?;
+        Ok(Self {
+            body: text.trim_start_matches(BYTE_ORDER_MARK).replace("\r\n", "\n"),
+            marked: text.starts_with(BYTE_ORDER_MARK),
+            crlf: text.contains("\r\n"),
+        })
+    }
+
+    /// Gives `body` the style of this text.
+    pub fn encode(&self, body: &str) -> String {
+        let mark = self.marked.then_some(BYTE_ORDER_MARK);
+        let body = if self.crlf { body.replace('\n', "\r\n") } else { body.to_owned() };
+        mark.into_iter().chain(body.chars()).collect()
+    }
+}
