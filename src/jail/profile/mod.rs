@@ -1,0 +1,168 @@
+//! Compiles an OCI seccomp profile for the guest, with runc's meaning.
+
+mod bpf;
+mod cache;
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::path::Path;
+
+use agentvm_protocol::spec::SeccompFilter;
+use anyhow::{Context, Result, bail, ensure};
+use libseccomp::{
+    ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall,
+    ScmpVersion,
+};
+use oci_spec::runtime::{
+    Arch, LinuxSeccomp, LinuxSeccompAction as Action, LinuxSeccompArg,
+    LinuxSeccompFilterFlag as Flag, LinuxSeccompOperator as Operator, LinuxSyscall,
+};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use self::bpf::{Architecture, Instruction};
+
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+const AUDIT_ARCH_I386: u32 = 0x4000_0003;
+/// x32 programs share x86-64's audit number, and have their calls from here on.
+const FIRST_X32_CALL: u32 = 0x4000_0000;
+const FLAG_LOG: u32 = 2;
+const FLAG_SPEC_ALLOW: u32 = 4;
+const ARGUMENTS: usize = 6;
+
+pub fn compile(profile: &LinuxSeccomp, cache_dir: &Path) -> Result<SeccompFilter> {
+    let input = serde_json::to_vec(&(ScmpVersion::current()?.to_string(), profile))?;
+    let program = cache::find_or_make(cache_dir, &input, || {
+        let program = bpf::condense(&expand(profile)?, &architectures(profile))?;
+        Ok(program.into_iter().map(Instruction::to_word).collect())
+    });
+    Ok(SeccompFilter { program: program.context("linux.seccomp")?, flags: flags(profile) })
+}
+
+fn flags(profile: &LinuxSeccomp) -> u32 {
+    let Some(flags) = profile.flags() else { return FLAG_SPEC_ALLOW };
+    flags.iter().fold(0, |bits, flag| match flag {
+        Flag::SeccompFilterFlagLog => bits | FLAG_LOG,
+        Flag::SeccompFilterFlagSpecAllow => bits | FLAG_SPEC_ALLOW,
+        // The filter is loaded by a process with one thread, and has no listener.
+        Flag::SeccompFilterFlagTsync | Flag::SeccompFilterFlagWaitKillableRecv => bits,
+    })
+}
+
+fn lists(profile: &LinuxSeccomp, architecture: Arch) -> bool {
+    profile.architectures().iter().flatten().any(|&listed| listed == architecture)
+}
+
+/// libseccomp's program for the architectures that the guest can run.
+fn expand(profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
+    let default = action(profile.default_action(), profile.default_errno_ret())?;
+    let mut filter = ScmpFilterContext::new(default)?;
+    if lists(profile, Arch::ScmpArchX86) {
+        filter.add_arch(ScmpArch::X86)?;
+    }
+    for rule in profile.syscalls().iter().flatten() {
+        for name in rule.names() {
+            add_rule(&mut filter, default, name, rule)
+                .with_context(|| format!("the rule for {name:?}"))?;
+        }
+    }
+    let mut file = File::from(memfd_create("seccomp", MemfdFlags::CLOEXEC)?);
+    filter.export_bpf(&file)?;
+    file.rewind()?;
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes)?;
+    Ok(bytes.as_chunks().0.iter().map(Instruction::from_bytes).collect())
+}
+
+fn add_rule(
+    filter: &mut ScmpFilterContext,
+    default: ScmpAction,
+    name: &str,
+    rule: &LinuxSyscall,
+) -> Result<()> {
+    let action = action(rule.action(), rule.errno_ret())?;
+    // Profiles name calls that are newer than the host's libseccomp, which also refuses a rule
+    // that repeats the default.
+    let Some(call) = ScmpSyscall::from_name(name).ok().filter(|_| action != default) else {
+        return Ok(());
+    };
+    let arguments = rule.args().as_deref().unwrap_or_default();
+    let conditions = arguments.iter().map(condition).collect::<Result<Vec<_>>>()?;
+    let repeated = |index| arguments.iter().filter(|a| a.index() == index).nth(1).is_some();
+    if (0..ARGUMENTS).any(repeated) {
+        // Then runc takes the conditions as alternatives.
+        for condition in conditions {
+            filter.add_rule_conditional(action, call, &[condition])?;
+        }
+    } else {
+        filter.add_rule_conditional(action, call, &conditions)?;
+    }
+    Ok(())
+}
+
+fn action(action: Action, errno: Option<u32>) -> Result<ScmpAction> {
+    let errno = || {
+        let errno = errno.unwrap_or(libc::EPERM.unsigned_abs());
+        u16::try_from(errno).ok().with_context(|| format!("{errno} is not an error number"))
+    };
+    Ok(match action {
+        Action::ScmpActAllow => ScmpAction::Allow,
+        Action::ScmpActErrno => ScmpAction::Errno(errno()?.into()),
+        Action::ScmpActKill | Action::ScmpActKillThread => ScmpAction::KillThread,
+        Action::ScmpActKillProcess => ScmpAction::KillProcess,
+        Action::ScmpActLog => ScmpAction::Log,
+        Action::ScmpActTrace => ScmpAction::Trace(errno()?),
+        Action::ScmpActTrap => ScmpAction::Trap,
+        Action::ScmpActNotify => bail!(
+            "SCMP_ACT_NOTIFY is not supported: a listener on the host cannot serve the guest's \
+             kernel; choose another action"
+        ),
+    })
+}
+
+fn condition(argument: &LinuxSeccompArg) -> Result<ScmpArgCompare> {
+    let (index, value) = (argument.index(), argument.value());
+    ensure!(index < ARGUMENTS, "a system call has no argument with index {index}");
+    let (operator, operand) = match argument.op() {
+        Operator::ScmpCmpNe => (ScmpCompareOp::NotEqual, value),
+        Operator::ScmpCmpLt => (ScmpCompareOp::Less, value),
+        Operator::ScmpCmpLe => (ScmpCompareOp::LessOrEqual, value),
+        Operator::ScmpCmpEq => (ScmpCompareOp::Equal, value),
+        Operator::ScmpCmpGe => (ScmpCompareOp::GreaterEqual, value),
+        Operator::ScmpCmpGt => (ScmpCompareOp::Greater, value),
+        Operator::ScmpCmpMaskedEq => {
+            (ScmpCompareOp::MaskedEqual(value), argument.value_two().unwrap_or(0))
+        }
+    };
+    Ok(ScmpArgCompare::new(index.try_into()?, operator, operand))
+}
+
+/// The guest's architectures, each with the calls that are to fail with `ENOSYS`.
+///
+/// Those are the calls newer than any that a restrictive profile names: C libraries fall back on
+/// older calls after `ENOSYS`, but not after `EPERM`. They also include all x32 calls, which the
+/// guest kernel lacks, unless the profile kills them by leaving x32 out.
+fn architectures(profile: &LinuxSeccomp) -> Vec<Architecture> {
+    let permissive = [Action::ScmpActAllow, Action::ScmpActLog, Action::ScmpActTrace];
+    let first_unknown = |architecture| {
+        let names = profile.syscalls().iter().flatten().flat_map(LinuxSyscall::names);
+        names
+            .filter(|_| !permissive.contains(&profile.default_action()))
+            .filter_map(|name| ScmpSyscall::from_name_by_arch(name, architecture).ok())
+            .filter_map(|call| u32::try_from(call.as_raw_syscall()).ok())
+            .max()
+            .map_or(FIRST_X32_CALL, |newest| newest + 1)
+    };
+    let end = if lists(profile, Arch::ScmpArchX32) { u32::MAX } else { FIRST_X32_CALL };
+    let mut all = vec![Architecture {
+        audit: AUDIT_ARCH_X86_64,
+        unknown: first_unknown(ScmpArch::X8664)..end,
+    }];
+    if lists(profile, Arch::ScmpArchX86) {
+        let unknown = first_unknown(ScmpArch::X86)..u32::MAX;
+        all.push(Architecture { audit: AUDIT_ARCH_I386, unknown });
+    }
+    all
+}
+
+#[cfg(test)]
+mod tests;
