@@ -1,5 +1,8 @@
 //! What confines our host processes. Breaking out of the VM lands in one of these jails.
 
+pub mod caller;
+pub mod cgroup;
+pub mod profile;
 mod syscalls;
 
 use std::os::fd::{OwnedFd, RawFd};
