@@ -1,0 +1,89 @@
+# shellcheck shell=bash disable=SC2034
+# What the project's scripts share: where things are, and the cache outside the checkout.
+
+CHECKOUT=$(realpath "${BASH_SOURCE[0]%/*}/..")
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/agentvm
+
+die() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+# digest [FILE...]: a short hash of the files, or of standard input.
+digest() { cat "$@" | sha256sum | cut -c1-16; }
+
+# cached NAME KEY BUILD: prints the path of the cache entry NAME-KEY. If there is none, `BUILD DIR`
+# fills it first, under a lock, so that callers who arrive together build it once.
+cached() {
+    local entry=$CACHE/$1-$2
+    if [[ ! -e $entry/complete ]]; then
+        mkdir -p "$CACHE"
+        (
+            set -e
+            flock 9
+            [[ ! -e $entry/complete ]] || exit 0
+            echo "Building $entry" >&2
+            umask 022
+            rm -rf --one-file-system "$entry"
+            mkdir "$entry"
+            "$3" "$entry" >&2 </dev/null 9>&-
+            touch "$entry/complete"
+        ) 9>"$CACHE/$1.lock"
+        [[ -e $entry/complete ]] || die "could not build $entry"
+    fi
+    echo "$entry"
+}
+
+# A /dev/kvm that opens is no proof: without vmx or svm it cannot run a stock kernel.
+has_hardware_kvm() { [[ -e /dev/kvm ]] && grep -qwE -m1 'vmx|svm' /proc/cpuinfo; }
+
+# The Debian mirror that apt uses here.
+debian_mirror() {
+    # shellcheck disable=SC2016 # apt expands the field
+    apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Component: main' | sed -n 1p | grep . ||
+        die "apt knows no Debian mirror; run apt-get update"
+}
+
+# The proxy that apt uses here, if any.
+debian_proxy() {
+    local proxy=${http_proxy-}
+    eval "$(apt-config shell proxy Acquire::http::Proxy)"
+    echo "$proxy"
+}
+
+# The ordinary user of rootless tests. It exists only in the lab and under with-engine.
+TESTER=tester TESTER_ID=47000 TESTER_SUBIDS=4700000
+
+# Adds that user to /etc, which the caller has made private.
+add_tester() {
+    ! grep -q "^$TESTER:" /etc/passwd || return 0
+    echo "$TESTER:x:$TESTER_ID:$TESTER_ID::/home/$TESTER:/bin/bash" >>/etc/passwd
+    echo "$TESTER:*:1::::::" >>/etc/shadow
+    echo "$TESTER:x:$TESTER_ID:" >>/etc/group
+    echo "$TESTER:$TESTER_SUBIDS:65536" | tee -a /etc/subuid >>/etc/subgid
+}
+
+# as_tester HOME COMMAND...: in the group of /dev/kvm too, as a user of KVM would be.
+as_tester() {
+    local groups=--clear-groups
+    ! has_hardware_kvm || groups=--groups=$(stat -c %g /dev/kvm)
+    HOME=$1 USER=$TESTER LOGNAME=$TESTER XDG_RUNTIME_DIR=/run/user/$TESTER_ID \
+        env -u XDG_CACHE_HOME setpriv --reuid=$TESTER_ID --regid=$TESTER_ID "$groups" "${@:2}"
+}
+
+guest_kernel() {
+    if [[ ${AGENTVM_TEST_KERNEL-} ]]; then
+        echo "$AGENTVM_TEST_KERNEL"
+    else
+        "$CHECKOUT/kernel-config/build" "$CACHE/kernel"
+    fi
+}
+
+# test_config [TEMPLATES [CACHE-DIR]]: prints a configuration for this host.
+test_config() {
+    local backend=emulator kernel
+    ! has_hardware_kvm || backend=kvm
+    kernel=$(guest_kernel) || exit
+    printf '%s\n' "version = 1" "backend = \"$backend\"" "kernel = \"$kernel\"" \
+        "cache_dir = \"${2:-${AGENTVM_TEST_CACHE:-$CACHE/runtime}}\"" "templates = ${1:-true}"
+}
