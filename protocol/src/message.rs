@@ -98,6 +98,9 @@ pub enum GuestMessage {
     },
     /// The kernel has killed a process of the workload for lack of memory.
     OutOfMemory,
-    /// Steps of the start, each with its time since the Unix epoch. Sent only under `--debug`.
-    Timeline(Vec<(String, Duration)>),
+    /// A step that was reached, and its time since the Unix epoch. Sent only under `--debug`.
+    Timeline {
+        step: String,
+        at: Duration,
+    },
 }

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Container {
-    /// The spec may leave it out, and then the container cannot be started.
-    pub process: Option<Process>,
+    pub process: Process,
     pub hostname: String,
     pub domainname: Option<String>,
     pub read_only_root: bool,
@@ -26,7 +25,6 @@ pub struct Container {
     pub device_filter: Vec<u64>,
     pub seccomp: Option<SeccompFilter>,
     pub personality: Option<u64>,
-    pub memory_policy: Option<MemoryPolicy>,
     /// The text of `/proc/PID/timens_offsets`.
     pub time_offsets: Option<String>,
     pub start_hooks: Vec<Hook>,
@@ -77,13 +75,6 @@ pub struct SeccompFilter {
     /// Each is a `struct sock_filter`, read as a little-endian number.
     pub program: Vec<u64>,
     pub flags: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct MemoryPolicy {
-    /// An `MPOL_*` mode, with its flags.
-    pub mode: i32,
-    pub nodes: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

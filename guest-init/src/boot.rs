@@ -1,0 +1,94 @@
+//! All that can be done before any container is known, and so is paid for once in a template.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use agentvm_sys::mount::{self, Tree};
+use anyhow::{Context, Result};
+use nix::sched::CloneFlags;
+use rustix::event::PollFlags;
+use rustix::mount::MountAttrFlags;
+
+use crate::cgroup::Workload;
+use crate::kernel;
+
+const OWN_MOUNTS: [(&str, &str); 4] =
+    [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", "/sys/fs/cgroup")];
+
+/// Where the host's tree is mounted, and stays as the host made it.
+pub const HOST_TREE: &str = "/host";
+/// Where the container's root is put together.
+pub const CONTAINER_ROOT: &str = "/container";
+
+/// The kernel sizes these for a small machine, or for one without a distribution's tuning.
+const SYSCTLS: [(&str, &str); 4] = [
+    ("kernel/pid_max", "4194304"),
+    ("fs/nr_open", "1073741816"),
+    ("fs/inotify/max_user_watches", "1048576"),
+    ("fs/inotify/max_user_instances", "1024"),
+];
+
+pub struct Booted {
+    pub channel: File,
+    pub workload: Workload,
+    /// The container's network namespace. The virtio device stays in ours.
+    pub network: OwnedFd,
+}
+
+pub fn boot() -> Result<Booted> {
+    mount_own_root().context("mount the guest's file systems")?;
+    for (name, value) in SYSCTLS {
+        fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("set {name}"))?;
+    }
+    Ok(Booted {
+        workload: Workload::create().context("make the workload's cgroup")?,
+        network: make_network_namespace().context("make the network namespace")?,
+        channel: open_channel().context("open the control channel")?,
+    })
+}
+
+/// pivot_root(2) refuses to leave the initramfs, so we first move onto a tmpfs.
+fn mount_own_root() -> Result<()> {
+    let new = |kind| mount::create(kind, &[format!("source={kind}")], MountAttrFlags::empty());
+    let root = new("tmpfs")?;
+    mount::attach(&root, mount::locate("/")?)?;
+    rustix::process::fchdir(&root)?;
+    rustix::process::chroot(".")?;
+    for (kind, path) in OWN_MOUNTS {
+        mount::attach(new(kind)?, Tree::new(root.as_fd()).make(path.as_ref(), true)?)?;
+    }
+    Ok([HOST_TREE, CONTAINER_ROOT].iter().try_for_each(fs::create_dir)?)
+}
+
+fn make_network_namespace() -> Result<OwnedFd> {
+    let own = File::open("/proc/self/ns/net")?;
+    nix::sched::unshare(CloneFlags::CLONE_NEWNET)?;
+    kernel::bring_up_loopback()?;
+    let made = File::open("/proc/self/ns/net")?;
+    nix::sched::setns(own, CloneFlags::CLONE_NEWNET)?;
+    Ok(made.into())
+}
+
+/// The host adds the port, and then connects it, while we boot.
+fn open_channel() -> Result<File> {
+    loop {
+        let mut ports = fs::read_dir("/sys/class/virtio-ports")?;
+        if let Some(port) = ports.next() {
+            let path = std::path::Path::new("/dev").join(port?.file_name());
+            if let Ok(channel) = File::options().read(true).write(true).open(path) {
+                wait_for_host(&channel)?;
+                return Ok(channel);
+            }
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A port is writable only once the host has connected it. Until then poll(2) reports a hang-up.
+fn wait_for_host(channel: &File) -> Result<()> {
+    while agentvm_sys::fd::ready_within(channel.as_fd(), PollFlags::empty(), Duration::ZERO)? {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! The raw system calls that only the guest makes.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use agentvm_protocol::spec::{Rlimit, Scheduler, SeccompFilter};
+use agentvm_sys::check;
+use rustix::net::{AddressFamily, SocketType};
+
+/// Mixes `seed` into the kernel's pool, and makes its generator start again from that.
+pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct PoolInfo {
+        bits: i32,
+        len: i32,
+        bytes: [u8; 32],
+    }
+    let random = File::open("/dev/urandom")?;
+    let info = PoolInfo { bits: 256, len: 32, bytes: seed };
+    // SAFETY: `info` is a `struct rand_pool_info` that holds the `len` bytes which it announces.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
+    // SAFETY: this request takes no argument.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) }).map(drop)
+}
+
+pub fn bring_up_loopback() -> io::Result<()> {
+    #[repr(C)]
+    struct FlagsRequest {
+        name: [u8; 16],
+        flags: i32,
+        rest: [u8; 20],
+    }
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let mut request = FlagsRequest { name: [0; 16], flags: libc::IFF_UP, rest: [0; 20] };
+    request.name[..2].copy_from_slice(b"lo");
+    // SAFETY: `request` has the size of a `struct ifreq`, with a terminated name.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw mut request) })
+        .map(drop)
+}
+
+pub fn install_seccomp(filter: &SeccompFilter) -> io::Result<()> {
+    let program = libc::sock_fprog {
+        len: filter.program.len().try_into().map_err(io::Error::other)?,
+        filter: filter.program.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: `program` points to `len` instructions of 8 bytes, which the kernel only reads.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            filter.flags,
+            &raw const program,
+        )
+    })
+    .map(drop)
+}
+
+pub fn attach_device_filter(cgroup: BorrowedFd<'_>, instructions: &[u64]) -> io::Result<()> {
+    const PROG_LOAD: i32 = 5;
+    const PROG_ATTACH: i32 = 8;
+    const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+    const ATTACH_CGROUP_DEVICE: i32 = 6;
+    /// Lets a nested engine add rules of its own.
+    const ALLOW_MULTI: i32 = 2;
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        len: u32,
+        instructions: *const u64,
+        license: *const libc::c_char,
+    }
+    let load = Load {
+        kind: PROG_TYPE_CGROUP_DEVICE,
+        len: instructions.len().try_into().map_err(io::Error::other)?,
+        instructions: instructions.as_ptr(),
+        license: c"Apache-2.0".as_ptr(),
+    };
+    // SAFETY: `load` is a prefix of `union bpf_attr`, and what it points to outlives the call.
+    let fd = unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>()) };
+    // SAFETY: loading a program returns a new descriptor.
+    let program: OwnedFd = unsafe { agentvm_sys::fd::adopt(fd) }?;
+    let attach = [cgroup.as_raw_fd(), program.as_raw_fd(), ATTACH_CGROUP_DEVICE, ALLOW_MULTI];
+    // SAFETY: `attach` is a prefix of `union bpf_attr`, and holds no pointer.
+    check(unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_ATTACH, attach.as_ptr(), size_of_val(&attach))
+    })
+    .map(drop)
+}
+
+pub fn set_rlimit(limit: Rlimit) -> io::Result<()> {
+    let value = libc::rlimit { rlim_cur: limit.soft, rlim_max: limit.hard };
+    // SAFETY: the kernel only reads `value`.
+    check(unsafe { libc::setrlimit(limit.resource, &raw const value) }).map(drop)
+}
+
+pub fn set_scheduler(scheduler: Scheduler) -> io::Result<()> {
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>().try_into().map_err(io::Error::other)?,
+        sched_policy: scheduler.policy,
+        sched_flags: scheduler.flags,
+        sched_nice: scheduler.nice,
+        sched_priority: scheduler.priority,
+        sched_runtime: scheduler.runtime,
+        sched_deadline: scheduler.deadline,
+        sched_period: scheduler.period,
+    };
+    // SAFETY: `attributes` states its own size, and outlives the call.
+    check(unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) }).map(drop)
+}
+
+pub fn set_io_priority(priority: i32) -> io::Result<()> {
+    const WHO_PROCESS: i32 = 1;
+    // SAFETY: the arguments are integers.
+    check(unsafe { libc::syscall(libc::SYS_ioprio_set, WHO_PROCESS, 0, priority) }).map(drop)
+}
+
+pub fn set_personality(persona: u64) -> io::Result<()> {
+    // SAFETY: the argument is an integer.
+    check(unsafe { libc::personality(persona) }).map(drop)
+}

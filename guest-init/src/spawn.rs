@@ -1,0 +1,189 @@
+//! The one path by which the container's first process and every exec come to run, so that their
+//! credentials, capabilities and seccomp filters cannot differ.
+
+use std::convert::Infallible;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use agentvm_protocol::spec::{Container, Process};
+use agentvm_sys::process::{Child, CloneFlags};
+use agentvm_sys::{errors, socket};
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::descriptors::{self, Inner, Outer, Terminal};
+use crate::program::{self, Program};
+use crate::{credentials, kernel, rootfs};
+
+const NEW_TIME: CloneFlags = CloneFlags::from_bits_retain(libc::CLONE_NEWTIME);
+/// What the first process gets when it is forked. Its network namespace dates from the boot.
+const FRESH: CloneFlags = CloneFlags::CLONE_NEWNS
+    .union(CloneFlags::CLONE_NEWUTS)
+    .union(CloneFlags::CLONE_NEWIPC)
+    .union(CloneFlags::CLONE_NEWPID);
+
+/// How a process gets into the container.
+#[derive(Clone, Copy)]
+pub enum Entry<'a> {
+    /// It builds the container, and waits to be released.
+    First { network: BorrowedFd<'a> },
+    /// It joins this process.
+    Exec { init: &'a Child },
+}
+
+/// What a process tells us on its way. Its socket closes when it executes the program.
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// Comes with the terminal's master, if there is one.
+    Ready,
+    Failed(String),
+}
+
+pub struct Spawned {
+    pub child: Child,
+    pub reports: UnixStream,
+    pub descriptors: Outer,
+}
+
+pub fn spawn(
+    container: &Container,
+    process: &Process,
+    entry: Entry<'_>,
+    cgroup: BorrowedFd<'_>,
+) -> Result<Spawned> {
+    let (inner, outer) = descriptors::make(process)?;
+    let (reports, theirs) = UnixStream::pair()?;
+    let body = move || {
+        // Out of the way of the numbers that the process is given.
+        let above = i32::try_from(process.descriptors.len())?;
+        let reports = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(theirs, above)?);
+        match prepare(container, process, entry, inner, &reports) {
+            Ok(program) => execute(container, process, &program).map(|never| match never {}),
+            Err(error) => {
+                Ok(socket::send(&reports, &Report::Failed(errors::one_line(&error))).map(|()| 1)?)
+            }
+        }
+    };
+    let child = match entry {
+        Entry::First { .. } => agentvm_sys::process::fork_into(FRESH, Some(cgroup), body)?,
+        Entry::Exec { init } => in_pid_namespace_of(init, || {
+            agentvm_sys::process::fork_into(CloneFlags::empty(), Some(cgroup), body)
+        })?,
+    };
+    Ok(Spawned { child, reports, descriptors: outer })
+}
+
+/// Lets the first process go on to its program.
+pub fn release(mut reports: &UnixStream) -> io::Result<()> {
+    reports.write_all(&[1])
+}
+
+fn in_pid_namespace_of(init: &Child, fork: impl FnOnce() -> io::Result<Child>) -> Result<Child> {
+    let own = Child::open(rustix::process::getpid())?;
+    setns(init.as_fd(), CloneFlags::CLONE_NEWPID).context("cannot exec in a stopped container")?;
+    let child = fork();
+    setns(own.as_fd(), CloneFlags::CLONE_NEWPID)?;
+    child.context("fork")
+}
+
+fn setns(fd: BorrowedFd<'_>, kinds: CloneFlags) -> io::Result<()> {
+    Ok(nix::sched::setns(fd, kinds)?)
+}
+
+/// Every step whose failure the caller hears of. The order is runc's.
+fn prepare(
+    container: &Container,
+    process: &Process,
+    entry: Entry<'_>,
+    descriptors: Inner,
+    mut reports: &UnixStream,
+) -> Result<Program> {
+    rustix::process::setsid()?;
+    credentials::adjust_oom_score(process)?;
+    let terminal = match entry {
+        Entry::First { network } => build(container, process, network)?,
+        Entry::Exec { init } => join(process, init)?,
+    };
+    descriptors.install(process, terminal.as_ref())?;
+    let env = program::environment(process);
+    credentials::set_attributes(container, process)?;
+    agentvm_sys::signal::restore_defaults()?;
+
+    if process.no_new_privileges {
+        rustix::thread::set_no_new_privs(true)?;
+    } else {
+        // Without no-new-privileges, this takes a capability that we are about to lose.
+        install_seccomp(container)?;
+    }
+    rustix::process::chdir(&process.cwd)
+        .with_context(|| format!("chdir to cwd ({:?}) set in config.json failed", process.cwd))?;
+    credentials::assume(process)?;
+    let program = Program::find(&process.args, &env)?;
+
+    let master: Option<OwnedFd> = terminal.map(|terminal| terminal.master);
+    socket::send_with(reports, &Report::Ready, master.as_ref().map(AsFd::as_fd).as_slice())?;
+    drop(master);
+    if let Entry::First { .. } = entry {
+        reports.read_exact(&mut [0])?;
+        agentvm_sys::hook::run_all(
+            "startContainer",
+            &container.start_hooks,
+            &container.hook_state,
+        )?;
+    }
+    Ok(program)
+}
+
+/// A failure here goes to the process's own stderr, as under runc.
+fn execute(container: &Container, process: &Process, program: &Program) -> Result<Infallible> {
+    if process.no_new_privileges {
+        install_seccomp(container)?;
+    }
+    Err(program.execute())
+}
+
+fn install_seccomp(container: &Container) -> Result<()> {
+    container
+        .seccomp
+        .as_ref()
+        .map_or(Ok(()), kernel::install_seccomp)
+        .context("unable to init seccomp")
+}
+
+fn build(
+    container: &Container,
+    process: &Process,
+    network: BorrowedFd<'_>,
+) -> Result<Option<Terminal>> {
+    setns(network, CloneFlags::CLONE_NEWNET)?;
+    nix::sched::unshare(CloneFlags::CLONE_NEWCGROUP)?;
+    if let Some(offsets) = &container.time_offsets {
+        nix::sched::unshare(NEW_TIME)?;
+        std::fs::write("/proc/self/timens_offsets", offsets).context("set the time offsets")?;
+    }
+    rustix::system::sethostname(container.hostname.as_bytes()).context("sethostname")?;
+    if let Some(name) = &container.domainname {
+        rustix::system::setdomainname(name.as_bytes()).context("setdomainname")?;
+    }
+    for (name, value) in &container.sysctls {
+        let path = format!("/proc/sys/{name}");
+        std::fs::write(&path, value).with_context(|| format!("write {path}"))?;
+    }
+    let root = rootfs::enter(container)?;
+    let terminal = Terminal::open(process)?;
+    if let Some(terminal) = &terminal {
+        root.add_console(terminal.slave.as_fd())?;
+    }
+    root.finish()?;
+    Ok(terminal)
+}
+
+fn join(process: &Process, init: &Child) -> Result<Option<Terminal>> {
+    let kinds = (FRESH - CloneFlags::CLONE_NEWPID)
+        | CloneFlags::CLONE_NEWNET
+        | CloneFlags::CLONE_NEWCGROUP
+        | NEW_TIME;
+    setns(init.as_fd(), kinds).context("cannot exec in a stopped container")?;
+    Terminal::open(process)
+}

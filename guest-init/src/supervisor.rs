@@ -1,0 +1,216 @@
+//! The event loop: does what the host asks, and reaps.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, SystemTime};
+
+use agentvm_protocol::{
+    Attach, Endpoint, FS_TAG, GuestMessage, HostMessage, INIT, Relay, Ticket, VERSION, spec,
+};
+use agentvm_sys::signal::Signals;
+use agentvm_sys::{errors, mount};
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags};
+use rustix::mount::MountAttrFlags;
+use rustix::process::WaitOptions;
+use rustix::time::ClockId;
+
+use crate::boot::{Booted, HOST_TREE};
+use crate::cgroup::Workload;
+use crate::container::Container;
+use crate::kernel;
+use crate::services::Service;
+
+pub struct Supervisor {
+    relay: Relay,
+    signals: Signals,
+    workload: Workload,
+    network: OwnedFd,
+    /// The root of the host's tree, once there is a container.
+    host_tree: Option<File>,
+    container: Option<Container>,
+    services: Vec<Service>,
+    is_quiesced: bool,
+    reports_timeline: bool,
+}
+
+impl Supervisor {
+    pub fn new(Booted { channel, workload, network }: Booted) -> Result<Self> {
+        Ok(Self {
+            relay: Relay::new(Endpoint::new(channel)?),
+            signals: Signals::catch_all()?,
+            workload,
+            network,
+            host_tree: None,
+            container: None,
+            services: Vec::new(),
+            is_quiesced: false,
+            reports_timeline: false,
+        })
+    }
+
+    pub fn run(mut self) -> Result<Infallible> {
+        self.relay.send(&GuestMessage::Hello { version: VERSION })?;
+        loop {
+            while let Some(message) = self.relay.receive()? {
+                self.obey(message)?;
+            }
+            let waited = if self.is_quiesced { self.idle() } else { self.attend() };
+            match waited {
+                // While QEMU restores a guest, its port can be without a host for a moment.
+                Err(error)
+                    if matches!(error.downcast_ref(), Some(agentvm_protocol::Error::Closed)) =>
+                {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                waited => waited?,
+            }
+        }
+    }
+
+    fn idle(&mut self) -> Result<()> {
+        Ok(self.relay.wait(&[], None).map(drop)?)
+    }
+
+    /// Waits for the host or the container, and deals with whatever the container has done.
+    fn attend(&mut self) -> Result<()> {
+        let mut fds =
+            vec![PollFd::new(&self.signals, PollFlags::IN), self.workload.memory_events()];
+        let mut reporters = Vec::new();
+        if let Some(container) = &mut self.container {
+            container.announce_exits(&mut self.relay)?;
+            for (ticket, socket) in container.reporters() {
+                reporters.push(ticket);
+                fds.push(PollFd::new(socket, PollFlags::IN));
+            }
+        }
+        let ready = self.relay.wait(&fds, None)?;
+        let (signalled, memory_event) = (ready[0], ready[1]);
+
+        for (ticket, _) in reporters.into_iter().zip(&ready[2..]).filter(|&(_, &ready)| ready) {
+            self.mark("a process reported")?;
+            self.container
+                .as_mut()
+                .map_or(Ok(()), |container| container.hear(ticket, &mut self.relay))?;
+        }
+        // A kill is counted before its victim ends, but the count's own event may come later.
+        if (signalled || memory_event) && self.workload.take_oom_kill()? {
+            self.relay.send(&GuestMessage::OutOfMemory)?;
+        }
+        if signalled { self.reap() } else { Ok(()) }
+    }
+
+    fn reap(&mut self) -> Result<()> {
+        while self.signals.take()?.is_some() {}
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            self.mark("a process was reaped")?;
+            let code = agentvm_sys::process::exit_code(status).try_into()?;
+            self.container
+                .as_mut()
+                .map_or(Ok(()), |container| container.reaped(pid, code, &mut self.relay))?;
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, message: HostMessage) -> Result<()> {
+        let container = self.container.as_mut().context("there is no container");
+        match message {
+            HostMessage::Attach(attach) => self.attach(&attach).context("attach"),
+            HostMessage::Quiesce => self.quiesce().context("quiesce"),
+            HostMessage::Create(spec) => {
+                let begun = self.create(*spec);
+                self.report_failure(INIT, begun)
+            }
+            HostMessage::Start { ticket } => {
+                let begun = container.and_then(|container| container.start(ticket));
+                self.report_failure(ticket, begun)
+            }
+            HostMessage::Spawn { ticket, process } => {
+                let begun = container
+                    .and_then(|container| container.exec(ticket, &process, &self.workload));
+                self.report_failure(ticket, begun)
+            }
+            HostMessage::Signal { process, number } => {
+                container.iter().for_each(|container| container.signal(process, number));
+                Ok(())
+            }
+            HostMessage::SignalAll { number } => {
+                self.workload.signal_all(number);
+                Ok(())
+            }
+            HostMessage::Resize { process, size } => {
+                container.iter().for_each(|container| container.resize(process, size, &self.relay));
+                Ok(())
+            }
+            HostMessage::Update { ticket, limits } => match self.workload.apply(&limits) {
+                Ok(()) => Ok(self.relay.send(&GuestMessage::Done { ticket })?),
+                failed => self.report_failure(ticket, failed),
+            },
+            HostMessage::Stats { ticket } => Ok(self
+                .relay
+                .send(&GuestMessage::Stats { ticket, files: self.workload.stats() })?),
+        }
+    }
+
+    /// A request that has begun well is answered later, when its process reports.
+    fn report_failure(&mut self, ticket: Ticket, begun: Result<()>) -> Result<()> {
+        let Err(error) = begun else { return Ok(()) };
+        Ok(self.relay.send(&GuestMessage::Failed { ticket, reason: errors::one_line(&error) })?)
+    }
+
+    fn create(&mut self, spec: spec::Container) -> Result<()> {
+        self.reports_timeline = spec.report_timeline;
+        self.mark("the spec arrived")?;
+        let tree =
+            mount::create("virtiofs", &[format!("source={FS_TAG}")], MountAttrFlags::empty())
+                .context("mount the host's tree")?;
+        mount::attach(tree, mount::locate(HOST_TREE)?)?;
+        self.host_tree = Some(File::open(HOST_TREE)?);
+        self.mark("the host's tree is mounted")?;
+
+        self.workload.apply(&spec.limits)?;
+        if !spec.device_filter.is_empty() {
+            kernel::attach_device_filter(self.workload.directory(), &spec.device_filter)
+                .context("apply the device rules")?;
+        }
+        self.container = Some(Container::create(spec, self.network.as_fd(), &self.workload)?);
+        self.start_services()?;
+        self.mark("the first process is forked")
+    }
+
+    fn start_services(&mut self) -> Result<()> {
+        self.services.clear();
+        Ok(())
+    }
+
+    fn quiesce(&mut self) -> Result<()> {
+        self.workload.freeze()?;
+        rustix::fs::sync();
+        self.relay.send(&GuestMessage::Quiesced)?;
+        self.relay.hold(true);
+        self.is_quiesced = true;
+        Ok(())
+    }
+
+    fn attach(&mut self, attach: &Attach) -> Result<()> {
+        rustix::time::clock_settime(ClockId::Realtime, attach.clock.try_into()?)?;
+        kernel::reseed(attach.seed)?;
+        self.relay.hold(false);
+        self.is_quiesced = false;
+        if let Some(container) = self.container.as_mut().filter(|_| attach.is_new) {
+            container.abandon_execs();
+            self.relay.meet_new_peer(|stream| stream.owner == INIT);
+            self.start_services()?;
+        }
+        self.workload.thaw()
+    }
+
+    fn mark(&mut self, step: &str) -> Result<()> {
+        if self.reports_timeline {
+            let at = SystemTime::UNIX_EPOCH.elapsed()?;
+            self.relay.send(&GuestMessage::Timeline { step: step.to_owned(), at })?;
+        }
+        Ok(())
+    }
+}
