@@ -39,7 +39,6 @@ has_hardware_kvm() { [[ -e /dev/kvm ]] && grep -qwE -m1 'vmx|svm' /proc/cpuinfo;
 
 # The Debian mirror that apt uses here.
 debian_mirror() {
-    # shellcheck disable=SC2016 # apt expands the field
     apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Component: main' | sed -n 1p | grep . ||
         die "apt knows no Debian mirror; run apt-get update"
 }
@@ -82,7 +81,7 @@ guest_kernel() {
 # test_config [TEMPLATES [CACHE-DIR]]: prints a configuration for this host.
 test_config() {
     local backend=emulator kernel
-    ! has_hardware_kvm || backend=kvm
+    ! has_hardware_kvm || backend=${AGENTVM_TEST_BACKEND:-kvm}
     kernel=$(guest_kernel) || exit
     printf '%s\n' "version = 1" "backend = \"$backend\"" "kernel = \"$kernel\"" \
         "cache_dir = \"${2:-${AGENTVM_TEST_CACHE:-$CACHE/runtime}}\"" "templates = ${1:-true}"

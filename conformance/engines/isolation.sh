@@ -36,7 +36,6 @@ run_isolated() {
         namespaces+=(--pid --kill-child --mount-proc)
         make_cgroups
         # Only the child of unshare enters the cgroups: it must be able to empty them again.
-        # shellcheck disable=SC2016
         set -- sh -ec 'for cgroup in $0; do echo 0 >"$cgroup/cgroup.procs"; done; exec unshare --cgroup "$@"' \
             "${cgroups[*]}" "$@"
     fi
@@ -89,7 +88,7 @@ remount_cgroups() {
     mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
     while read -r mount type options; do
         [[ $type == cgroup ]] || continue
-        mount --mkdir -t cgroup -o "$(sed 's/,release_agent=[^,]*//' <<<"$options")" cgroup "$mount"
+        mount --mkdir -t cgroup -o "${options/,release_agent=*([^,])/}" cgroup "$mount"
         [[ $mount == *,* ]] || continue
         for controller in $(tr , ' ' <<<"${mount##*/}"); do ln -s "$mount" "/sys/fs/cgroup/$controller"; done
     done <<<"$mounts"

@@ -1,0 +1,46 @@
+# Each target installs what it lacks. docs/testing.md says more.
+
+PREFIX ?= /usr/local
+BINARY := target/release/agentvm
+QUICK_SUITES := $(sort $(wildcard tests/suites/quick/*))
+FULL_SUITES := $(sort $(wildcard tests/suites/full/*))
+
+.PHONY: build demo install deb lint test test-all conformance bench test-tools
+.NOTPARALLEL:
+
+build:
+	@scripts/install-prerequisites build
+	cargo build --release --locked
+
+test-tools:
+	@scripts/install-prerequisites
+
+demo: test-tools build
+	@scripts/demo
+
+install: build
+	install -D -m 755 $(BINARY) "$(DESTDIR)$(PREFIX)/bin/agentvm"
+	kernel=$$(scripts/guest-kernel) && install -D -m 644 "$$kernel" "$(DESTDIR)/usr/lib/agentvm/vmlinux"
+
+deb: build
+	scripts/make-deb
+
+lint: test-tools
+	@scripts/install-prerequisites build
+	@tests/suites/quick/10-lint
+
+test: test-tools build
+	@scripts/run-suites $(QUICK_SUITES)
+
+test-all: test-tools build
+	@scripts/run-suites $(QUICK_SUITES) $(FULL_SUITES)
+
+# One suite by its name: make test-docker
+test-%: test-tools build
+	@scripts/run-suites $(or $(wildcard tests/suites/*/??-$*),$(error tests/suites has no suite named $*))
+
+conformance: test-oci
+
+# Some rows only: make bench ROWS="start exec"
+bench: test-tools build
+	@benches/run $(ROWS)
