@@ -1,1 +1,129 @@
-//! The file server.
+//! The file server: FUSE requests in, replies out, whatever carries them.
+//!
+//! It serves one tree, the container's view of files. The guest is hostile, so every name is one
+//! checked component, every operation goes by descriptor, and every table has a limit.
+//! `docs/files.md` describes what the guest sees.
+
+mod server;
+
+mod ops;
+mod state;
+
+mod locks;
+mod notices;
+mod tree;
+
+mod descriptors;
+mod inode_numbers;
+mod message;
+mod nodes;
+mod owner;
+mod status;
+mod watch;
+
+mod name;
+pub mod wire;
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::fs::Mode;
+use rustix::thread::CapabilitySet;
+
+pub use ops::Job;
+pub use server::{Outcome, Server};
+pub use state::State;
+
+/// The name by which the guest mounts the share.
+pub const TAG: &str = agentvm_protocol::FS_TAG;
+
+/// What the server works from.
+pub struct Share {
+    /// The root of the view.
+    pub root: OwnedFd,
+    /// The serving process's `/proc/self/fd`, through which a checked descriptor is reopened.
+    pub own_descriptors: OwnedFd,
+    /// Carries a byte to the guest whenever notices wait for it.
+    pub service: UnixStream,
+}
+
+/// Lets the server act for any of the guest's users. `MKNOD` and `SETFCAP` are the spec's to grant.
+pub const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID);
+
+/// The system calls that the server makes, apart from the allocator's.
+pub const SYSCALLS: &[libc::c_long] = &[
+    libc::SYS_capget,
+    libc::SYS_capset,
+    libc::SYS_close,
+    libc::SYS_copy_file_range,
+    libc::SYS_epoll_create1,
+    libc::SYS_epoll_ctl,
+    libc::SYS_fallocate,
+    libc::SYS_fanotify_init,
+    libc::SYS_fanotify_mark,
+    libc::SYS_fchmod,
+    libc::SYS_fchmodat,
+    libc::SYS_fchownat,
+    libc::SYS_fcntl,
+    libc::SYS_fdatasync,
+    libc::SYS_flock,
+    libc::SYS_fstatfs,
+    libc::SYS_fsync,
+    libc::SYS_ftruncate,
+    libc::SYS_getdents64,
+    libc::SYS_getegid,
+    libc::SYS_geteuid,
+    libc::SYS_getpid,
+    libc::SYS_getrandom,
+    libc::SYS_getxattr,
+    libc::SYS_inotify_add_watch,
+    libc::SYS_inotify_init1,
+    libc::SYS_inotify_rm_watch,
+    libc::SYS_linkat,
+    libc::SYS_listxattr,
+    libc::SYS_llistxattr,
+    libc::SYS_lseek,
+    libc::SYS_memfd_create,
+    libc::SYS_mkdirat,
+    libc::SYS_mknodat,
+    libc::SYS_name_to_handle_at,
+    libc::SYS_openat,
+    libc::SYS_pread64,
+    libc::SYS_preadv2,
+    libc::SYS_prlimit64,
+    libc::SYS_pwrite64,
+    libc::SYS_pwritev2,
+    libc::SYS_read,
+    libc::SYS_readlinkat,
+    libc::SYS_removexattr,
+    libc::SYS_renameat2,
+    libc::SYS_sendto,
+    libc::SYS_setfsgid,
+    libc::SYS_setfsuid,
+    libc::SYS_setxattr,
+    libc::SYS_statx,
+    libc::SYS_symlinkat,
+    libc::SYS_syncfs,
+    libc::SYS_timerfd_create,
+    libc::SYS_timerfd_settime,
+    libc::SYS_unlinkat,
+    libc::SYS_utimensat,
+    libc::SYS_write,
+];
+
+/// Sets what a server needs of its process: no umask, since the guest sends its own, and
+/// `own_descriptors` as the working directory, since xattr and inotify calls take only paths.
+pub fn prepare_process(own_descriptors: BorrowedFd<'_>) -> io::Result<()> {
+    rustix::process::umask(Mode::empty());
+    rustix::process::fchdir(own_descriptors)?;
+    // Once a process has threads, each growth of its descriptor table waits for an RCU grace
+    // period. Growing it now is free, and failing to is harmless.
+    drop(rustix::io::fcntl_dupfd_cloexec(own_descriptors, 1000));
+    Ok(())
+}

@@ -3,10 +3,12 @@
 
 pub mod capabilities;
 pub mod errors;
+pub mod fanotify;
 pub mod fd;
 pub mod hook;
 pub mod mount;
 pub mod process;
+pub mod record_lock;
 pub mod signal;
 pub mod socket;
 

@@ -1,0 +1,183 @@
+//! Attributes, and how long the guest may cache them.
+
+use std::os::fd::AsFd;
+
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::io::{Errno, Result};
+
+use super::{Session, xattr};
+use crate::fs::descriptors::Descriptor;
+use crate::fs::message::Reply;
+use crate::fs::name::Name;
+use crate::fs::nodes::NodeId;
+use crate::fs::status::Status;
+use crate::fs::tree::path_of;
+use crate::fs::wire::{AttrOut, EntryOut, SetattrIn, StatfsOut, hint, set};
+
+/// In seconds, for what a watch covers.
+const LONG_LEASE: u64 = 3600;
+/// In seconds, for the rest.
+const SHORT_LEASE: u64 = 1;
+
+impl Session {
+    pub fn look_up(&mut self, parent: NodeId, name: &Name) -> Result<EntryOut> {
+        match self.existing_entry(parent, name) {
+            Err(Errno::NOENT) => {
+                let entry_valid = self.lease(self.tree.nodes.get(parent)?.watched);
+                Ok(EntryOut { entry_valid, ..EntryOut::default() })
+            }
+            result => result,
+        }
+    }
+
+    pub(super) fn existing_entry(&mut self, parent: NodeId, name: &Name) -> Result<EntryOut> {
+        let directory = self.tree.path(parent)?;
+        let (id, status) = self.tree.look_up(parent, name)?;
+        self.entry(parent, id, &status, xattr::entry_has_none(directory.as_fd(), name))
+    }
+
+    pub(super) fn entry(
+        &mut self,
+        parent: NodeId,
+        id: NodeId,
+        status: &Status,
+        has_no_xattrs: bool,
+    ) -> Result<EntryOut> {
+        let AttrOut { valid, attr, .. } = self.describe(id, status, has_no_xattrs)?;
+        let entry_valid = self.lease(self.tree.nodes.get(parent)?.watched);
+        Ok(EntryOut { node: id, entry_valid, attr_valid: valid, attr, ..EntryOut::default() })
+    }
+
+    pub fn attributes(&mut self, id: NodeId) -> Result<AttrOut> {
+        let (descriptor, status) = self.tree.status(id)?;
+        self.describe(id, &status, xattr::has_none(descriptor.as_fd()))
+    }
+
+    fn describe(&mut self, id: NodeId, status: &Status, has_no_xattrs: bool) -> Result<AttrOut> {
+        let node = self.tree.nodes.get(id)?;
+        let hints = [
+            (hint::NO_XATTRS, has_no_xattrs),
+            (hint::PRIVATE, self.tree.mounts.is_private(node.identity())),
+            (hint::PAGES_VALID, node.stamp == status.stamp()),
+        ];
+        let hints = hints.iter().filter(|hint| self.is_patched && hint.1).map(|hint| hint.0).sum();
+        let attr = status.to_attr(node.number, hints);
+        let valid = self.lease(self.is_watched(id, status)?);
+        Ok(AttrOut { valid, attr, ..AttrOut::default() })
+    }
+
+    /// Whether every change to this file would be reported.
+    pub(super) fn is_watched(&self, id: NodeId, status: &Status) -> Result<bool> {
+        let node = self.tree.nodes.get(id)?;
+        let Some(place) = node.place().filter(|_| node.kind != FileType::Directory) else {
+            return Ok(node.watched);
+        };
+        let parent = self.tree.nodes.get(place.parent)?;
+        if parent.identity().mount != node.identity().mount {
+            return Ok(node.watched);
+        }
+        // A directory's watch does not hear what is done to its files under their other names.
+        let has_one_name = status.links() == 1 && !node.displaced;
+        Ok(parent.watched && (has_one_name || self.tree.mounts.is_private(node.identity())))
+    }
+
+    fn lease(&mut self, is_watched: bool) -> u64 {
+        self.has_short_leases |= !is_watched;
+        if is_watched { LONG_LEASE } else { SHORT_LEASE }
+    }
+
+    pub fn set_attributes(&mut self, id: NodeId, wanted: SetattrIn) -> Result<AttrOut> {
+        let path = self.tree.path(id)?;
+        let asks = |field| wanted.valid & field != 0;
+        let ((), status) = self.change(id, &path, |session, _| {
+            // A change of owner clears privilege bits, so the mode comes after it.
+            if asks(set::UID | set::GID) {
+                let id_if = |field, id| Some(id).filter(|&id| asks(field) && id != u32::MAX);
+                let uid = id_if(set::UID, wanted.uid).map(Uid::from_raw);
+                let gid = id_if(set::GID, wanted.gid).map(Gid::from_raw);
+                rustix::fs::chownat(&path, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+            }
+            if asks(set::MODE) {
+                session.set_mode(id, &path, wanted.mode)?;
+            }
+            if asks(set::SIZE) {
+                session.truncate(id, &path, wanted.size)?;
+            }
+            if asks(set::ATIME | set::MTIME) {
+                let own = session.tree.own_descriptors();
+                rustix::fs::utimensat(own, path_of(&path), &times(&wanted), AtFlags::empty())?;
+            }
+            Ok(())
+        })?;
+        self.describe(id, &status, xattr::has_none(path.as_fd()))
+    }
+
+    pub(super) fn set_mode(&self, id: NodeId, path: &Descriptor, mode: u32) -> Result<()> {
+        if self.tree.nodes.get(id)?.kind == FileType::Symlink {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let (own, mode) = (self.tree.own_descriptors(), Mode::from_raw_mode(mode));
+        rustix::fs::chmodat(own, path_of(path), mode, AtFlags::empty())
+    }
+
+    fn truncate(&mut self, id: NodeId, path: &Descriptor, size: u64) -> Result<()> {
+        if self.tree.nodes.get(id)?.opens == 0 {
+            return rustix::fs::ftruncate(self.tree.reopen(id, path, OFlags::WRONLY)?, size);
+        }
+        rustix::fs::ftruncate(self.tree.open_through(id, path, OFlags::WRONLY)?, size)
+    }
+
+    /// Makes a change that the guest's cache follows, so that it does not pass for the host's.
+    pub(super) fn change<T>(
+        &mut self,
+        id: NodeId,
+        descriptor: &Descriptor,
+        apply: impl FnOnce(&mut Self, &Status) -> Result<T>,
+    ) -> Result<(T, Status)> {
+        let before = Status::of(descriptor)?;
+        let result = apply(self, &before);
+        let after = self.tree.status_through(id, descriptor)?;
+        let node = self.tree.nodes.get_mut(id)?;
+        node.birth = after.birth();
+        let value = result?;
+        if node.stamp == before.stamp() {
+            node.stamp = after.stamp();
+        }
+        Ok((value, after))
+    }
+
+    pub fn read_link(&mut self, id: NodeId, reply: &mut Reply<'_>) -> Result<()> {
+        reply.put(rustix::fs::readlinkat(self.tree.path(id)?, c"", Vec::new())?.as_bytes())
+    }
+
+    pub fn file_system_status(&mut self, id: NodeId) -> Result<StatfsOut> {
+        let host = rustix::fs::fstatvfs(self.tree.path(id)?)?;
+        let narrow = |value| u32::try_from(value).unwrap_or(u32::MAX);
+        Ok(StatfsOut {
+            blocks: host.f_blocks,
+            free_blocks: host.f_bfree,
+            available_blocks: host.f_bavail,
+            files: host.f_files,
+            free_files: host.f_ffree,
+            block_size: narrow(host.f_bsize),
+            name_max: narrow(host.f_namemax),
+            fragment_size: narrow(host.f_frsize),
+            ..StatfsOut::default()
+        })
+    }
+}
+
+fn times(wanted: &SetattrIn) -> Timestamps {
+    let time = |field, now, tv_sec, nanoseconds: u32| {
+        let tv_nsec = match (wanted.valid & field != 0, wanted.valid & now != 0) {
+            (false, _) => rustix::fs::UTIME_OMIT,
+            (true, true) => rustix::fs::UTIME_NOW,
+            (true, false) => nanoseconds.into(),
+        };
+        Timespec { tv_sec, tv_nsec }
+    };
+    Timestamps {
+        last_access: time(set::ATIME, set::ATIME_NOW, wanted.atime, wanted.atime_nsec),
+        last_modification: time(set::MTIME, set::MTIME_NOW, wanted.mtime, wanted.mtime_nsec),
+    }
+}

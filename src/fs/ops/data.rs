@@ -1,0 +1,168 @@
+//! Opening, reading and writing files.
+//!
+//! A handle is only an access mode. The descriptor behind it lives in the cache, so the guest can
+//! have more files open than the server can.
+
+use std::os::fd::AsFd;
+
+use rustix::fs::{FallocateFlags, OFlags, SeekFrom};
+use rustix::io::{Errno, ReadWriteFlags, Result};
+
+use super::{MAX_TRANSFER, Session};
+use crate::fs::descriptors::Descriptor;
+use crate::fs::message::{Reply, Request};
+use crate::fs::nodes::NodeId;
+use crate::fs::notices::Notices;
+use crate::fs::status::{Stamp, Status};
+use crate::fs::wire::{
+    CopyIn, FallocateIn, InHeader, LseekIn, OPEN_KEEP_CACHE, OpenIn, OpenOut, Size, TransferIn,
+    WRITE_FROM_CACHE,
+};
+
+/// The most that one request copies. The guest comes back for the rest, and others get their turn.
+const MAX_COPY: u64 = 64 << 20;
+
+/// The access mode in a handle, or in the flags of an open.
+pub fn access(handle: u64) -> Result<OFlags> {
+    match handle & 3 {
+        0 => Ok(OFlags::RDONLY),
+        1 => Ok(OFlags::WRONLY),
+        2 => Ok(OFlags::RDWR),
+        _ => Err(Errno::INVAL),
+    }
+}
+
+impl Session {
+    pub fn open(&mut self, id: NodeId, open: OpenIn) -> Result<OpenOut> {
+        let flags = access(open.flags.into())?;
+        let (path, before) = self.tree.path_by_name(id)?;
+        let file = self.tree.open_through(id, &path, flags)?;
+        let node = self.tree.nodes.get_mut(id)?;
+        let is_unchanged = std::mem::replace(&mut node.stamp, before.stamp()) == before.stamp();
+        node.opens = node.opens.saturating_add(1);
+        if flags != OFlags::RDONLY {
+            // Opening for writing copies a file up.
+            self.tree.status_through(id, &file)?;
+        }
+        let open_flags = if is_unchanged { OPEN_KEEP_CACHE } else { 0 };
+        Ok(OpenOut { handle: flags.bits().into(), open_flags, padding: 0 })
+    }
+
+    pub fn release(&mut self, id: NodeId) -> Result<()> {
+        let node = self.tree.nodes.get_mut(id)?;
+        node.opens = node.opens.saturating_sub(1);
+        if node.opens > 0 {
+            return Ok(());
+        }
+        self.locks.release_all(id);
+        self.tree.close(id)
+    }
+
+    pub fn read(&mut self, id: NodeId, read: TransferIn, reply: &mut Reply<'_>) -> Result<()> {
+        let len = read.size.min(MAX_TRANSFER) as usize;
+        // The guest takes a short read for the end of the file. On the host it may be less.
+        let mut done = 0;
+        while done < len {
+            let offset = read.offset.saturating_add(done as u64);
+            let transfer =
+                |_: &mut Self, file: &Descriptor| reply.read_from(file.as_fd(), offset, len - done);
+            match self.transfer(id, &read, transfer)? {
+                0 => break,
+                count => done += count,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn write(
+        &mut self,
+        caller: &InHeader,
+        write: TransferIn,
+        data: &Request<'_>,
+        notices: &mut Notices,
+    ) -> Result<Size> {
+        let (id, len) = (caller.node, write.size.min(MAX_TRANSFER) as usize);
+        let appends = write.flags & OFlags::APPEND.bits() != 0
+            && write.transfer_flags & WRITE_FROM_CACHE == 0;
+        let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
+        let (count, old_size) = self.transfer(id, &write, |session, file| {
+            session.modify(caller, id, file, |before| {
+                Ok((data.write_to(file.as_fd(), write.offset, len, flags)?, before.size()))
+            })
+        })?;
+        if appends && old_size != write.offset {
+            // The host appended too, so the guest has cached these bytes at the wrong offset.
+            self.tree.nodes.get_mut(id)?.stamp = Stamp::default();
+            notices.invalidate(id);
+        }
+        Ok(Size { size: u32::try_from(count).map_err(|_| Errno::IO)?, padding: 0 })
+    }
+
+    /// Runs a read or a write, past the host's cache if the guest's file has `O_DIRECT`.
+    fn transfer<T>(
+        &mut self,
+        id: NodeId,
+        request: &TransferIn,
+        mut run: impl FnMut(&mut Self, &Descriptor) -> Result<T>,
+    ) -> Result<T> {
+        let flags = access(request.handle)?;
+        if request.flags & OFlags::DIRECT.bits() != 0 {
+            match self.tree.open(id, flags | OFlags::DIRECT).and_then(|file| run(self, &file)) {
+                // The guest does not know the alignment that the host's disk needs.
+                Err(Errno::INVAL) => {}
+                result => return result,
+            }
+        }
+        let file = self.tree.open(id, flags)?;
+        run(self, &file)
+    }
+
+    /// Changes a file's contents.
+    fn modify<T>(
+        &mut self,
+        caller: &InHeader,
+        id: NodeId,
+        file: &Descriptor,
+        apply: impl FnOnce(&Status) -> Result<T>,
+    ) -> Result<T> {
+        let changed = self.change(id, file, |session, before| {
+            // The guest clears the privilege bits that it knows of, but the host may have just set
+            // them, and the server's own capabilities would keep them.
+            let mode = before.mode();
+            let setgid = if mode & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
+            if caller.uid != 0 && mode & (libc::S_ISUID | setgid) != 0 {
+                session.set_mode(id, file, mode & !(libc::S_ISUID | setgid))?;
+            }
+            apply(before)
+        });
+        changed.map(|(value, _)| value)
+    }
+
+    pub fn allocate(&mut self, caller: &InHeader, wanted: FallocateIn) -> Result<()> {
+        let file = self.tree.open(caller.node, access(wanted.handle)?)?;
+        let mode = FallocateFlags::from_bits_retain(wanted.mode);
+        self.modify(caller, caller.node, &file, |_| {
+            rustix::fs::fallocate(&file, mode, wanted.offset, wanted.length)
+        })
+    }
+
+    pub fn seek(&mut self, id: NodeId, seek: LseekIn) -> Result<u64> {
+        let target = match seek.whence {
+            libc::SEEK_DATA => SeekFrom::Data(seek.offset),
+            libc::SEEK_HOLE => SeekFrom::Hole(seek.offset),
+            _ => return Err(Errno::INVAL),
+        };
+        rustix::fs::seek(self.tree.open(id, access(seek.handle)?)?, target)
+    }
+
+    pub fn copy(&mut self, caller: &InHeader, mut copy: CopyIn) -> Result<Size> {
+        let source = self.tree.open(caller.node, access(copy.handle)?)?;
+        let target = self.tree.open(copy.target, access(copy.target_handle)?)?;
+        let len = usize::try_from(copy.length.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;
+        let (from, to) = (Some(&mut copy.offset), Some(&mut copy.target_offset));
+        let count = self.modify(caller, copy.target, &target, |_| {
+            rustix::fs::copy_file_range(&source, from, &target, to, len)
+        })?;
+        Ok(Size { size: u32::try_from(count).map_err(|_| Errno::IO)?, padding: 0 })
+    }
+}

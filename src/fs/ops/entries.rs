@@ -1,0 +1,157 @@
+//! Making, moving and removing names.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
+use rustix::io::{Errno, Result};
+
+use super::data::access;
+use super::{Session, xattr};
+use crate::fs::descriptors::Descriptor;
+use crate::fs::message::Reply;
+use crate::fs::name::Name;
+use crate::fs::nodes::NodeId;
+use crate::fs::owner::Owner;
+use crate::fs::status::Status;
+use crate::fs::tree::path_of;
+use crate::fs::wire::{CreateIn, EntryOut, InHeader, MkdirIn, MknodIn, OpenOut, RenameIn};
+
+impl Session {
+    pub fn create(
+        &mut self,
+        caller: &InHeader,
+        create: CreateIn,
+        name: &Name,
+        reply: &mut Reply<'_>,
+    ) -> Result<()> {
+        // Always exclusive: the guest has not judged its user's rights to a file that it did not
+        // know of, and that file could be a device or a link.
+        let flags = access(create.flags.into())? | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = self.make(caller, create.mode, create.umask, |directory, mode| {
+            rustix::fs::openat(directory, name.as_c_str(), flags, mode)
+        });
+        let is_exclusive = create.flags & OFlags::EXCL.bits() != 0;
+        match file {
+            Err(Errno::EXIST) if !is_exclusive => Err(Errno::STALE),
+            file => self.adopt(caller.node, name, file?, create, reply),
+        }
+    }
+
+    pub fn create_nameless(
+        &mut self,
+        caller: &InHeader,
+        create: CreateIn,
+        reply: &mut Reply<'_>,
+    ) -> Result<()> {
+        let flags = access(create.flags.into())? | OFlags::TMPFILE | OFlags::CLOEXEC;
+        let file = self.make(caller, create.mode, create.umask, |directory, mode| {
+            rustix::fs::openat(directory, c".", flags, mode)
+        })?;
+        self.adopt(caller.node, &c"(nameless)".try_into()?, file, create, reply)
+    }
+
+    /// Hands the guest a file that has just been created and opened.
+    fn adopt(
+        &mut self,
+        parent: NodeId,
+        name: &Name,
+        file: OwnedFd,
+        create: CreateIn,
+        reply: &mut Reply<'_>,
+    ) -> Result<()> {
+        let (file, flags) = (Arc::new(file), access(create.flags.into())?);
+        let status = Status::of(&file)?;
+        let id = self.tree.refer_to(parent, name, &status)?;
+        let node = self.tree.nodes.get_mut(id)?;
+        node.opens = node.opens.saturating_add(1);
+        node.displaced = status.links() == 0;
+        let has_no_xattrs = xattr::has_none(file.as_fd());
+        self.tree.keep(id, flags, file).inspect_err(|_| self.tree.forget(id, 1))?;
+        reply.put(&self.entry(parent, id, &status, has_no_xattrs)?)?;
+        reply.put(&OpenOut { handle: flags.bits().into(), ..OpenOut::default() })
+    }
+
+    pub fn make_node(&mut self, caller: &InHeader, node: MknodIn, name: &Name) -> Result<EntryOut> {
+        let kind = FileType::from_raw_mode(node.mode);
+        self.make(caller, node.mode, node.umask, |directory, mode| {
+            rustix::fs::mknodat(directory, name.as_c_str(), kind, mode, node.rdev.into())
+        })?;
+        self.existing_entry(caller.node, name)
+    }
+
+    pub fn make_directory(
+        &mut self,
+        caller: &InHeader,
+        wanted: MkdirIn,
+        name: &Name,
+    ) -> Result<EntryOut> {
+        self.make(caller, wanted.mode, wanted.umask, |directory, mode| {
+            rustix::fs::mkdirat(directory, name.as_c_str(), mode)
+        })?;
+        self.existing_entry(caller.node, name)
+    }
+
+    pub fn make_symlink(
+        &mut self,
+        caller: &InHeader,
+        name: &Name,
+        target: &CStr,
+    ) -> Result<EntryOut> {
+        self.make(caller, 0, 0, |directory, _| {
+            rustix::fs::symlinkat(target, directory, name.as_c_str())
+        })?;
+        self.existing_entry(caller.node, name)
+    }
+
+    /// Makes a file in the request's directory, with the owner and mode that Linux would give it.
+    fn make<T>(
+        &mut self,
+        caller: &InHeader,
+        mode: u32,
+        umask: u32,
+        make: impl FnOnce(&Descriptor, Mode) -> Result<T>,
+    ) -> Result<T> {
+        let directory = self.tree.path(caller.node)?;
+        let masked = mode & !(umask & 0o777);
+        // A default ACL takes the umask's place.
+        let mode = if masked != mode && xattr::has_default_acl(&directory) { mode } else { masked };
+        let owner = Owner { uid: caller.uid, gid: caller.gid };
+        owner.create(self.server, || make(&directory, Mode::from_raw_mode(mode)))
+    }
+
+    pub fn link(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<EntryOut> {
+        let (file, directory) = (self.tree.path(id)?, self.tree.path(parent)?);
+        self.change(id, &file, |session, _| {
+            let (own, follow) = (session.tree.own_descriptors(), AtFlags::SYMLINK_FOLLOW);
+            rustix::fs::linkat(own, path_of(&file), &directory, name.as_c_str(), follow)
+        })?;
+        self.existing_entry(parent, name)
+    }
+
+    pub fn remove(&mut self, parent: NodeId, name: &Name, flags: AtFlags) -> Result<()> {
+        let unlink =
+            |directory: &Descriptor| rustix::fs::unlinkat(directory, name.as_c_str(), flags);
+        self.tree.displace(parent, name, unlink)
+    }
+
+    pub fn rename(&mut self, parent: NodeId, to: RenameIn, old: &Name, new: &Name) -> Result<()> {
+        let flags = RenameFlags::from_bits(to.flags).ok_or(Errno::INVAL)?;
+        let source = self.tree.path(parent)?;
+        let rename = |session: &mut Self, _: &Status| {
+            session.tree.displace(to.new_parent, new, |target| {
+                rustix::fs::renameat_with(&source, old.as_c_str(), target, new.as_c_str(), flags)
+            })
+        };
+        let id = self.tree.locate(parent, old)?.ok_or(Errno::STALE)?;
+        let file = self.tree.path(id)?;
+        self.change(id, &file, rename)?;
+        // The rename has happened. A node that cannot follow it is stale, and will be looked up.
+        let _ = self.tree.locate(to.new_parent, new);
+        if flags.contains(RenameFlags::EXCHANGE) {
+            let _ = self.tree.locate(parent, old);
+        }
+        Ok(())
+    }
+}

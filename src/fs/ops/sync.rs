@@ -1,0 +1,55 @@
+//! Requests that wait for the host's disk.
+
+use std::collections::HashMap;
+
+use rustix::fs::{FileType, OFlags};
+use rustix::io::Result;
+use vm_memory::VolatileSlice;
+
+use super::Session;
+use super::data::access;
+use crate::fs::descriptors::Descriptor;
+use crate::fs::message::{Reply, Request};
+use crate::fs::wire::{FSYNC_DATA_ONLY, FsyncIn, InHeader, opcode};
+
+/// The rest of a request, which needs nothing of the server.
+pub struct Job {
+    unique: u64,
+    files: Vec<Descriptor>,
+    sync: fn(Descriptor) -> Result<()>,
+}
+
+impl Job {
+    /// Waits for the disk, writes the reply, and returns its length.
+    pub fn run(self, reply: &[VolatileSlice<'_>]) -> u32 {
+        Reply::new(reply).finish(self.unique, self.files.into_iter().try_for_each(self.sync))
+    }
+}
+
+impl Session {
+    pub fn sync(&mut self, header: &InHeader, request: &mut Request<'_>) -> Result<Job> {
+        let unique = header.unique;
+        if header.opcode == opcode::SYNCFS {
+            return Ok(Job {
+                unique,
+                files: self.one_file_of_each_mount(),
+                sync: rustix::fs::syncfs,
+            });
+        }
+        let FsyncIn { handle, flags, .. } = request.take()?;
+        let files = vec![self.tree.open(header.node, access(handle)?)?];
+        let is_data_only = flags & FSYNC_DATA_ONLY != 0;
+        let sync = if is_data_only { rustix::fs::fdatasync } else { rustix::fs::fsync };
+        Ok(Job { unique, files, sync })
+    }
+
+    fn one_file_of_each_mount(&mut self) -> Vec<Descriptor> {
+        let mut roots = HashMap::new();
+        for (id, node) in self.tree.nodes.in_order() {
+            if matches!(node.kind, FileType::Directory | FileType::RegularFile) {
+                roots.entry(node.identity().mount).or_insert(id);
+            }
+        }
+        roots.into_values().filter_map(|id| self.tree.open(id, OFlags::RDONLY).ok()).collect()
+    }
+}

@@ -1,0 +1,107 @@
+//! Extended attributes, which carry ACLs and file capabilities too.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::XattrFlags;
+use rustix::io::{Errno, Result};
+
+use super::Session;
+use crate::fs::message::{Reply, Request};
+use crate::fs::name::Name;
+use crate::fs::nodes::NodeId;
+use crate::fs::status::Status;
+use crate::fs::tree::path_of;
+use crate::fs::wire::{SETXATTR_CLEARS_SETGID, SetxattrIn, Size};
+
+/// Linux's limit for a value, and for a list of names.
+const MAX_SIZE: usize = 65536;
+/// The host's label is none of the guest's business.
+const HIDDEN: &[u8] = b"security.selinux\0";
+const DEFAULT_ACL: &CStr = c"system.posix_acl_default";
+
+pub fn has_none(file: BorrowedFd<'_>) -> bool {
+    lists_none(|list| rustix::fs::listxattr(path_of(file), list))
+}
+
+pub fn entry_has_none(directory: BorrowedFd<'_>, name: &Name) -> bool {
+    let path = [path_of(directory).as_bytes(), name.as_bytes()].join(&b'/');
+    lists_none(|list| rustix::fs::llistxattr(path, list))
+}
+
+fn lists_none(list: impl FnOnce(&mut [u8]) -> Result<usize>) -> bool {
+    let mut names = [0; HIDDEN.len()];
+    matches!(list(&mut names), Ok(0) | Err(Errno::OPNOTSUPP)) || names == HIDDEN
+}
+
+pub fn has_default_acl(directory: impl AsFd) -> bool {
+    rustix::fs::getxattr(path_of(directory), DEFAULT_ACL, &mut [0u8; 0]).is_ok_and(|len| len > 0)
+}
+
+fn check_visible(name: &CStr) -> Result<()> {
+    if name.to_bytes_with_nul() == HIDDEN { Err(Errno::OPNOTSUPP) } else { Ok(()) }
+}
+
+/// Answers with `value`, or with its size if that is what the guest asked for.
+fn answer(value: &[u8], room: Size, reply: &mut Reply<'_>) -> Result<()> {
+    let size = u32::try_from(value.len()).map_err(|_| Errno::TOOBIG)?;
+    match room.size {
+        0 => reply.put(&Size { size, padding: 0 }),
+        room if room < size => Err(Errno::RANGE),
+        _ => reply.put(value),
+    }
+}
+
+impl Session {
+    pub fn get_xattr(
+        &mut self,
+        id: NodeId,
+        room: Size,
+        name: &CStr,
+        reply: &mut Reply<'_>,
+    ) -> Result<()> {
+        check_visible(name)?;
+        let (file, mut value) = (self.tree.path(id)?, vec![0; MAX_SIZE]);
+        match rustix::fs::getxattr(path_of(&file), name, &mut value) {
+            Ok(len) => answer(&value[..len], room, reply),
+            // The guest would deny all access to a file whose ACL it cannot read.
+            Err(Errno::OPNOTSUPP) if name.to_bytes().starts_with(b"system.") => Err(Errno::NODATA),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    pub fn list_xattrs(&mut self, id: NodeId, room: Size, reply: &mut Reply<'_>) -> Result<()> {
+        let (file, mut list) = (self.tree.path(id)?, vec![0; MAX_SIZE]);
+        let len = rustix::fs::listxattr(path_of(&file), &mut list)?;
+        let names = list[..len].split_inclusive(|&byte| byte == 0).filter(|&name| name != HIDDEN);
+        answer(&names.collect::<Vec<_>>().concat(), room, reply)
+    }
+
+    pub fn set_xattr(&mut self, id: NodeId, request: &mut Request<'_>) -> Result<()> {
+        let SetxattrIn { size, flags, extra_flags, .. } = request.take()?;
+        let name = request.string()?;
+        check_visible(&name)?;
+        let value =
+            request.bytes(Some(size as usize).filter(|&n| n <= MAX_SIZE).ok_or(Errno::TOOBIG)?)?;
+        let file = self.tree.path(id)?;
+        let changed = self.change(id, &file, |session, _| {
+            rustix::fs::setxattr(
+                path_of(&file),
+                &name,
+                &value,
+                XattrFlags::from_bits_retain(flags),
+            )?;
+            if extra_flags & SETXATTR_CLEARS_SETGID != 0 && name.as_c_str() != DEFAULT_ACL {
+                session.set_mode(id, &file, Status::of(&file)?.mode() & !libc::S_ISGID)?;
+            }
+            Ok(())
+        });
+        changed.map(drop)
+    }
+
+    pub fn remove_xattr(&mut self, id: NodeId, name: &CStr) -> Result<()> {
+        check_visible(name)?;
+        let file = self.tree.path(id)?;
+        self.change(id, &file, |_, _| rustix::fs::removexattr(path_of(&file), name)).map(drop)
+    }
+}

@@ -1,0 +1,43 @@
+//! Creating files as one of the guest's users.
+
+use rustix::io::Result;
+use rustix::process::{Gid, Uid, getegid, geteuid};
+use rustix::thread::{capabilities, set_capabilities};
+
+/// The user and group that own a new file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Owner {
+    pub fn of_process() -> Self {
+        Self { uid: Uid::as_raw(geteuid()), gid: Gid::as_raw(getegid()) }
+    }
+
+    /// Runs `create` with this thread's file-system ids set to ours, then back to `server`'s.
+    ///
+    /// The host's kernel thus gives the file its owner, and applies setgid directories and quotas,
+    /// in the step that makes it. An id that the user namespace does not map has no effect, and
+    /// leaves the file to the server's own user.
+    pub fn create<T>(self, server: Self, create: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self == server {
+            return create();
+        }
+        let held = capabilities(None)?;
+        self.assume();
+        // Leaving uid 0 drops the capabilities that concern files. They are needed: the guest has
+        // judged access already, by groups and capabilities that the host does not know.
+        let result = set_capabilities(None, held).and_then(|()| create());
+        server.assume();
+        result
+    }
+
+    fn assume(self) {
+        // SAFETY: the argument is an integer, and only this thread's credentials change.
+        unsafe { libc::setfsgid(self.gid) };
+        // SAFETY: as above.
+        unsafe { libc::setfsuid(self.uid) };
+    }
+}

@@ -1,0 +1,251 @@
+//! Takes each request to the operation that answers it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll;
+use rustix::fs::AtFlags;
+use rustix::io::{Errno, Result};
+use rustix::process::{Resource, getrlimit};
+use vm_memory::VolatileSlice;
+
+use super::Share;
+use super::locks::Locks;
+use super::message::{Reply, Request};
+use super::notices::Notices;
+use super::ops::{Job, MAX_TRANSFER, Session};
+use super::owner::Owner;
+use super::state::State;
+use super::tree::{Anchors, Tree};
+use super::watch::Watches;
+use super::wire::{self, InHeader, InitIn, InitOut, RenameIn, feature, opcode};
+
+const FEATURES: u64 = feature::ASYNC_DIO
+    | feature::AUTO_INVAL_DATA
+    | feature::BIG_WRITES
+    | feature::CACHE_SYMLINKS
+    | feature::DO_READDIRPLUS
+    | feature::DONT_MASK
+    | feature::INIT_EXT
+    | feature::MAX_PAGES
+    | feature::PARALLEL_DIROPS
+    | feature::POSIX_ACL
+    | feature::SETXATTR_EXT;
+/// Without the patch, a guest could neither wait for a host lock nor be killed while it does.
+const PATCHED_FEATURES: u64 = feature::FLOCK_LOCKS | feature::PATCHED | feature::POSIX_LOCKS;
+
+/// The most descriptors that the server uses, however many the process may have.
+const MAX_DESCRIPTORS: u64 = 4096;
+
+/// What became of a request.
+pub enum Outcome {
+    /// The reply is written, and has this length.
+    Done(u32),
+    /// The request waits for the disk, which need not hold up others.
+    Slow(Job),
+}
+
+pub struct Server {
+    anchors: Arc<Anchors>,
+    events: Arc<OwnedFd>,
+    notices: Notices,
+    /// Present while the guest has the share mounted.
+    session: Option<Session>,
+    budget: usize,
+}
+
+impl Server {
+    /// The process must have been through [`prepare_process`](super::prepare_process).
+    pub fn new(share: Share) -> io::Result<Self> {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let budget = (limit / 4 * 3).min(MAX_DESCRIPTORS);
+        let root = Arc::new(share.root);
+        Ok(Self {
+            anchors: Arc::new(Anchors { root, own_descriptors: share.own_descriptors }),
+            events: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+            notices: Notices::new(share.service),
+            session: None,
+            budget: usize::try_from(budget).map_err(io::Error::other)?,
+        })
+    }
+
+    /// Answers the request in one descriptor chain's readable buffers, in its writable ones.
+    pub fn handle(
+        &mut self,
+        request: &[VolatileSlice<'_>],
+        reply: &[VolatileSlice<'_>],
+    ) -> Outcome {
+        let (mut request, mut reply) = (Request::new(request), Reply::new(reply));
+        let Ok(header) = request.take::<InHeader>() else { return Outcome::Done(0) };
+        let result = match (header.opcode, &mut self.session) {
+            (opcode::INIT, _) => request.take().and_then(|init| reply.put(&self.mount(init)?)),
+            (opcode::DESTROY, session) => {
+                *session = None;
+                Ok(())
+            }
+            (_, None) => Err(Errno::IO),
+            (opcode::FSYNC | opcode::FSYNCDIR | opcode::SYNCFS, Some(session)) => {
+                match session.sync(&header, &mut request) {
+                    Ok(job) => return Outcome::Slow(job),
+                    Err(errno) => Err(errno),
+                }
+            }
+            (_, Some(session)) => {
+                let notices = &mut self.notices;
+                let is_ambiguous = changes_files(header.opcode) && session.tree.watches.echoes();
+                if is_ambiguous {
+                    notices.gather(&mut session.tree, None);
+                }
+                let result = dispatch(session, notices, &header, &mut request, &mut reply);
+                if is_ambiguous {
+                    let own = session.names_touched(header.node, request.into_names());
+                    notices.gather(&mut session.tree, Some(&own));
+                }
+                notices.check_crowding(&session.tree);
+                notices.ring();
+                result
+            }
+        };
+        Outcome::Done(reply.finish(header.unique, result))
+    }
+
+    /// Does the background work. To be called whenever the server's descriptor is readable.
+    pub fn poll(&mut self) {
+        if let Some(session) = &mut self.session {
+            let heard_host = self.notices.gather(&mut session.tree, None);
+            session.tree.watches.pace(heard_host);
+            self.notices.ring();
+        }
+    }
+
+    pub fn save(&mut self) -> io::Result<State> {
+        State::of(self.session.as_mut())
+    }
+
+    pub fn restore(&mut self, state: State) -> io::Result<()> {
+        self.session = None;
+        self.session = state.resume(|is_patched| self.start_session(is_patched))?;
+        if self.session.is_some() {
+            self.notices.expire_all();
+            self.notices.ring();
+        }
+        Ok(())
+    }
+
+    fn mount(&mut self, init: InitIn) -> Result<InitOut> {
+        if init.major != wire::MAJOR || init.minor < wire::MINOR {
+            return Err(Errno::PROTO);
+        }
+        let offered = u64::from(init.flags2) << 32 | u64::from(init.flags);
+        let is_patched = offered & feature::PATCHED != 0;
+        let agreed = offered & if is_patched { FEATURES | PATCHED_FEATURES } else { FEATURES };
+        self.session = None;
+        self.session = Some(self.start_session(is_patched)?);
+        let [flags, flags2]: [u32; 2] = zerocopy::transmute!(agreed);
+        Ok(InitOut {
+            major: wire::MAJOR,
+            minor: wire::MINOR,
+            max_readahead: init.max_readahead,
+            flags,
+            flags2,
+            max_background: 64,
+            congestion_threshold: 48,
+            max_write: MAX_TRANSFER,
+            time_granularity: 1,
+            max_pages: u16::try_from(MAX_TRANSFER / 4096).unwrap_or(u16::MAX),
+            ..InitOut::default()
+        })
+    }
+
+    fn start_session(&mut self, is_patched: bool) -> Result<Session> {
+        self.notices.reset(is_patched);
+        let for_locks = self.budget / 4;
+        let watches = Watches::new(self.events.clone(), is_patched)?;
+        Ok(Session {
+            tree: Tree::new(self.anchors.clone(), self.budget - for_locks, watches)?,
+            locks: Locks::new(for_locks),
+            server: Owner::of_process(),
+            is_patched,
+            has_short_leases: false,
+        })
+    }
+}
+
+impl AsFd for Server {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+fn dispatch(
+    session: &mut Session,
+    notices: &mut Notices,
+    header: &InHeader,
+    request: &mut Request<'_>,
+    reply: &mut Reply<'_>,
+) -> Result<()> {
+    let node = header.node;
+    match header.opcode {
+        opcode::LOOKUP => reply.put(&session.look_up(node, &request.name()?)?),
+        opcode::FORGET => request.take().map(|lookups| session.forget(node, lookups)),
+        opcode::BATCH_FORGET => session.forget_many(request),
+        opcode::READDIRPLUS => session.list(node, request.take()?, reply),
+        opcode::READLINK => session.read_link(node, reply),
+        opcode::GETATTR => reply.put(&session.attributes(node)?),
+        opcode::SETATTR => reply.put(&session.set_attributes(node, request.take()?)?),
+        opcode::STATFS => reply.put(&session.file_system_status(node)?),
+
+        opcode::CREATE => session.create(header, request.take()?, &request.name()?, reply),
+        opcode::TMPFILE => session.create_nameless(header, request.take()?, reply),
+        opcode::MKNOD => {
+            reply.put(&session.make_node(header, request.take()?, &request.name()?)?)
+        }
+        opcode::MKDIR => {
+            reply.put(&session.make_directory(header, request.take()?, &request.name()?)?)
+        }
+        opcode::SYMLINK => {
+            reply.put(&session.make_symlink(header, &request.name()?, &request.string()?)?)
+        }
+        opcode::LINK => reply.put(&session.link(request.take()?, node, &request.name()?)?),
+        opcode::UNLINK => session.remove(node, &request.name()?, AtFlags::empty()),
+        opcode::RMDIR => session.remove(node, &request.name()?, AtFlags::REMOVEDIR),
+        opcode::RENAME => {
+            let rename = RenameIn { new_parent: request.take()?, ..RenameIn::default() };
+            session.rename(node, rename, &request.name()?, &request.name()?)
+        }
+        opcode::RENAME2 => {
+            session.rename(node, request.take()?, &request.name()?, &request.name()?)
+        }
+
+        opcode::OPEN => reply.put(&session.open(node, request.take()?)?),
+        opcode::RELEASE => session.release(node),
+        opcode::READ => session.read(node, request.take()?, reply),
+        opcode::WRITE => reply.put(&session.write(header, request.take()?, request, notices)?),
+        opcode::FALLOCATE => session.allocate(header, request.take()?),
+        opcode::LSEEK => reply.put(&session.seek(node, request.take()?)?),
+        opcode::COPY_FILE_RANGE => reply.put(&session.copy(header, request.take()?)?),
+
+        opcode::GETXATTR => session.get_xattr(node, request.take()?, &request.string()?, reply),
+        opcode::LISTXATTR => session.list_xattrs(node, request.take()?, reply),
+        opcode::SETXATTR => session.set_xattr(node, request),
+        opcode::REMOVEXATTR => session.remove_xattr(node, &request.string()?),
+
+        opcode::GETLK => reply.put(&session.test_lock(node, request.take()?)?),
+        opcode::SETLK => reply.put(&session.set_lock(node, request.take()?, notices)?),
+        opcode::NOTICES => session.deliver_notices(request.take()?, notices, reply),
+
+        // Among these are OPENDIR and FLUSH. The guest stops sending them, which saves round trips.
+        _ => Err(Errno::NOSYS),
+    }
+}
+
+/// Whether a watch may report what the request does.
+fn changes_files(request: u32) -> bool {
+    use opcode::{
+        BATCH_FORGET, FORGET, GETATTR, GETXATTR, LISTXATTR, LOOKUP, LSEEK, NOTICES, READ,
+        READDIRPLUS, READLINK, STATFS,
+    };
+    let reads = [GETATTR, GETXATTR, LISTXATTR, LOOKUP, LSEEK, READ, READDIRPLUS, READLINK, STATFS];
+    !reads.contains(&request) && ![BATCH_FORGET, FORGET, NOTICES].contains(&request)
+}

@@ -1,0 +1,188 @@
+//! The server's state as plain data.
+//!
+//! A restored view is a new mount tree, and perhaps a copy of the files, so identities are not
+//! saved. Each node is found again by its name, and must be of the same kind.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use rustix::fs::{AtFlags, FileType, Gid, MemfdFlags, Mode, OFlags, Uid};
+use serde::{Deserialize, Serialize};
+
+use super::descriptors::Descriptor;
+use super::inode_numbers::InodeNumbers;
+use super::locks::Claim;
+use super::nodes::{Node, NodeId, Place};
+use super::ops::Session;
+use super::status::Status;
+use super::tree::{Tree, open_entry};
+use super::wire::ROOT;
+
+const VERSION: u32 = 1;
+/// The most data that a snapshot keeps of files that are in use but have no name.
+const MAX_NAMELESS_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct State {
+    version: u32,
+    /// Absent if the guest has not mounted the share.
+    session: Option<SavedSession>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct SavedSession {
+    is_patched: bool,
+    /// Parents come first.
+    nodes: Vec<SavedNode>,
+    locks: Vec<(NodeId, Claim)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct SavedNode {
+    id: NodeId,
+    place: Option<Place>,
+    displaced: bool,
+    kind: u32,
+    number: u64,
+    lookups: u64,
+    opens: u32,
+    copy: Option<Nameless>,
+}
+
+/// A file that exists only as long as the guest uses it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Nameless {
+    mode: u32,
+    uid: u32,
+    gid: u32,
+    contents: Vec<u8>,
+}
+
+impl State {
+    pub(super) fn of(session: Option<&mut Session>) -> io::Result<Self> {
+        Ok(Self { version: VERSION, session: session.map(save).transpose()? })
+    }
+
+    /// `start` makes an empty session, for a patched kernel or not.
+    pub(super) fn resume(
+        self,
+        start: impl FnOnce(bool) -> rustix::io::Result<Session>,
+    ) -> io::Result<Option<Session>> {
+        if self.version != VERSION {
+            let found = self.version;
+            return Err(io::Error::other(format!(
+                "the file server's state has version {found}, not {VERSION}; take a new snapshot"
+            )));
+        }
+        let Some(saved) = self.session else { return Ok(None) };
+        let mut session = start(saved.is_patched)?;
+        session.tree.numbers = InodeNumbers::default();
+        for node in saved.nodes {
+            restore_node(&mut session.tree, node)?;
+        }
+        for (id, claim) in saved.locks {
+            session.locks.set(&mut session.tree, id, claim).map_err(|errno| {
+                io::Error::other(format!(
+                    "cannot take back the container's lock on {} ({errno}); stop what holds it",
+                    describe(&session.tree, id)
+                ))
+            })?;
+        }
+        Ok(Some(session))
+    }
+}
+
+fn save(session: &mut Session) -> io::Result<SavedSession> {
+    let tree = &mut session.tree;
+    let save_node = |(id, node): (NodeId, &Node)| SavedNode {
+        id,
+        place: node.place().cloned(),
+        displaced: node.displaced,
+        kind: node.kind.as_raw_mode(),
+        number: node.number,
+        lookups: node.lookups,
+        opens: node.opens,
+        copy: None,
+    };
+    let mut nodes: Vec<_> = tree.nodes.in_order().into_iter().map(save_node).collect();
+    let mut room = MAX_NAMELESS_BYTES;
+    for node in nodes.iter_mut().filter(|node| node.kind == libc::S_IFREG) {
+        let held = (node.displaced || node.opens > 0).then(|| tree.status(node.id).ok()).flatten();
+        let Some((path, status)) = held.filter(|(_, status)| status.links() == 0) else { continue };
+        room = room.checked_sub(status.size()).ok_or_else(|| {
+            io::Error::other(format!(
+                "deleted files that are still open, such as {}, exceed {} MiB; close them first",
+                describe(tree, node.id),
+                MAX_NAMELESS_BYTES >> 20
+            ))
+        })?;
+        let mut contents = vec![0; usize::try_from(status.size()).map_err(io::Error::other)?];
+        File::from(tree.reopen(node.id, &path, OFlags::RDONLY)?).read_exact_at(&mut contents, 0)?;
+        let attr = status.to_attr(0, 0);
+        node.copy = Some(Nameless { mode: attr.mode, uid: attr.uid, gid: attr.gid, contents });
+        node.displaced = true;
+    }
+    Ok(SavedSession { is_patched: session.is_patched, nodes, locks: session.locks.claims() })
+}
+
+fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
+    let Some(place) = saved.place else {
+        let root = tree.nodes.get_mut(ROOT)?;
+        root.number = saved.number;
+        let identity = root.identity();
+        tree.numbers.recall(Some(identity), saved.number);
+        return Ok(());
+    };
+    let kind = FileType::from_raw_mode(saved.kind);
+    let directory = tree.path(place.parent).ok();
+    let found = match (&saved.copy, directory) {
+        (Some(copy), directory) => Some(recreate(directory, copy)?),
+        (None, Some(directory)) if !saved.displaced => open_entry(&directory, &place.name).ok(),
+        (None, _) => None,
+    };
+    let found = found.filter(|(_, status)| status.kind() == kind);
+    let identity = found.as_ref().map(|(_, status)| status.identity());
+    tree.numbers.recall(identity, saved.number);
+    let parent_mount = tree.nodes.get(place.parent)?.identity().mount;
+    let mut node = Node::new(Some(place), identity.unwrap_or_default(), kind, saved.number);
+    (node.lookups, node.opens) = (saved.lookups, saved.opens);
+    node.displaced = saved.displaced || found.is_none();
+    node.birth = found.as_ref().map_or(0, |(_, status)| status.birth());
+    tree.nodes.insert(saved.id, node)?;
+    match found {
+        Some((file, _)) if saved.copy.is_some() => tree.keep(saved.id, OFlags::RDWR, file)?,
+        Some((path, status))
+            if kind == FileType::Directory || status.identity().mount != parent_mount =>
+        {
+            tree.admit(saved.id, &path, &status)?;
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Makes a nameless file again: in its old directory if that can be done, so that it can be linked.
+fn recreate(directory: Option<Descriptor>, copy: &Nameless) -> io::Result<(Descriptor, Status)> {
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+    let file = directory.and_then(|it| rustix::fs::openat(it, c".", flags, Mode::empty()).ok());
+    let file =
+        file.map_or_else(|| rustix::fs::memfd_create(c"nameless", MemfdFlags::CLOEXEC), Ok)?;
+    let file = File::from(file);
+    file.write_all_at(&copy.contents, 0)?;
+    let valid = |id: u32| Some(id).filter(|&id| id != u32::MAX);
+    let (uid, gid) = (valid(copy.uid).map(Uid::from_raw), valid(copy.gid).map(Gid::from_raw));
+    rustix::fs::chownat(&file, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+    rustix::fs::fchmod(&file, Mode::from_raw_mode(copy.mode))?;
+    let status = Status::of(&file)?;
+    Ok((Arc::new(file.into()), status))
+}
+
+/// A node's path in the view, quoted.
+fn describe(tree: &Tree, id: NodeId) -> String {
+    let places = tree.nodes.lineage(id).filter_map(|id| tree.nodes.get(id).ok()?.place());
+    let mut names: Vec<_> = places.map(|place| place.name.as_bytes().escape_ascii()).collect();
+    names.reverse();
+    format!("\"{}\"", names.iter().map(|name| format!("/{name}")).collect::<String>())
+}

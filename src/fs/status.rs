@@ -1,0 +1,100 @@
+//! What the host says about a file.
+
+use std::ffi::CStr;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::AsFd;
+
+use rustix::fs::{AtFlags, FileType, Statx, StatxFlags, StatxTimestamp};
+use rustix::io::Result;
+
+use super::name::Name;
+use super::wire::Attr;
+
+/// A file, as seen through one mount. The same file through another may have other rights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub mount: u64,
+    pub device: u64,
+    pub inode: u64,
+}
+
+/// Changes when a file's contents may have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp(u64);
+
+pub struct Status(Statx);
+
+impl Status {
+    pub fn of(file: impl AsFd) -> Result<Self> {
+        Self::get(file, c"", AtFlags::EMPTY_PATH)
+    }
+
+    pub fn at(directory: impl AsFd, name: &Name) -> Result<Self> {
+        Self::get(directory, name.as_c_str(), AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)
+    }
+
+    fn get(start: impl AsFd, path: &CStr, flags: AtFlags) -> Result<Self> {
+        let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
+        rustix::fs::statx(start, path, flags, wanted).map(Self)
+    }
+
+    pub fn identity(&self) -> Identity {
+        let device = rustix::fs::makedev(self.0.stx_dev_major, self.0.stx_dev_minor);
+        Identity { mount: self.0.stx_mnt_id, device, inode: self.0.stx_ino }
+    }
+
+    /// Tells a file from an earlier one that had its inode number.
+    pub fn birth(&self) -> i64 {
+        nanoseconds(self.0.stx_btime)
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        let mut hasher = DefaultHasher::new();
+        let Statx { stx_mtime, stx_ctime, stx_size, .. } = self.0;
+        (nanoseconds(stx_mtime), nanoseconds(stx_ctime), stx_size).hash(&mut hasher);
+        Stamp(hasher.finish())
+    }
+
+    pub fn kind(&self) -> FileType {
+        FileType::from_raw_mode(self.mode())
+    }
+
+    pub fn mode(&self) -> u32 {
+        self.0.stx_mode.into()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.0.stx_size
+    }
+
+    pub fn links(&self) -> u32 {
+        self.0.stx_nlink
+    }
+
+    pub fn to_attr(&self, ino: u64, flags: u32) -> Attr {
+        let host = &self.0;
+        let (major, minor) = (host.stx_rdev_major, host.stx_rdev_minor);
+        Attr {
+            ino,
+            size: host.stx_size,
+            blocks: host.stx_blocks,
+            atime: host.stx_atime.tv_sec,
+            mtime: host.stx_mtime.tv_sec,
+            ctime: host.stx_ctime.tv_sec,
+            atime_nsec: host.stx_atime.tv_nsec,
+            mtime_nsec: host.stx_mtime.tv_nsec,
+            ctime_nsec: host.stx_ctime.tv_nsec,
+            mode: self.mode(),
+            nlink: host.stx_nlink,
+            uid: host.stx_uid,
+            gid: host.stx_gid,
+            rdev: (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12),
+            block_size: host.stx_blksize,
+            flags,
+        }
+    }
+}
+
+fn nanoseconds(time: StatxTimestamp) -> i64 {
+    time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into())
+}

@@ -1,0 +1,106 @@
+//! How files become nodes, and how nodes follow their files.
+
+use std::os::fd::AsFd;
+
+use rustix::fs::{FileType, OFlags};
+use rustix::io::Result;
+
+use super::{Tree, open_entry};
+use crate::fs::descriptors::Descriptor;
+use crate::fs::name::Name;
+use crate::fs::nodes::{Node, NodeId, Place};
+use crate::fs::status::Status;
+
+impl Tree {
+    /// Gives the guest one more reference to the file of this name.
+    pub fn look_up(&mut self, parent: NodeId, name: &Name) -> Result<(NodeId, Status)> {
+        let directory = self.path(parent)?;
+        let status = Status::at(&directory, name)?;
+        let is_mount = status.identity().mount != self.nodes.get(parent)?.identity().mount;
+        let needs_watch = is_mount || status.kind() == FileType::Directory;
+        if !needs_watch || self.node_of(&status).is_some() {
+            return Ok((self.refer_to(parent, name, &status)?, status));
+        }
+        let (descriptor, status) = open_entry(&directory, name)?;
+        let id = self.refer_to(parent, name, &status)?;
+        // Only what is read after the watch is set may be cached for long.
+        let status = self.admit(id, &descriptor, &status).and_then(|()| Status::of(&descriptor));
+        status.map(|status| (id, status)).inspect_err(|_| self.forget(id, 1))
+    }
+
+    /// Gives the guest one more reference to a file that has just been seen at this place.
+    pub fn refer_to(&mut self, parent: NodeId, name: &Name, status: &Status) -> Result<NodeId> {
+        let id = match self.node_of(status) {
+            Some(id) => self.move_to(id, parent, name).map(|()| id)?,
+            None => {
+                let place = Place { parent, name: name.clone() };
+                let number = self.numbers.of(status.identity());
+                let mut node = Node::new(Some(place), status.identity(), status.kind(), number);
+                (node.birth, node.stamp) = (status.birth(), status.stamp());
+                self.nodes.add(node)?
+            }
+        };
+        let node = self.nodes.get_mut(id)?;
+        node.lookups = node.lookups.saturating_add(1);
+        Ok(id)
+    }
+
+    /// Starts to watch a directory, or a file that is a mount of its own.
+    pub fn admit(&mut self, id: NodeId, descriptor: &Descriptor, status: &Status) -> Result<()> {
+        let file_system = self.mounts.learn(status.identity(), descriptor)?;
+        let is_watched = self.watches.add(id, descriptor.as_fd(), file_system.id);
+        self.nodes.get_mut(id)?.watched = is_watched && file_system.reports_every_change;
+        Ok(())
+    }
+
+    /// Learns the ids under which fanotify now reports the directories of overlay mounts.
+    pub fn renew_overlay_watches(&mut self) {
+        for id in self.watches.covered() {
+            if self.nodes.get(id).is_ok_and(|node| self.mounts.is_overlay(node.identity())) {
+                // A directory that has gone needs no watch.
+                let _ = self.status(id).and_then(|(path, status)| self.admit(id, &path, &status));
+            }
+        }
+    }
+
+    /// Brings the node of this name up to date with its place, if the guest has such a node.
+    pub fn locate(&mut self, parent: NodeId, name: &Name) -> Result<Option<NodeId>> {
+        let status = Status::at(self.path(parent)?, name)?;
+        let found = self.node_of(&status);
+        Ok(found.filter(|&id| self.move_to(id, parent, name).is_ok()))
+    }
+
+    /// Runs `remove`, which takes a name away, and keeps the file within the guest's reach.
+    pub fn displace(
+        &mut self,
+        parent: NodeId,
+        name: &Name,
+        remove: impl FnOnce(&Descriptor) -> Result<()>,
+    ) -> Result<()> {
+        let directory = self.path(parent)?;
+        let victim = open_entry(&directory, name).ok();
+        remove(&directory)?;
+        let Some((descriptor, status)) = victim else { return Ok(()) };
+        let Some(id) = self.node_of(&status) else { return Ok(()) };
+        let node = self.nodes.get_mut(id)?;
+        // A file that was last seen under another of its names is still there.
+        node.displaced |= status.links() == 1
+            || node.place().is_some_and(|place| place.parent == parent && place.name == *name);
+        if node.displaced && self.descriptors.any(id).is_none() {
+            // The name is gone, so the request has succeeded even if there is no room.
+            let _ = self.keep(id, OFlags::PATH, descriptor);
+        }
+        Ok(())
+    }
+
+    fn node_of(&self, status: &Status) -> Option<NodeId> {
+        let id = self.nodes.find(status.identity())?;
+        self.is_same_file(self.nodes.get(id).ok()?, status).then_some(id)
+    }
+
+    fn move_to(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<()> {
+        let old_parent = self.nodes.set_place(id, parent, name)?;
+        self.prune(old_parent);
+        Ok(())
+    }
+}

@@ -1,0 +1,228 @@
+//! Ties nodes to the host's files.
+//!
+//! A node's descriptor is opened one component at a time from its nearest open ancestor, following
+//! no link, and is then checked to be the same file. A file that fails the check is `ESTALE`, which
+//! makes the guest's kernel look its path up again.
+
+mod lookup;
+mod mounts;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::io::{Errno, Result};
+use rustix::path::DecInt;
+
+use super::descriptors::{Descriptor, Descriptors, Worth};
+use super::inode_numbers::InodeNumbers;
+use super::name::Name;
+use super::nodes::{Node, NodeId, Nodes};
+use super::status::Status;
+use super::watch::Watches;
+use super::wire::ROOT;
+pub use mounts::Mounts;
+
+/// The descriptors that the server was given.
+pub struct Anchors {
+    pub root: Descriptor,
+    pub own_descriptors: OwnedFd,
+}
+
+pub struct Tree {
+    anchors: Arc<Anchors>,
+    descriptors: Descriptors,
+    pub nodes: Nodes,
+    pub numbers: InodeNumbers,
+    pub mounts: Mounts,
+    pub watches: Watches,
+}
+
+/// The path that leads to a descriptor's file, from the working directory or `own_descriptors`.
+/// It leads to a symbolic link itself, not to its target.
+pub fn path_of(descriptor: impl AsFd) -> DecInt {
+    DecInt::from_fd(descriptor)
+}
+
+impl Tree {
+    pub fn new(anchors: Arc<Anchors>, budget: usize, watches: Watches) -> Result<Self> {
+        let root = anchors.root.clone();
+        let status = Status::of(&root)?;
+        let mut tree = Self {
+            anchors,
+            descriptors: Descriptors::new(budget),
+            nodes: Nodes::default(),
+            numbers: InodeNumbers::default(),
+            mounts: Mounts::new(status.identity().mount),
+            watches,
+        };
+        let number = tree.numbers.of(status.identity());
+        tree.nodes.add(Node::new(None, status.identity(), FileType::Directory, number))?;
+        tree.admit(ROOT, &root, &status)?;
+        Ok(tree)
+    }
+
+    pub fn own_descriptors(&self) -> &OwnedFd {
+        &self.anchors.own_descriptors
+    }
+
+    /// A descriptor that names the node, but may not be open for reading or writing.
+    pub fn path(&mut self, id: NodeId) -> Result<Descriptor> {
+        let mut missing = Vec::new();
+        let mut nearest = self.anchors.root.clone();
+        for ancestor in self.nodes.lineage(id).take_while(|&ancestor| ancestor != ROOT) {
+            if let Some(descriptor) = self.descriptors.any(ancestor) {
+                nearest = descriptor;
+                break;
+            }
+            missing.push(ancestor);
+        }
+        for id in missing.into_iter().rev() {
+            nearest = self.open_in(&nearest, id)?.0;
+            if self.nodes.get(id)?.kind == FileType::Directory {
+                // The descriptor serves this request even if there is no room to keep it.
+                let _ = self.keep(id, OFlags::PATH, nearest.clone());
+            }
+        }
+        Ok(nearest)
+    }
+
+    /// Finds a node at its place in `directory`.
+    fn open_in(&self, directory: &Descriptor, id: NodeId) -> Result<(Descriptor, Status)> {
+        let node = self.nodes.get(id)?;
+        let place = node.place().filter(|_| !node.displaced).ok_or(Errno::STALE)?;
+        match open_entry(directory, &place.name) {
+            Ok((descriptor, status)) if self.is_same_file(node, &status) => {
+                Ok((descriptor, status))
+            }
+            Ok(_) | Err(Errno::NOENT) => Err(Errno::STALE),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// Like `path`, but fails, once, if another file has taken the node's name. The guest then
+    /// looks the name up again, unless it came by way of `/proc` and does want the old file.
+    pub fn path_by_name(&mut self, id: NodeId) -> Result<(Descriptor, Status)> {
+        let node = self.nodes.get(id)?;
+        let Some(parent) = node.place().filter(|_| !node.displaced).map(|place| place.parent)
+        else {
+            return self.status(id);
+        };
+        let found = self.path(parent).and_then(|directory| self.open_in(&directory, id));
+        if matches!(found, Err(Errno::STALE)) {
+            self.nodes.get_mut(id)?.displaced = true;
+        }
+        found
+    }
+
+    pub fn status(&mut self, id: NodeId) -> Result<(Descriptor, Status)> {
+        let descriptor = self.path(id)?;
+        let status = self.status_through(id, &descriptor)?;
+        Ok((descriptor, status))
+    }
+
+    /// The status of a node whose descriptor is at hand.
+    pub fn status_through(&mut self, id: NodeId, descriptor: &Descriptor) -> Result<Status> {
+        let status = Status::of(descriptor)?;
+        // overlayfs may give a file another inode number when it copies it up.
+        if self.nodes.get(id)?.identity() != status.identity() {
+            self.nodes.set_identity(id, status.identity())?;
+        }
+        Ok(status)
+    }
+
+    /// A cached descriptor that is open with `flags`.
+    pub fn open(&mut self, id: NodeId, flags: OFlags) -> Result<Descriptor> {
+        match self.descriptors.opened_with(id, flags) {
+            Some(descriptor) => Ok(descriptor),
+            None => self.path(id).and_then(|path| self.open_through(id, &path, flags)),
+        }
+    }
+
+    /// Like `open`, for a node whose path is at hand.
+    pub fn open_through(
+        &mut self,
+        id: NodeId,
+        path: &Descriptor,
+        flags: OFlags,
+    ) -> Result<Descriptor> {
+        if let Some(descriptor) = self.descriptors.opened_with(id, flags) {
+            return Ok(descriptor);
+        }
+        let descriptor = Arc::new(self.reopen(id, path, flags)?);
+        self.keep(id, flags, descriptor.clone())?;
+        Ok(descriptor)
+    }
+
+    /// Opens a node afresh. Devices, FIFOs and sockets are the guest's business, never the host's.
+    pub fn reopen(&self, id: NodeId, path: &Descriptor, flags: OFlags) -> Result<OwnedFd> {
+        if !matches!(self.nodes.get(id)?.kind, FileType::RegularFile | FileType::Directory) {
+            return Err(Errno::ACCESS);
+        }
+        // Without NONBLOCK, another process's lease on the file would stall every request.
+        let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        rustix::fs::openat(self.own_descriptors(), path_of(path), flags, Mode::empty())
+    }
+
+    pub fn keep(&mut self, id: NodeId, flags: OFlags, descriptor: Descriptor) -> Result<()> {
+        self.descriptors.insert(id, flags, descriptor, |id| match self.nodes.get(id) {
+            Ok(Node { displaced: true, opens: 1.., .. }) => Worth::Irreplaceable,
+            Ok(Node { displaced: true, .. }) => Worth::Nameless,
+            Ok(Node { opens: 1.., .. }) => Worth::Open,
+            _ => Worth::Cached,
+        })
+    }
+
+    /// Closes a file that the guest has closed, so that the host's watchers hear of it and the
+    /// host can run it. One without a name stays within reach until the guest forgets it.
+    pub fn close(&mut self, id: NodeId) -> Result<()> {
+        let node = self.nodes.get(id)?;
+        // The guest reads private files without opening them, so one may still be in use.
+        let in_use = node.displaced || self.mounts.is_private(node.identity());
+        let reader = self.descriptors.opened_with(id, OFlags::RDONLY).filter(|_| in_use);
+        let kept = match (reader, self.descriptors.any(id)) {
+            (Some(reader), _) => Some((OFlags::RDONLY, reader)),
+            (None, Some(any)) if node.displaced => {
+                Some((OFlags::PATH, Arc::new(self.reopen(id, &any, OFlags::PATH)?)))
+            }
+            _ => None,
+        };
+        self.descriptors.close(id);
+        kept.map_or(Ok(()), |(flags, descriptor)| self.keep(id, flags, descriptor))
+    }
+
+    /// Drops some of the guest's references to a node.
+    pub fn forget(&mut self, id: NodeId, lookups: u64) {
+        if let Ok(node) = self.nodes.get_mut(id) {
+            node.lookups = node.lookups.saturating_sub(lookups);
+            self.prune(Some(id));
+        }
+    }
+
+    fn prune(&mut self, mut next: Option<NodeId>) {
+        while let Some(id) = next.filter(|&id| self.nodes.is_unused(id)) {
+            if self.watches.covers(id) {
+                let descriptor = self.path(id).ok();
+                self.watches.remove(id, descriptor.as_ref().map(AsFd::as_fd));
+            }
+            self.descriptors.close(id);
+            next = self.nodes.remove(id);
+        }
+    }
+
+    fn is_same_file(&self, node: &Node, status: &Status) -> bool {
+        // Copying a file up changes its time of birth. A link's cached target still depends on it.
+        let is_reborn = self.mounts.is_overlay(node.identity()) && node.kind != FileType::Symlink;
+        node.identity() == status.identity()
+            && node.kind == status.kind()
+            && (is_reborn || node.birth == status.birth())
+    }
+}
+
+/// Takes hold of whatever has this name, without opening it for reading or writing.
+pub fn open_entry(directory: &Descriptor, name: &Name) -> Result<(Descriptor, Status)> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let descriptor = rustix::fs::openat(directory, name.as_c_str(), flags, Mode::empty())?;
+    let status = Status::of(&descriptor)?;
+    Ok((Arc::new(descriptor), status))
+}

@@ -1,0 +1,67 @@
+//! What the server knows of each mount in the view.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::os::fd::AsFd;
+
+use agentvm_sys::fanotify::FileSystemId;
+use rustix::io::Result;
+
+use crate::fs::message::errno;
+use crate::fs::status::Identity;
+
+const BCACHEFS: i64 = 0xca45_1a4e;
+const ZFS: i64 = 0x2fc1_2fc1;
+/// File systems that only this kernel changes. Others, such as NFS, change without a watch's knowing.
+const LOCAL: [i64; 8] = [
+    BCACHEFS,
+    libc::BTRFS_SUPER_MAGIC,
+    libc::EXT4_SUPER_MAGIC,
+    libc::F2FS_SUPER_MAGIC,
+    libc::OVERLAYFS_SUPER_MAGIC,
+    libc::TMPFS_MAGIC,
+    libc::XFS_SUPER_MAGIC,
+    ZFS,
+];
+
+#[derive(Clone, Copy)]
+pub struct FileSystem {
+    pub id: FileSystemId,
+    pub reports_every_change: bool,
+    is_overlay: bool,
+}
+
+pub struct Mounts {
+    rootfs: u64,
+    known: HashMap<u64, FileSystem>,
+}
+
+impl Mounts {
+    pub fn new(rootfs: u64) -> Self {
+        Self { rootfs, known: HashMap::new() }
+    }
+
+    pub fn learn(&mut self, file: Identity, descriptor: impl AsFd) -> Result<FileSystem> {
+        let is_private = self.is_private(file);
+        match self.known.entry(file.mount) {
+            Entry::Occupied(known) => Ok(*known.get()),
+            Entry::Vacant(unknown) => {
+                let kind = rustix::fs::fstatfs(&descriptor)?.f_type;
+                Ok(*unknown.insert(FileSystem {
+                    id: FileSystemId::of(descriptor.as_fd()).map_err(|error| errno(&error))?,
+                    reports_every_change: is_private || LOCAL.contains(&kind),
+                    is_overlay: kind == libc::OVERLAYFS_SUPER_MAGIC,
+                }))
+            }
+        }
+    }
+
+    /// Whether a file is in the container's own root file system, and not in a bind mount.
+    pub fn is_private(&self, file: Identity) -> bool {
+        file.mount == self.rootfs
+    }
+
+    pub fn is_overlay(&self, file: Identity) -> bool {
+        self.known.get(&file.mount).is_some_and(|known| known.is_overlay)
+    }
+}

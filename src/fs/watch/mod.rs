@@ -1,0 +1,237 @@
+//! Watches on the host's files.
+//!
+//! fanotify says which changes are the server's own, so it comes first. inotify stands in where
+//! the kernel or the file system lacks it.
+
+mod inotify;
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use agentvm_sys::fanotify::{Fanotify, FileId, FileSystemId};
+use rustix::event::epoll;
+use rustix::io::Result;
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use super::name::Name;
+use super::nodes::NodeId;
+use inotify::Inotify;
+
+/// The events worth hearing of. fanotify, inotify and the guest's kernel number them alike.
+const EVENTS: u32 = libc::IN_ATTRIB
+    | libc::IN_CLOSE_WRITE
+    | libc::IN_CREATE
+    | libc::IN_DELETE
+    | libc::IN_MODIFY
+    | libc::IN_MOVED_FROM
+    | libc::IN_MOVED_TO;
+/// How long the guest's own changes pile up before they are read and thrown away.
+const REST: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    Fanotify(FileId),
+    Inotify(i32),
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Change {
+    pub node: NodeId,
+    /// The entry that changed, if it was not the node itself.
+    pub name: Option<Name>,
+    pub events: u32,
+    /// The guest made the change, but perhaps by way of another mount of the same directory.
+    pub is_own: bool,
+}
+
+#[derive(Default)]
+pub struct Heard {
+    pub changes: Vec<Change>,
+    pub has_overflowed: bool,
+    /// Changes to files that no key matches. overlayfs renames a directory when it copies it up.
+    unplaced: Vec<Event>,
+}
+
+impl Heard {
+    pub fn has_unplaced(&self) -> bool {
+        !self.unplaced.is_empty()
+    }
+}
+
+struct Event {
+    key: Key,
+    name: Option<Name>,
+    events: u32,
+    is_own: bool,
+}
+
+pub struct Watches {
+    poller: Arc<OwnedFd>,
+    timer: OwnedFd,
+    fanotify: Option<Fanotify>,
+    /// Made when it is first needed, since a user may have only 128.
+    inotify: Option<Inotify>,
+    may_use_inotify: bool,
+    nodes: HashMap<Key, Vec<NodeId>>,
+    keys: HashMap<NodeId, Key>,
+    is_busy: bool,
+}
+
+impl Watches {
+    /// `poller` is an epoll instance, which becomes readable when there is something to read.
+    pub fn new(poller: Arc<OwnedFd>, is_enabled: bool) -> Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        register(&poller, &timer)?;
+        let fanotify = is_enabled.then(Fanotify::new);
+        // So many sandboxes that they use up fanotify would use up inotify too, and starve the host.
+        let is_exhausted =
+            matches!(&fanotify, Some(Err(error)) if error.raw_os_error() == Some(libc::EMFILE));
+        let fanotify = fanotify.and_then(|it| it.ok());
+        fanotify.iter().try_for_each(|fanotify| register(&poller, fanotify))?;
+        Ok(Self {
+            poller,
+            timer,
+            fanotify,
+            inotify: None,
+            may_use_inotify: is_enabled && !is_exhausted,
+            nodes: HashMap::new(),
+            keys: HashMap::new(),
+            is_busy: false,
+        })
+    }
+
+    pub fn covers(&self, id: NodeId) -> bool {
+        self.keys.contains_key(&id)
+    }
+
+    pub fn covered(&self) -> Vec<NodeId> {
+        self.keys.keys().copied().collect()
+    }
+
+    /// Whether some watch cannot tell the server's changes from the host's.
+    pub fn echoes(&self) -> bool {
+        self.inotify.is_some()
+    }
+
+    /// Watches a file, or a directory and its entries, and says whether it could.
+    pub fn add(&mut self, id: NodeId, file: BorrowedFd<'_>, file_system: FileSystemId) -> bool {
+        let marked = self.fanotify.as_ref().map(|it| it.mark(file, file_system, EVENTS));
+        let key = match marked {
+            Some(Ok(file)) => Some(Key::Fanotify(file)),
+            Some(Err(error)) if error.raw_os_error() == Some(libc::ENOSPC) => None,
+            _ => self.inotify().and_then(|it| it.add(file, EVENTS).ok()).map(Key::Inotify),
+        };
+        let Some(key) = key else { return false };
+        self.unlist(id);
+        self.nodes.entry(key.clone()).or_default().push(id);
+        self.keys.insert(id, key);
+        true
+    }
+
+    fn inotify(&mut self) -> Option<&Inotify> {
+        if std::mem::take(&mut self.may_use_inotify) {
+            self.inotify = Inotify::new().ok().filter(|it| register(&self.poller, it).is_ok());
+        }
+        self.inotify.as_ref()
+    }
+
+    /// Without `file`, a fanotify mark stays until the file or the server goes.
+    pub fn remove(&mut self, id: NodeId, file: Option<BorrowedFd<'_>>) {
+        // Removal fails only if the watch has gone already.
+        match (self.unlist(id), &self.fanotify, &self.inotify, file) {
+            (Some(Key::Fanotify(_)), Some(group), _, Some(file)) => {
+                drop(group.unmark(file, EVENTS))
+            }
+            (Some(Key::Inotify(watch)), _, Some(inotify), _) => drop(inotify.remove(watch)),
+            _ => {}
+        }
+    }
+
+    /// Returns the node's key if no other node has it.
+    fn unlist(&mut self, id: NodeId) -> Option<Key> {
+        let key = self.keys.remove(&id)?;
+        let sharers = self.nodes.get_mut(&key)?;
+        sharers.retain(|&other| other != id);
+        sharers.is_empty().then(|| self.nodes.remove_entry(&key))?.map(|(key, _)| key)
+    }
+
+    /// Reads what has happened. Under inotify, a change to one of `own_names` is taken for the
+    /// server's, so those are given straight after a request, and the queue is emptied before it.
+    pub fn read(&mut self, own_names: Option<&[Name]>) -> Heard {
+        let mut heard = Heard::default();
+        let mut events = Vec::new();
+        if let Some(fanotify) = &self.fanotify {
+            let is_complete = fanotify.read(|event| {
+                let name = event.name.and_then(|name| Name::try_from(name).ok());
+                let (events_here, is_own) = (event.events, event.is_own);
+                let file = event.file.map(Key::Fanotify).filter(|key| self.nodes.contains_key(key));
+                let is_placed = file.is_some();
+                events.extend(file.map(|key| Event {
+                    key,
+                    name: None,
+                    events: events_here,
+                    is_own,
+                }));
+                let directory = event.directory.map(Key::Fanotify);
+                let directory = directory.filter(|key| !is_placed || self.nodes.contains_key(key));
+                events.extend(directory.map(|key| Event {
+                    key,
+                    name,
+                    events: events_here,
+                    is_own,
+                }));
+            });
+            heard.has_overflowed |= !is_complete;
+        }
+        if let Some(inotify) = &self.inotify {
+            let is_complete = inotify.read(|watch, name, events_here| {
+                let is_own = own_names.is_some_and(|own| name.iter().all(|it| own.contains(it)));
+                events.push(Event { key: Key::Inotify(watch), name, events: events_here, is_own });
+            });
+            heard.has_overflowed |= !is_complete;
+        }
+        self.is_busy |= !events.is_empty();
+        heard.unplaced = events;
+        self.place(&mut heard);
+        heard
+    }
+
+    /// Turns the events whose keys are known into changes.
+    pub fn place(&self, heard: &mut Heard) {
+        for event in std::mem::take(&mut heard.unplaced) {
+            let Event { events, is_own, .. } = event;
+            match self.nodes.get(&event.key) {
+                Some(nodes) if is_own && nodes.len() == 1 => {}
+                Some(nodes) => heard.changes.extend(nodes.iter().map(|&node| Change {
+                    node,
+                    name: event.name.clone(),
+                    events,
+                    is_own,
+                })),
+                None if is_own || matches!(event.key, Key::Inotify(_)) => {}
+                None => heard.unplaced.push(event),
+            }
+        }
+    }
+
+    /// Stops listening for a moment if only the guest is changing files, so that its every write
+    /// does not wake the server a second time.
+    pub fn pace(&mut self, heard_host: bool) {
+        let rests = std::mem::take(&mut self.is_busy) && !heard_host;
+        let Some(fanotify) = &self.fanotify else { return };
+        let (flags, it_value) = match rests {
+            true => (epoll::EventFlags::empty(), REST),
+            false => (epoll::EventFlags::IN, Timespec::default()),
+        };
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        // Neither can fail on descriptors that are open and registered.
+        let _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+        let _ = epoll::modify(&self.poller, fanotify, epoll::EventData::new_u64(0), flags);
+    }
+}
+
+fn register(poller: &OwnedFd, source: impl AsFd) -> Result<()> {
+    epoll::add(poller, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+}
