@@ -29,7 +29,7 @@ delegate_controllers() {
 
 # run_isolated COMMAND...: in the background, so that a signal reaches our traps at once.
 run_isolated() {
-    local namespaces=(--mount --net)
+    local namespaces=(--mount --net --ipc --uts)
     cgroups=()
     [[ ! $systemd || ! $rootless ]] || systemctl start "user@$TESTER_ID"
     if [[ ! $systemd ]]; then
