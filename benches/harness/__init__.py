@@ -1,0 +1,21 @@
+"""What the files in rows/ are written with."""
+
+from harness.model import Backend, Row, Target, benchmark
+from harness.sandbox import MIB, PEERS, SUBJECT, Bundle, Sandbox, kibibytes
+from harness.timing import interleave, output, timed
+
+__all__ = [
+    "MIB",
+    "PEERS",
+    "SUBJECT",
+    "Backend",
+    "Bundle",
+    "Row",
+    "Sandbox",
+    "Target",
+    "benchmark",
+    "interleave",
+    "kibibytes",
+    "output",
+    "timed",
+]

@@ -1,0 +1,52 @@
+"""Rows as a Markdown table."""
+
+from harness.model import Row, Target
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{float(f'{value:.3g}'):g}"
+
+
+def figure(row: Row, subject: str) -> str:
+    """The median, and the quartiles where they differ from each other."""
+    low, high = map(number, row.quartiles(subject))
+    spread = f" ({low} to {high})" if low != high else ""
+    return f"{number(row.median(subject))} {row.unit}".rstrip() + spread
+
+
+def peer_figure(row: Row, peer: str) -> str:
+    ratio = row.ratio(peer)
+    return f"{peer}: {figure(row, peer)}" + (f", **{ratio:.2f}x**" if ratio is not None else "")
+
+
+def verdict(row: Row, target: Target) -> str:
+    scale = row.median(target.peer) if target.peer else 1
+    unit = f"x {target.peer}" if target.peer else f" {row.unit}".rstrip()
+    bounds = {"must": target.must, "goal": target.goal}
+    return ", ".join(
+        f"{kind} {bound:g}{unit}: {'met' if row.median(row.ours) <= bound * scale else '**missed**'}"
+        for kind, bound in bounds.items()
+        if bound is not None
+    )
+
+
+def cells(row: Row) -> tuple[list[str], list[str]]:
+    """What the row says of the peers, and of the targets."""
+    peers = [peer_figure(row, peer) for peer in row.samples if peer != row.ours]
+    return peers, [verdict(row, target) for target in row.targets]
+
+
+def markdown(rows: list[Row]) -> str:
+    lines = ["| Measure | agentvm | Others, and our ratio to each | Targets |", "|---|---|---|---|"]
+    for row in rows:
+        peers, targets = cells(row)
+        lines.append(
+            f"| {row.title} | {figure(row, row.ours)} | {'<br>'.join(peers)} | {'<br>'.join(targets)} |"
+        )
+    return "\n".join(lines)
+
+
+def text(row: Row) -> str:
+    peers, targets = cells(row)
+    lines = [f"[{row.backend}] {row.title}", f"{row.ours}: {figure(row, row.ours)}", *peers, *targets]
+    return "\n    ".join(lines).replace("**", "")

@@ -1,0 +1,83 @@
+"""How long a container takes to start, and what one start does."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from harness import PEERS, SUBJECT, Backend, Bundle, Row, Target, benchmark, interleave, output, timed
+
+
+@benchmark("emulator", "kvm")
+def start(backend: Backend) -> Iterator[Row]:
+    bundle = Bundle("true")
+    samples = interleave(11, {runtime: partial(bundle.time_run, runtime) for runtime in (SUBJECT, *PEERS)})
+    targets = [Target(1, peer="runc"), Target(1, peer="runsc"), Target(goal=2, peer="crun")]
+    yield Row(
+        "Bundle running `true`, `run` to exit", "ms", samples, targets if backend == "kvm" else [], plot=True
+    )
+
+
+@benchmark("kvm")
+def cold_start(_: Backend) -> Iterator[Row]:
+    """QEMU boots the same kernel, with the same shape and arguments, into an init that ends it at once."""
+    scratch = Path(tempfile.mkdtemp())
+    config = Path(os.environ["AGENTVM_CONFIG"]).read_text()
+    (scratch / "cold.toml").write_text(config.replace("templates = true", "templates = false"))
+    probe = Bundle("sh", "-c", "nproc; awk '/MemTotal/ { print $2 }' /proc/meminfo; cat /proc/cmdline")
+    cpus, usable_kib, *arguments = output(*probe.run_command(SUBJECT)).split()
+    arguments = [word for word in arguments if not word.startswith(("virtio_mmio.", "rdinit="))]
+    archive = "cd $0 && printf 'bin\\nbin/busybox\\n' | bin/busybox cpio -o -H newc >$1"
+    output("sh", "-c", archive, probe.rootfs, scratch / "initramfs")
+    qemu = [
+        *("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
+        *("-machine", "microvm,acpi=off,isa-serial=off", "-accel", "kvm", "-cpu", "host"),
+        *("-smp", cpus, "-m", f"{int(usable_kib) >> 10}M", "-initrd", f"{scratch}/initramfs"),
+        *("-kernel", re.findall(r'kernel = "(.*)"', config)[0]),
+        *("-append", " ".join([*arguments, "rdinit=/bin/busybox", "--", "reboot", "-f"])),
+    ]
+    ours = partial(Bundle("true").time_run, SUBJECT, "--config", scratch / "cold.toml")
+    samples = interleave(5, {SUBJECT: ours, "QEMU microvm": partial(timed, *qemu)})
+    yield Row("The same without a template", "ms", samples, [Target(0.6, 0.4, "QEMU microvm")])
+
+
+def file_doorbell() -> int:
+    """The address of virtio-fs's QueueNotify register, which the guest writes once for each request."""
+    find = "cat /proc/cmdline; readlink -f $(grep -l 0x001a /sys/bus/virtio/devices/*/device)"
+    text = output(*Bundle("sh", "-c", find).run_command(SUBJECT))
+    index = int(re.findall(r"virtio-mmio\.(\d+)", text)[0])
+    return int(re.findall(r"virtio_mmio\.device=\w+@(\w+)", text)[index], 0) + 0x50
+
+
+@benchmark("kvm")
+def counts(_: Backend) -> Iterator[Row]:
+    """Counts do not depend on how fast the host is. perf follows every process that the runtime starts."""
+    output("mount", "-t", "tracefs", "tracefs", "/sys/kernel/tracing")
+    anyone = {"page-faults": "Host page faults", "raw_syscalls:sys_enter": "Host system calls"}
+    ours = {
+        "kvm:kvm_exit": "VM exits",
+        "kvm:kvm_page_fault": "Guest memory faults",
+        "kvm:kvm_mmio": "File requests",
+    }
+    events = [f"--event={event}" for event in anyone | ours] + [f"--filter=gpa == {file_doorbell()}"]
+    bundle = Bundle("true")
+    report = Path(tempfile.mkdtemp()) / "perf"
+    samples: dict[str, dict[str, list[float]]] = {event: {} for event in ours | anyone}
+    for runtime in (SUBJECT, *PEERS) * 3:
+        output(
+            "perf",
+            "stat",
+            "--field-separator=,",
+            "--output",
+            report,
+            *events,
+            "--",
+            *bundle.run_command(runtime),
+        )
+        for count, event in re.findall(r"^(\d+),,([^,]+)", report.read_text(), re.MULTILINE):
+            if runtime == SUBJECT or event in anyone:
+                samples[event].setdefault(runtime, []).append(int(count))
+    for event, title in (ours | anyone).items():
+        yield Row(f"{title} in one `run` of `true`", "", samples[event])
