@@ -73,6 +73,11 @@ pub fn pivot_into(root: OwnedFd) -> Result<()> {
 /// The last step into a jail: gives up other descriptors, capabilities and system calls for good.
 pub fn seal(descriptors: &[RawFd], capabilities: CapabilitySet, syscalls: Syscalls) -> Result<()> {
     agentvm_sys::fd::close_all_except(descriptors).context("close descriptors")?;
+    restrict(capabilities, syscalls)
+}
+
+/// Like [`seal`], for a process that has closed its parent's descriptors already.
+pub fn restrict(capabilities: CapabilitySet, syscalls: Syscalls) -> Result<()> {
     drop_capabilities(capabilities).context("drop capabilities")?;
     syscalls.enforce()
 }

@@ -1,1 +1,145 @@
-//! The virtual machine.
+//! The machine process: guest RAM, the file server, and the backend that runs the guest's CPUs.
+//!
+//! A machine starts in two steps. [`prepare`] opens what it needs with the host's files and rights,
+//! and [`Prepared::spawn`] forks and jails it from inside the sandbox.
+
+mod emulator;
+mod image;
+mod initramfs;
+mod kvm;
+mod process;
+mod ram;
+mod remote;
+pub mod virtio;
+mod x86;
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use agentvm_sys::process::Child;
+use anyhow::{Context, Result};
+use rustix::thread::CapabilitySet;
+
+use crate::jail::caller;
+use crate::plan::{BackendKind, Settings, Shape};
+
+pub use emulator::locate as locate_qemu;
+pub use image::Image;
+pub use ram::Ram;
+pub use remote::Remote;
+pub use x86::host::{TscMeter, cpu_features};
+
+/// Where a guest comes from.
+#[derive(Debug)]
+pub enum Origin {
+    /// The kernel boots, and guest-init sends `Hello`.
+    Boot,
+    /// A saved guest goes on. It sends nothing until the host attaches.
+    Snapshot(Image),
+}
+
+/// What connects a machine to the rest of its sandbox.
+#[derive(Debug)]
+pub struct Wiring {
+    /// The control channel to guest-init.
+    pub control: UnixStream,
+    /// Ethernet frames, each after its length in four big-endian bytes.
+    pub network: UnixStream,
+    /// Gets the kernel's console text, and a line from each process that says why it ended.
+    pub log: OwnedFd,
+    /// Where a [`Remote`] connects.
+    pub commands: UnixListener,
+    /// The tree that the file server serves.
+    pub view: PathBuf,
+    /// The file server's stream to its half in the guest.
+    pub file_service: UnixStream,
+    /// What the file server may keep.
+    pub capabilities: CapabilitySet,
+}
+
+impl Wiring {
+    fn descriptors(&self) -> [RawFd; 4] {
+        let Self { control, network, commands, file_service, .. } = self;
+        [control.as_raw_fd(), network.as_raw_fd(), commands.as_raw_fd(), file_service.as_raw_fd()]
+    }
+}
+
+/// A machine that needs nothing more from the host's files.
+#[derive(Debug)]
+pub struct Prepared {
+    shape: Shape,
+    source: Source,
+    engine: Engine,
+}
+
+/// What fills the guest's RAM.
+#[derive(Debug)]
+enum Source {
+    Kernel(File),
+    Image(Image),
+}
+
+impl AsRawFd for Source {
+    fn as_raw_fd(&self) -> RawFd {
+        match self {
+            Self::Kernel(kernel) => kernel.as_raw_fd(),
+            Self::Image(image) => image.as_raw_fd(),
+        }
+    }
+}
+
+#[derive(Debug)]
+enum Engine {
+    Kvm(kvm_ioctls::Kvm),
+    Qemu(PathBuf),
+}
+
+pub fn prepare(settings: &Settings, shape: Shape, origin: Origin) -> Result<Prepared> {
+    x86::layout::check(shape)?;
+    let engine = match settings.backend {
+        BackendKind::Kvm => Engine::Kvm(kvm::open()?),
+        BackendKind::Emulator => Engine::Qemu(emulator::locate(&settings.qemu)?),
+    };
+    let source = match origin {
+        Origin::Boot => Source::Kernel(open_kernel(&settings.kernel)?),
+        Origin::Snapshot(image) => Source::Image(image),
+    };
+    Ok(Prepared { shape, source, engine })
+}
+
+/// Whether the backend can save a guest. This may run a program, so it is not for every start.
+pub fn can_save(settings: &Settings) -> Result<bool> {
+    match settings.backend {
+        BackendKind::Kvm => Ok(true),
+        BackendKind::Emulator => emulator::can_save(&emulator::locate(&settings.qemu)?),
+    }
+}
+
+impl Prepared {
+    /// What must stay open until [`Prepared::spawn`].
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        match &self.engine {
+            Engine::Kvm(kvm) => vec![self.source.as_raw_fd(), kvm.as_raw_fd()],
+            Engine::Qemu(_) => vec![self.source.as_raw_fd()],
+        }
+    }
+
+    /// Forks the machine's processes, and does not wait for the guest. The caller has one thread.
+    pub fn spawn(self, wiring: Wiring) -> Result<Vec<Child>> {
+        match self.engine {
+            Engine::Kvm(kvm) => Ok(vec![kvm::spawn(kvm, self.shape, self.source, wiring)?]),
+            Engine::Qemu(qemu) => emulator::spawn(&qemu, self.shape, self.source, wiring),
+        }
+    }
+}
+
+fn open_kernel(path: &Path) -> Result<File> {
+    let name = path.display();
+    let kernel = caller::open_trusted(path)?
+        .with_context(|| format!("the guest kernel {name} is missing; run `agentvm setup`"))?;
+    x86::boot::check_kernel(&kernel)
+        .with_context(|| format!("{name} is not a guest kernel; run `agentvm setup`"))?;
+    Ok(kernel)
+}

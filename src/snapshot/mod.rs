@@ -1,1 +1,59 @@
-//! Templates and checkpoints.
+//! Saved guests: templates, which make a start fast, and checkpoints. Both are one file in one format.
+
+mod bare;
+mod format;
+mod template;
+
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use agentvm_protocol::{Attach, HostMessage};
+use anyhow::{Context, Result};
+
+use self::format::{Draft, Host, Snapshot};
+use crate::machine::{self, Origin, Remote};
+use crate::plan::{Settings, Shape};
+
+pub use template::{remove_damaged_templates, template};
+
+/// The file's name in a checkpoint's folder.
+const CHECKPOINT: &str = "agentvm.snapshot";
+
+/// Writes a checkpoint of a quiesced guest into `dir`, and leaves the machine paused.
+/// A checkpoint that is there already stays whole until the new one is.
+pub fn save(remote: &mut Remote, dir: &Path, settings: &Settings, shape: Shape) -> Result<()> {
+    let mut save = || {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let draft = Draft::create(dir.join(CHECKPOINT))?;
+        remote.save(draft.file())?;
+        draft.publish(Host::this(settings)?, shape)
+    };
+    save().with_context(|| format!("write a checkpoint to {}", dir.display()))
+}
+
+/// Opens the checkpoint in `dir`, if it is whole and this host can run it.
+pub fn open(dir: &Path, settings: &Settings) -> Result<(Shape, Origin)> {
+    let open = || -> Result<_> {
+        let snapshot = Snapshot::open(&dir.join(CHECKPOINT))?.context("there is none")?;
+        snapshot.check_host(&Host::this(settings)?)?;
+        snapshot.check_content()?;
+        Ok((snapshot.shape(), snapshot.into_origin()?))
+    };
+    open().with_context(|| format!("cannot use the checkpoint in {}", dir.display()))
+}
+
+/// Proves that the backend works: starts a guest with no container, hears from it, and ends it.
+/// Any user may call this, from a process with one thread.
+pub fn prove(settings: &Settings, shape: Shape, origin: Origin) -> Result<()> {
+    let is_restored = matches!(origin, Origin::Snapshot(_));
+    let machine = machine::prepare(settings, shape, origin)?;
+    bare::run(machine, None, |guest| {
+        if is_restored {
+            guest.send(&HostMessage::Attach(Attach::now(true)?))?;
+        } else {
+            guest.await_hello()?;
+        }
+        guest.quiesce()
+    })
+}

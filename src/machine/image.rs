@@ -1,0 +1,249 @@
+//! A saved guest: its non-zero pages and the backend's state.
+//!
+//! ```text
+//! | header, the owner's | each extent's pages, in order | index | index's length, u32 | CRC, u32 |
+//! ```
+//! A machine that a guest has taken over can write anything here, so an image is untrusted input.
+
+use std::fs::File;
+use std::io::Seek;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::ram::{self, Extent, PAGE, Ram};
+use super::x86::layout;
+use crate::plan::Shape;
+
+const FOOTER_LEN: u64 = 8;
+/// The index holds the file server's tables, which grow with the files in use.
+const MAX_INDEX_LEN: u32 = 512 << 20;
+/// Each extent splits a mapping in three, and Linux allows a process about 65,000.
+const MAX_EXTENTS: usize = 16_384;
+/// A run of zero pages up to this long is cheaper as a hole in the file than as one more extent.
+const MIN_GAP: usize = 128 << 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Index {
+    extents: Vec<Extent>,
+    state: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub struct Image {
+    file: File,
+    index: Index,
+}
+
+impl Image {
+    /// How much of the file's start the machine leaves to its owner.
+    pub const HEADER_LEN: usize = PAGE;
+
+    /// Reads the index, and checks that it describes this file and fits RAM of this shape.
+    pub fn open(file: File, shape: Shape) -> Result<Self> {
+        let footer_at = file.metadata()?.len().checked_sub(FOOTER_LEN).context("it is empty")?;
+        let mut footer = [[0; 4]; 2];
+        file.read_exact_at(footer.as_flattened_mut(), footer_at)?;
+        let [len, checksum] = footer.map(u32::from_le_bytes);
+        let index_at = footer_at.checked_sub(len.into()).filter(|_| len <= MAX_INDEX_LEN);
+        let index_at = index_at.context("its index has an impossible length")?;
+
+        let mut bytes = vec![0; len as usize];
+        file.read_exact_at(&mut bytes, index_at)?;
+        ensure!(crc32fast::hash(&bytes) == checksum, "its index is damaged");
+        let index: Index = postcard::from_bytes(&bytes).context("its index is malformed")?;
+        let stored = check_extents(&index.extents, layout::ram_size(shape))?;
+        ensure!((Self::HEADER_LEN + stored) as u64 == index_at, "its pages do not match its index");
+        Ok(Self { file, index })
+    }
+
+    pub(super) fn state<T: DeserializeOwned>(&self) -> Result<T> {
+        postcard::from_bytes(&self.index.state).context("the snapshot's state is malformed")
+    }
+
+    pub(super) fn extents(&self) -> &[Extent] {
+        &self.index.extents
+    }
+
+    /// Each extent, and where its pages are in the file.
+    fn placed(&self) -> impl Iterator<Item = (Extent, u64)> {
+        self.index.extents.iter().scan(Self::HEADER_LEN as u64, |next, extent| {
+            let offset = std::mem::replace(next, *next + extent.len() as u64);
+            Some((extent.clone(), offset))
+        })
+    }
+
+    /// Maps the pages over `ram`. All clones share those that they do not write to.
+    pub(super) fn map_over(&self, ram: &Ram) -> Result<()> {
+        self.placed()
+            .try_for_each(|(extent, offset)| ram.overlay(extent, &self.file, offset))
+            .context("map the snapshot")
+    }
+
+    /// Copies the pages into the empty file that backs shared RAM.
+    pub(super) fn copy_into(&self, mut ram: &File) -> Result<()> {
+        for (extent, mut offset) in self.placed() {
+            ram.seek(std::io::SeekFrom::Start(extent.start as u64))?;
+            let mut left = extent.len();
+            while left > 0 {
+                let copied = rustix::fs::sendfile(ram, &self.file, Some(&mut offset), left);
+                let copied = copied.context("copy the snapshot")?;
+                ensure!(copied > 0, "the snapshot has been cut off");
+                left -= copied;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes an image to an empty file. All pages outside `candidates` are known to be zero.
+    pub(super) fn write(
+        file: &File,
+        ram: &Ram,
+        mut candidates: Vec<Extent>,
+        state: &impl Serialize,
+    ) -> Result<()> {
+        candidates.sort_by_key(|extent| extent.start);
+        let mut disjoint = Vec::new();
+        candidates.into_iter().for_each(|extent| ram::extend(&mut disjoint, extent, 0));
+
+        let mut pages = PageWriter::new(file, ram.size());
+        let mut buffer = vec![0; 256 * PAGE];
+        for extent in disjoint {
+            for start in extent.clone().step_by(buffer.len()) {
+                let len = ram.slice(start..extent.end).copy_to(&mut buffer);
+                pages.write_non_zero(start, &buffer[..len]).context("write the guest's memory")?;
+            }
+        }
+
+        let index =
+            Index { extents: pages.extents, state: postcard::to_extend(state, Vec::new())? };
+        let mut bytes = postcard::to_extend(&index, Vec::new())?;
+        let len = u32::try_from(bytes.len()).ok().filter(|&len| len <= MAX_INDEX_LEN);
+        let footer = [len.context("the guest has too much state")?, crc32fast::hash(&bytes)];
+        bytes.extend(footer.map(u32::to_le_bytes).as_flattened());
+        file.write_all_at(&bytes, pages.end as u64).context("write the guest's state")
+    }
+}
+
+impl AsRawFd for Image {
+    fn as_raw_fd(&self) -> RawFd {
+        self.file.as_raw_fd()
+    }
+}
+
+/// Returns how many bytes the extents hold.
+fn check_extents(extents: &[Extent], ram_size: usize) -> Result<usize> {
+    ensure!(extents.len() <= MAX_EXTENTS, "its memory is in too many pieces");
+    let mut free_from = 0;
+    for &Extent { start, end } in extents {
+        let is_aligned = start % PAGE == 0 && end % PAGE == 0;
+        let is_in_order = free_from <= start && start < end && end <= ram_size;
+        ensure!(is_aligned && is_in_order, "its pages do not fit the guest's memory");
+        free_from = end;
+    }
+    Ok(extents.iter().map(Extent::len).sum())
+}
+
+/// Packs pages, which come in order, into extents.
+struct PageWriter<'a> {
+    file: &'a File,
+    extents: Vec<Extent>,
+    gap: usize,
+    /// Where the last extent ends in the file.
+    end: usize,
+}
+
+impl<'a> PageWriter<'a> {
+    fn new(file: &'a File, ram_size: usize) -> Self {
+        let gap = MIN_GAP.max(ram_size / MAX_EXTENTS);
+        Self { file, extents: Vec::new(), gap, end: Image::HEADER_LEN }
+    }
+
+    fn write_non_zero(&mut self, start: usize, bytes: &[u8]) -> std::io::Result<()> {
+        let mut runs = Vec::new();
+        for (number, page) in bytes.chunks(PAGE).enumerate() {
+            if page != [0; PAGE] {
+                ram::extend(&mut runs, number * PAGE..(number + 1) * PAGE, 0);
+            }
+        }
+        runs.into_iter().try_for_each(|run| self.write(start + run.start, &bytes[run]))
+    }
+
+    fn write(&mut self, start: usize, bytes: &[u8]) -> std::io::Result<()> {
+        let hole = self.extents.last().map(|last| start - last.end).filter(|&gap| gap <= self.gap);
+        let offset = self.end + hole.unwrap_or(0);
+        ram::extend(&mut self.extents, start..start + bytes.len(), self.gap);
+        self.end = offset + bytes.len();
+        self.file.write_all_at(bytes, offset as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    const SHAPE: Shape = Shape { memory_mib: 2, vcpus: 1 };
+    const SIZE: usize = 2 << 20;
+
+    fn content(ram: &Ram) -> Vec<u8> {
+        let mut bytes = vec![0; SIZE];
+        ram.slice(0..SIZE).copy_to(&mut bytes);
+        bytes
+    }
+
+    fn saved(marks: &[usize]) -> (Ram, File) {
+        let (ram, file) = (Ram::private(SIZE).unwrap(), tempfile::tempfile().unwrap());
+        for &at in marks {
+            ram.slice(at..at + 1).copy_from(&[at.to_le_bytes()[0] | 1]);
+        }
+        Image::write(&file, &ram, vec![PAGE..SIZE, 0..2 * PAGE], &"state").unwrap();
+        (ram, file)
+    }
+
+    #[test]
+    fn extents_that_overlap_or_leave_ram_are_refused() {
+        let backwards = Extent { start: 2 * PAGE, end: PAGE };
+        for extents in [
+            [0..2 * PAGE, PAGE..3 * PAGE],
+            [0..PAGE, SIZE..SIZE + PAGE],
+            [0..PAGE, PAGE + 1..2 * PAGE],
+            [0..PAGE, backwards],
+        ] {
+            assert!(check_extents(&extents, SIZE).is_err(), "{extents:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 24, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn memory_comes_back_whether_mapped_or_copied(marks in prop::collection::vec(0..SIZE, 0..24)) {
+            let (original, file) = saved(&marks);
+            let image = Image::open(file, SHAPE).unwrap();
+            prop_assert_eq!(image.state::<String>().unwrap(), "state");
+
+            let mapped = Ram::private(SIZE).unwrap();
+            image.map_over(&mapped).unwrap();
+            prop_assert!(content(&mapped) == content(&original));
+
+            let backing = tempfile::tempfile().unwrap();
+            backing.set_len(SIZE as u64).unwrap();
+            image.copy_into(&backing).unwrap();
+            prop_assert!(content(&Ram::shared(backing, SIZE).unwrap()) == content(&original));
+        }
+
+        #[test]
+        fn a_cut_off_image_is_refused(lost in 1..3 * PAGE as u64) {
+            let (_, file) = saved(&[0, SIZE - 1]);
+            file.set_len(file.metadata().unwrap().len() - lost).unwrap();
+            prop_assert!(Image::open(file, SHAPE).is_err());
+        }
+    }
+}

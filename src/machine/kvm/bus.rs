@@ -1,0 +1,140 @@
+//! Routes the guest's accesses and the host's events to the devices, and interrupts back.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
+
+use crate::machine::Ram;
+use crate::machine::virtio::{
+    Balloon, Console, Device, Events, Files, Mmio, MmioState, Net, Outcome, Wake,
+};
+use crate::machine::x86::layout::Slot;
+use crate::machine::x86::serial::Ports;
+
+/// A device is served by whichever thread has cause to. A vCPU that notifies it does the work
+/// itself, which spares a request two thread switches. Only the network, whose senders wait for no
+/// answer, is handed to the event loop, by an ioeventfd.
+pub struct Bus {
+    vm: VmFd,
+    devices: Vec<Attached>,
+    ports: Mutex<Ports>,
+}
+
+struct Attached {
+    transport: Mutex<Mmio>,
+    /// Has the event loop serve the device's queues.
+    doorbell: EventFd,
+}
+
+fn token(slot: Slot, wake: Wake) -> u64 {
+    2 * slot as u64 + u64::from(wake == Wake::Host)
+}
+
+impl Bus {
+    pub fn new(
+        vm: VmFd,
+        ram: &Arc<Ram>,
+        events: &Events,
+        control: UnixStream,
+        network: UnixStream,
+        server: crate::fs::Server,
+    ) -> Result<Self> {
+        let watcher = |slot| events.watcher(token(slot, Wake::Host));
+        let devices: [Box<dyn Device>; _] = [
+            Box::new(Console::new(control, watcher(Slot::Console))?),
+            Box::new(Files::new(server, &watcher(Slot::Files))?),
+            Box::new(Net::new(network, watcher(Slot::Network))?),
+            Box::new(Balloon),
+        ];
+        let attach = |(slot, device)| -> Result<Attached> {
+            let doorbell = EventFd::new(EFD_CLOEXEC)?;
+            // SAFETY: `doorbell` keeps the descriptor open past this borrow.
+            let borrowed = unsafe { BorrowedFd::borrow_raw(doorbell.as_raw_fd()) };
+            events.watcher(token(slot, Wake::Guest)).add_doorbell(borrowed)?;
+            if slot == Slot::Network {
+                let address = IoEventAddress::Mmio(slot.address() + Mmio::NOTIFY);
+                vm.register_ioevent(&doorbell, &address, NoDatamatch)?;
+            }
+            Ok(Attached { transport: Mutex::new(Mmio::new(device, ram)), doorbell })
+        };
+        let devices = Slot::ALL.into_iter().zip(devices).map(attach).collect::<Result<_>>()?;
+        Ok(Self { vm, devices, ports: Mutex::default() })
+    }
+
+    pub fn vm(&self) -> &VmFd {
+        &self.vm
+    }
+
+    pub fn read(&self, address: u64, data: &mut [u8]) {
+        match Slot::at(address) {
+            Some((slot, offset)) => lock(&self.devices[slot as usize].transport).read(offset, data),
+            None => data.fill(u8::MAX),
+        }
+    }
+
+    pub fn write(&self, address: u64, data: &[u8]) -> Result<()> {
+        let Some((slot, offset)) = Slot::at(address) else { return Ok(()) };
+        self.drive(slot, |transport| transport.write(offset, data))
+    }
+
+    pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        data.fill(lock(&self.ports).read(port));
+    }
+
+    pub fn write_port(&self, port: u16, data: &[u8]) {
+        if let [byte] = *data {
+            lock(&self.ports).write(port, byte, &mut io::stderr());
+        }
+    }
+
+    pub fn wake(&self, token: u64) -> Result<()> {
+        let wake = if token % 2 == 1 { Wake::Host } else { Wake::Guest };
+        self.drive(Slot::ALL[usize::try_from(token / 2)?], |transport| transport.serve(wake))
+    }
+
+    fn drive(&self, slot: Slot, step: impl FnOnce(&mut Mmio) -> Result<Outcome>) -> Result<()> {
+        let device = &self.devices[slot as usize];
+        let outcome = step(&mut lock(&device.transport));
+        let outcome = outcome.with_context(|| format!("the guest's {slot:?} device failed"))?;
+        if outcome.interrupt {
+            // An irqfd would reach the I/O APIC through a kernel thread, later and unordered.
+            for level in [true, false] {
+                self.vm.set_irq_line(slot.irq().into(), level).context("interrupt the guest")?;
+            }
+        }
+        if outcome.serve_again {
+            device.doorbell.write(1)?;
+        }
+        Ok(())
+    }
+
+    pub fn save(&self) -> Result<Vec<MmioState>> {
+        let save = |slot| {
+            self.drive(slot, Mmio::settle)?;
+            lock(&self.devices[slot as usize].transport).save()
+        };
+        Slot::ALL.into_iter().map(save).collect()
+    }
+
+    pub fn restore(&self, states: Vec<MmioState>) -> Result<()> {
+        ensure!(states.len() == Slot::ALL.len(), "the snapshot has other devices");
+        for (slot, state) in Slot::ALL.into_iter().zip(states) {
+            // A notification may have been on its way when the guest was saved.
+            self.drive(slot, |transport| {
+                transport.restore(state)?;
+                transport.serve(Wake::Guest)
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// A panic ends the process, so no lock is ever found poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

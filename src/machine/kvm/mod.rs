@@ -1,0 +1,118 @@
+//! The `kvm` backend: our own VMM. One thread runs each vCPU, and the main thread the event loop.
+
+mod bus;
+mod memory;
+mod vcpu;
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use agentvm_sys::process::Child;
+use anyhow::{Context, Result, ensure};
+use kvm_ioctls::{Cap, Kvm};
+use serde::{Deserialize, Serialize};
+
+use self::bus::Bus;
+use self::memory::Memory;
+use self::vcpu::Vcpus;
+use super::process::{self, Backend};
+use super::virtio::{Events, MmioState};
+use super::{Image, Source, Wiring, x86};
+use crate::jail;
+use crate::plan::Shape;
+
+/// Our interrupts are edges, so the driver can spare itself two exits for each.
+const KERNEL_PARAMETERS: &str = "virtio_mmio.no_ack=1";
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    processors: x86::kvm::State,
+    devices: Vec<MmioState>,
+}
+
+struct Vmm {
+    bus: Arc<Bus>,
+    vcpus: Vcpus,
+    model: x86::kvm::Model,
+    memory: Memory,
+}
+
+pub fn open() -> Result<Kvm> {
+    const MEND: &str = "`agentvm doctor` says how to mend it";
+    let kvm = Kvm::new().map_err(std::io::Error::from);
+    let kvm = kvm.with_context(|| format!("the kvm backend cannot open /dev/kvm; {MEND}"))?;
+    for capability in [Cap::Irqchip, Cap::TscDeadlineTimer, Cap::ImmediateExit] {
+        ensure!(kvm.check_extension(capability), "this host's KVM lacks {capability:?}; {MEND}");
+    }
+    Ok(kvm)
+}
+
+pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: Wiring) -> Result<Child> {
+    let machine = agentvm_sys::process::fork(move || {
+        let keep = [&wiring.descriptors()[..], &[kvm.as_raw_fd(), source.as_raw_fd()]].concat();
+        let Wiring { control, network, log, commands, view, file_service, capabilities } = wiring;
+        process::detach(log, &keep)?;
+
+        let vm = kvm.create_vm().context("create a VM")?;
+        // RAM comes first: once the VM has devices, adding it waits for a grace period.
+        let memory = Memory::new(&vm, shape, &source)?;
+        let saved = match &source {
+            Source::Image(image) => Some(image.state::<State>()?),
+            Source::Kernel(kernel) => {
+                x86::boot::load(&memory.ram, kernel, shape.vcpus, || KERNEL_PARAMETERS.into())?;
+                None
+            }
+        };
+        let model = match &saved {
+            Some(state) => state.processors.model.clone(),
+            None => x86::kvm::host_model(&kvm)?,
+        };
+        let vcpus = x86::kvm::create_vcpus(&vm, &model, shape.vcpus)?;
+        match &saved {
+            Some(state) => state.processors.restore(&vm, &vcpus).context("restore the vCPUs")?,
+            None => x86::kvm::prepare_boot(&vcpus)?,
+        }
+        drop((kvm, source));
+
+        let events = Events::new()?;
+        let server = process::enter_view(&view, file_service)?;
+        let bus = Arc::new(Bus::new(vm, &memory.ram, &events, control, network, server)?);
+        let vcpus = Vcpus::new(vcpus, &bus)?;
+        let syscalls = process::syscalls()
+            .allow_when(libc::SYS_ioctl, 1, x86::kvm::IOCTLS)
+            .allow_when(libc::SYS_tgkill, 0, &[std::process::id()]);
+        jail::restrict(capabilities, syscalls)?;
+
+        if let Some(state) = saved {
+            bus.restore(state.devices)?;
+        }
+        let mut vmm = Vmm { bus, vcpus, model, memory };
+        vmm.resume()?;
+        process::serve(&mut vmm, &events, &commands)
+    });
+    machine.context("start the machine")
+}
+
+impl Backend for Vmm {
+    fn wake(&mut self, token: u64) -> Result<()> {
+        self.bus.wake(token)
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.vcpus.stop().map(drop)
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.vcpus.start()
+    }
+
+    fn save(&mut self, file: &File) -> Result<()> {
+        // With the vCPUs stopped, only this thread serves devices. Their last interrupts must be
+        // in the controllers before those are saved.
+        let vcpus = self.vcpus.stop()?;
+        let devices = self.bus.save()?;
+        let processors = x86::kvm::State::save(self.bus.vm(), vcpus, &self.model)?;
+        Image::write(file, &self.memory.ram, self.memory.in_use()?, &State { processors, devices })
+    }
+}

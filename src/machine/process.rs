@@ -1,0 +1,132 @@
+//! What the machine process does on either backend: enter its jail, and obey commands.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use agentvm_sys::{errors, mount, socket};
+use anyhow::{Context, Result};
+use nix::sys::signal::SigSet;
+use rustix::event::epoll::EventFlags;
+use rustix::fs::CWD;
+use rustix::process::{Resource, Rlimit};
+
+use super::remote::{Reply, Request};
+use super::virtio::Events;
+use crate::jail::{self, Syscalls};
+
+/// The event loop's tokens from here up are ours, and those below are the backend's.
+const NEW_CLIENT: u64 = 1 << 32;
+const MAX_CLIENTS: usize = 8;
+
+/// A running guest.
+pub trait Backend {
+    /// Handles an event that the backend asked for.
+    fn wake(&mut self, token: u64) -> Result<()>;
+    /// Stops the vCPUs, if they run.
+    fn pause(&mut self) -> Result<()>;
+    fn resume(&mut self) -> Result<()>;
+    /// Pauses, and writes an [`Image`](super::Image).
+    fn save(&mut self, file: &File) -> Result<()>;
+}
+
+/// Lets a forked child go of its parent's standard streams, other descriptors and signals.
+pub fn detach(log: OwnedFd, keep: &[RawFd]) -> Result<()> {
+    // Signals are the monitor's business. A write that would raise one fails instead.
+    SigSet::all().thread_block()?;
+    rustix::stdio::dup2_stdout(&log)?;
+    rustix::stdio::dup2_stderr(log)?;
+    rustix::stdio::dup2_stdin(io::pipe()?.0)?;
+    Ok(agentvm_sys::fd::close_all_except(keep)?)
+}
+
+/// Pivots into the view, and returns the file server for it.
+pub fn enter_view(view: &Path, service: UnixStream) -> Result<crate::fs::Server> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+
+    jail::enter_mount_namespace()?;
+    let own_descriptors =
+        mount::clone(CWD, "/proc/self/fd", false).context("bind /proc/self/fd")?;
+    jail::pivot_into(mount::clone(CWD, view, true).context("bind the container's files")?)?;
+    crate::fs::prepare_process(own_descriptors.as_fd())?;
+    let share = crate::fs::Share { root: mount::locate("/")?, own_descriptors, service };
+    crate::fs::Server::new(share).context("start the file server")
+}
+
+/// What the event loop, the devices, the file server and saving need.
+pub fn syscalls() -> Syscalls {
+    Syscalls::basic().allow_threads().allow(crate::fs::SYSCALLS).allow(&[
+        libc::SYS_accept4,
+        libc::SYS_epoll_ctl,
+        libc::SYS_epoll_pwait,
+        libc::SYS_lseek,
+        libc::SYS_pread64,
+        libc::SYS_pwrite64,
+        libc::SYS_recvfrom,
+        libc::SYS_recvmsg,
+        libc::SYS_sendmsg,
+        libc::SYS_sendto,
+    ])
+}
+
+/// Ends the process from any of its threads, with the reason on the log.
+pub fn fail(error: &anyhow::Error) -> ! {
+    let _ = io::stderr().write_all((errors::one_line(error) + "\n").as_bytes());
+    agentvm_sys::process::exit(1)
+}
+
+/// The main thread's loop. It ends only with the process.
+pub fn serve(backend: &mut impl Backend, events: &Events, commands: &UnixListener) -> ! {
+    let mut clients = Clients::default();
+    let mut turn = |token| match token {
+        ..NEW_CLIENT => backend.wake(token),
+        NEW_CLIENT => clients.accept(commands, events),
+        _ => {
+            clients.answer(token, backend);
+            Ok(())
+        }
+    };
+    if let Err(error) = events.watcher(NEW_CLIENT).add(commands, EventFlags::IN) {
+        fail(&error.into());
+    }
+    fail(&events.run(&mut turn))
+}
+
+/// The connected [`Remote`](super::Remote)s, each with its token.
+#[derive(Default)]
+struct Clients {
+    connected: Vec<(u64, UnixStream)>,
+    accepted: u64,
+}
+
+impl Clients {
+    fn accept(&mut self, commands: &UnixListener, events: &Events) -> Result<()> {
+        let (client, _) = commands.accept().context("accept a command")?;
+        if self.connected.len() < MAX_CLIENTS {
+            self.accepted += 1;
+            let token = NEW_CLIENT + self.accepted;
+            events.watcher(token).add(&client, EventFlags::IN)?;
+            self.connected.push((token, client));
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, token: u64, backend: &mut impl Backend) {
+        self.connected.retain(|(own, client)| *own != token || obey(client, backend).is_ok());
+    }
+}
+
+/// Carries out one request. An error means that the client is gone.
+fn obey(client: &UnixStream, backend: &mut impl Backend) -> Result<()> {
+    let (request, mut descriptors) = socket::receive_with(client)?.context("hung up")?;
+    let outcome = match request {
+        Request::Pause => backend.pause(),
+        Request::Resume => backend.resume(),
+        Request::Save => backend.save(&descriptors.pop().context("no file")?.into()),
+    };
+    let reply: Reply = outcome.map_err(|error| errors::one_line(&error));
+    Ok(socket::send(client, &reply)?)
+}

@@ -1,0 +1,187 @@
+//! The guest's RAM: one mapping of the host's, which the guest sees in up to two banks.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+use vm_memory::{
+    FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileMemory,
+    VolatileSlice,
+};
+
+use super::x86::layout::{self, Bank};
+
+pub const PAGE: usize = 4096;
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// Bytes of RAM, counted from the start of the mapping rather than by guest address.
+pub type Extent = Range<usize>;
+
+#[derive(Debug)]
+pub struct Ram {
+    guest: GuestMemoryMmap,
+    banks: Vec<Bank>,
+    /// Where RAM begins in `mapping`.
+    padding: usize,
+    size: usize,
+    mapping: MmapRegion,
+}
+
+impl Ram {
+    /// Zeroed memory of this process alone, which costs nothing until it is touched.
+    pub fn private(size: usize) -> Result<Self> {
+        let mapping = MmapRegion::new(size + HUGE_PAGE).context("reserve the guest's memory")?;
+        // A huge page serves the guest only if both sides' addresses are aligned alike.
+        let padding = mapping.as_ptr().align_offset(HUGE_PAGE);
+        Self::new(mapping, padding, size)
+    }
+
+    /// Memory that another process maps too.
+    pub fn shared(file: File, size: usize) -> Result<Self> {
+        let mapping = MmapRegion::from_file(FileOffset::new(file, 0), size);
+        Self::new(mapping.context("map the guest's memory")?, 0, size)
+    }
+
+    fn new(mapping: MmapRegion, padding: usize, size: usize) -> Result<Self> {
+        let banks = layout::banks(size);
+        let region = |bank: &Bank| {
+            let start = mapping.as_ptr().wrapping_add(padding + bank.extent.start);
+            let (len, protection, flags) = (bank.extent.len(), mapping.prot(), mapping.flags());
+            // SAFETY: the bank lies inside `mapping`, which is dropped after the regions are.
+            let region = unsafe { MmapRegion::build_raw(start, len, protection, flags) }?;
+            GuestRegionMmap::new(region, GuestAddress(bank.address)).context("too much memory")
+        };
+        let guest =
+            GuestMemoryMmap::from_regions(banks.iter().map(region).collect::<Result<_>>()?)?;
+        Ok(Self { guest, banks, padding, size, mapping })
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// RAM by guest address.
+    pub fn guest(&self) -> &GuestMemoryMmap {
+        &self.guest
+    }
+
+    pub fn banks(&self) -> &[Bank] {
+        &self.banks
+    }
+
+    /// Where the guest's `len` bytes at `address` are, if all of them are RAM.
+    pub fn locate(&self, address: u64, len: usize) -> Option<Extent> {
+        self.banks.iter().find_map(|bank| {
+            let offset = usize::try_from(address.checked_sub(bank.address)?).ok()?;
+            let start = bank.extent.start.checked_add(offset)?;
+            let end = start.checked_add(len)?;
+            (end <= bank.extent.end).then_some(start..end)
+        })
+    }
+
+    /// # Panics
+    /// If the extent is not RAM. What a guest or a snapshot names is checked before it gets here.
+    pub fn slice(&self, extent: Extent) -> VolatileSlice<'_> {
+        assert!(extent.end <= self.size);
+        self.mapping.get_slice(self.padding + extent.start, extent.len()).expect("inside RAM")
+    }
+
+    pub fn host_address(&self, extent: Extent) -> *mut u8 {
+        self.slice(extent).ptr_guard_mut().as_ptr()
+    }
+
+    /// Gives the whole pages in `extent` back to the host. Their content is then unspecified.
+    pub fn discard(&self, extent: Extent) -> io::Result<()> {
+        let pages = extent.start.next_multiple_of(PAGE)..extent.end / PAGE * PAGE;
+        if pages.is_empty() { Ok(()) } else { self.advise(pages, Advice::LinuxDontNeed) }
+    }
+
+    /// Says whether the host should back `extent` with huge pages. It need not have any.
+    pub fn prefer_huge_pages(&self, extent: Extent, huge: bool) {
+        let advice = if huge { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        let _ = self.advise(extent, advice);
+    }
+
+    pub fn omit_from_core_dumps(&self) -> io::Result<()> {
+        self.advise(0..self.size, Advice::LinuxDontDump)
+    }
+
+    /// Replaces `extent` with a copy-on-write mapping of `file` from `offset`.
+    pub fn overlay(&self, extent: Extent, file: &File, offset: u64) -> io::Result<()> {
+        let (len, start) = (extent.len(), self.host_address(extent).cast());
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the range is inside our own mapping, to which Rust holds no reference.
+        unsafe { rustix::mm::mmap(start, len, protection, flags, file, offset) }?;
+        Ok(())
+    }
+
+    fn advise(&self, extent: Extent, advice: Advice) -> io::Result<()> {
+        let (len, start) = (extent.len(), self.host_address(extent).cast());
+        // SAFETY: the range is inside our own mapping, whose content may change at any time.
+        Ok(unsafe { rustix::mm::madvise(start, len, advice) }?)
+    }
+
+    /// The pages that have memory or swap behind them, according to this process's `pagemap`.
+    pub fn touched(&self, pagemap: &File) -> io::Result<Vec<Extent>> {
+        const ENTRY: usize = size_of::<u64>();
+        const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+        const STRIDE: usize = 32 << 20;
+
+        let mut touched = Vec::new();
+        let mut buffer = vec![0; STRIDE / PAGE * ENTRY];
+        for start in (0..self.size).step_by(STRIDE) {
+            let stride = start..self.size.min(start + STRIDE);
+            let entries = &mut buffer[..stride.len() / PAGE * ENTRY];
+            let first_page = self.host_address(stride.clone()).addr() / PAGE;
+            pagemap.read_exact_at(entries, (first_page * ENTRY) as u64)?;
+            for (page, entry) in stride.step_by(PAGE).zip(entries.as_chunks().0) {
+                if u64::from_ne_bytes(*entry) & PRESENT_OR_SWAPPED != 0 {
+                    extend(&mut touched, page..page + PAGE, 0);
+                }
+            }
+        }
+        Ok(touched)
+    }
+}
+
+/// Adds to extents that are in order, and joins it to the last if at most `gap` lies between.
+pub fn extend(extents: &mut Vec<Extent>, next: Extent, gap: usize) {
+    match extents.last_mut() {
+        Some(last) if next.start <= last.end + gap => last.end = last.end.max(next.end),
+        _ => extents.push(next),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use vm_memory::Bytes;
+
+    const GIB: usize = 1 << 30;
+
+    #[test]
+    fn only_ranges_inside_one_bank_are_located() {
+        let ram = Ram::private(5 * GIB).unwrap();
+        assert_eq!(ram.locate(4 << 30, 8), Some(3 * GIB..3 * GIB + 8));
+        assert_eq!(ram.locate((6 << 30) - 8, 8), Some(5 * GIB - 8..5 * GIB));
+        for (address, len) in [((3 << 30) - 4, 8), (7 << 29, 1), (6 << 30, 1), (u64::MAX, 2)] {
+            assert_eq!(ram.locate(address, len), None, "{address:#x}");
+        }
+    }
+
+    #[test]
+    fn a_discard_frees_whole_pages_only() {
+        let ram = Ram::private(HUGE_PAGE).unwrap();
+        ram.prefer_huge_pages(0..HUGE_PAGE, false);
+        ram.guest().write_slice(&[1; 4 * PAGE], GuestAddress(0)).unwrap();
+
+        ram.discard(1..4 * PAGE - 1).unwrap();
+
+        let touched = ram.touched(&File::open("/proc/self/pagemap").unwrap()).unwrap();
+        assert_eq!(touched, [0..PAGE, 3 * PAGE..4 * PAGE]);
+    }
+}

@@ -1,0 +1,55 @@
+//! Commands to a running machine.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use agentvm_sys::{errors, socket};
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+/// A machine that has been taken over need not answer at all.
+const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE_TO_SAVE: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Request {
+    Pause,
+    Resume,
+    /// Comes with the file to write.
+    Save,
+}
+
+pub(super) type Reply = Result<(), String>;
+
+/// A connection to a machine's `commands` socket.
+#[derive(Debug)]
+pub struct Remote(UnixStream);
+
+impl Remote {
+    pub fn new(connection: UnixStream) -> Self {
+        Self(connection)
+    }
+
+    /// Stops the vCPUs, if they run.
+    pub fn pause(&mut self) -> Result<()> {
+        self.call(Request::Pause, &[], PATIENCE).context("pause the machine")
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        self.call(Request::Resume, &[], PATIENCE).context("resume the machine")
+    }
+
+    /// Pauses the machine, which writes an [`Image`](super::Image) to the empty `file`.
+    pub fn save(&mut self, file: &File) -> Result<()> {
+        self.call(Request::Save, &[file.as_fd()], PATIENCE_TO_SAVE).context("save the machine")
+    }
+
+    fn call(&mut self, request: Request, fds: &[BorrowedFd<'_>], limit: Duration) -> Result<()> {
+        self.0.set_read_timeout(Some(limit))?;
+        socket::send_with(&self.0, &request, fds)?;
+        let reply: Reply = socket::receive(&self.0)?.context("the machine has ended")?;
+        reply.map_err(|reason| anyhow!(errors::printable(&reason)))
+    }
+}

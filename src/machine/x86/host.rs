@@ -1,0 +1,81 @@
+//! The facts about the host's CPU that a running guest comes to depend on.
+
+use std::arch::x86_64::{__cpuid_count, _rdtsc};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// The vendor, model and instruction sets, which are the same on each of the host's cores.
+pub fn cpu_features() -> Vec<u32> {
+    let leaves = [(0, 0), (1, 0), (7, 0), (0xd, 0), (0x8000_0001, 0)];
+    let [vendor, basic, structured, xsave, extended] =
+        leaves.map(|(leaf, subleaf)| __cpuid_count(leaf, subleaf));
+    [
+        [vendor.ebx, vendor.edx, vendor.ecx],
+        [basic.eax, basic.ecx, basic.edx],
+        [structured.ebx, structured.ecx, structured.edx],
+        [xsave.eax, extended.ecx, extended.edx],
+    ]
+    .concat()
+}
+
+/// Measures the rate of the host's time-stamp counter, which guests read, while other work goes on.
+#[derive(Clone, Copy, Debug)]
+pub struct TscMeter(Reading);
+
+#[derive(Clone, Copy, Debug)]
+struct Reading {
+    time: Duration,
+    ticks: u64,
+    /// By how many ticks `ticks` may be off.
+    doubt: u64,
+}
+
+impl TscMeter {
+    pub fn start() -> Self {
+        Self(Reading::best())
+    }
+
+    /// The rate in kHz, to within one part in `parts`. Waits only if it is too soon to tell.
+    pub fn khz(&self, parts: u64) -> u32 {
+        loop {
+            let now = Reading::best();
+            let ticks = now.ticks.abs_diff(self.0.ticks);
+            let elapsed = (now.time - self.0.time).as_nanos().max(1);
+            if ticks > (self.0.doubt + now.doubt).saturating_mul(parts) {
+                return u32::try_from(u128::from(ticks) * 1_000_000 / elapsed).unwrap_or(u32::MAX);
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
+
+impl Reading {
+    /// We may be preempted during one reading, but hardly during each of several.
+    fn best() -> Self {
+        let readings = std::iter::repeat_with(Self::take).take(5);
+        readings.min_by_key(|reading| reading.doubt).expect("there are five")
+    }
+
+    fn take() -> Self {
+        let (before, time, after) = (ticks(), clock_gettime(ClockId::MonotonicRaw), ticks());
+        let time = time.try_into().unwrap_or_default();
+        Self { time, ticks: before.midpoint(after), doubt: after.abs_diff(before) / 2 }
+    }
+}
+
+fn ticks() -> u64 {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    unsafe { _rdtsc() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_measurements_agree_as_closely_as_promised() {
+        let [first, second] = [TscMeter::start().khz(2000), TscMeter::start().khz(2000)];
+        assert!(first > 0 && first.abs_diff(second) <= first / 500, "{first} and {second}");
+    }
+}

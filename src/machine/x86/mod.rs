@@ -1,0 +1,9 @@
+//! All that is particular to x86-64.
+
+pub mod boot;
+pub mod cpuid;
+pub mod host;
+pub mod kvm;
+pub mod layout;
+mod mptable;
+pub mod serial;

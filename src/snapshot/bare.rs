@@ -1,0 +1,141 @@
+//! A guest with no container, no files and no network, which lives only as long as one call.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, PipeWriter, Read};
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
+
+use agentvm_protocol::{Endpoint, GuestMessage, HostMessage, Relay, VERSION};
+use agentvm_sys::errors::{one_line, printable};
+use agentvm_sys::mount;
+use agentvm_sys::process::{CloneFlags, fork_into};
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::mount::MountAttrFlags;
+use rustix::process::{Gid, Signal, Uid, getegid, geteuid};
+use rustix::thread::CapabilitySet;
+
+use crate::jail;
+use crate::machine::{Prepared, Remote, Wiring};
+
+/// Enough for the emulator on a crowded host.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// A folder that every host has and no machine needs, to cover with the empty view.
+const VIEW: &str = "/dev";
+const MAX_LOG: u64 = 64 << 10;
+/// The exit code for a guest that worked but could not be saved.
+const NOT_SAVED: i32 = 2;
+
+/// The backend, the kernel or guest-init does not work.
+#[derive(Debug, thiserror::Error)]
+#[error("the guest did not start: {0}")]
+pub struct GuestFailed(String);
+
+pub struct Guest(Relay);
+
+impl Guest {
+    pub fn send(&mut self, message: &HostMessage) -> Result<()> {
+        Ok(self.0.send(message)?)
+    }
+
+    pub fn await_hello(&mut self) -> Result<()> {
+        self.expect(&GuestMessage::Hello { version: VERSION })
+    }
+
+    pub fn quiesce(&mut self) -> Result<()> {
+        self.send(&HostMessage::Quiesce)?;
+        self.expect(&GuestMessage::Quiesced)
+    }
+
+    fn expect(&mut self, expected: &GuestMessage) -> Result<()> {
+        let message: GuestMessage = self.0.receive_within(PATIENCE)?;
+        ensure!(message == *expected, "the guest said {message:?} instead of {expected:?}");
+        Ok(())
+    }
+}
+
+/// Starts the machine, lets `talk` speak to its guest, and then perhaps saves it.
+///
+/// All this happens in a child that is PID 1 of its own namespaces, and that dies with the caller.
+/// So no process is left, none holds the caller's descriptors, and nothing is printed.
+pub fn run(
+    machine: Prepared,
+    save_to: Option<&File>,
+    talk: impl FnOnce(&mut Guest) -> Result<()>,
+) -> Result<()> {
+    let mut namespaces =
+        CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET;
+    let may_mount =
+        rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN);
+    namespaces.set(CloneFlags::CLONE_NEWUSER, !may_mount);
+    let ids = (geteuid(), getegid());
+
+    let (log, log_writer) = io::pipe()?;
+    let child = fork_into(namespaces, None, move || {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        isolate(&machine, save_to, &log_writer)?;
+        if !may_mount {
+            become_root(ids).context("map our ids in a user namespace")?;
+        }
+        let (mut guest, mut remote, _ends) = start(machine, log_writer)?;
+        talk(&mut guest)?;
+        Ok(save_to.map_or(Ok(()), |file| remote.save(file)).map_or_else(
+            |error| {
+                eprintln!("{}", one_line(&error));
+                NOT_SAVED
+            },
+            |()| 0,
+        ))
+    });
+    let child = child.context("make namespaces for a guest")?;
+
+    let reason = first_reason(BufReader::new(log));
+    match child.wait()? {
+        0 => Ok(()),
+        NOT_SAVED => Err(anyhow!(reason)),
+        _ => Err(GuestFailed(reason).into()),
+    }
+}
+
+fn isolate(machine: &Prepared, save_to: Option<&File>, log: &PipeWriter) -> Result<()> {
+    rustix::stdio::dup2_stdin(io::pipe()?.0)?;
+    rustix::stdio::dup2_stdout(log)?;
+    rustix::stdio::dup2_stderr(log)?;
+    let mut keep = machine.descriptors();
+    keep.extend(save_to.map(File::as_raw_fd).into_iter().chain([log.as_raw_fd()]));
+    Ok(agentvm_sys::fd::close_all_except(&keep)?)
+}
+
+fn become_root((uid, gid): (Uid, Gid)) -> io::Result<()> {
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("0 {} 1", uid.as_raw()))?;
+    fs::write("/proc/self/gid_map", format!("0 {} 1", gid.as_raw()))
+}
+
+/// Also returns our ends of the guest's other streams, which must stay open.
+fn start(machine: Prepared, log: PipeWriter) -> Result<(Guest, Remote, [UnixStream; 2])> {
+    jail::enter_mount_namespace()?;
+    let empty = mount::create("tmpfs", &["mode=555"], MountAttrFlags::MOUNT_ATTR_RDONLY)?;
+    mount::attach(empty, mount::locate(VIEW)?)?;
+
+    // Nobody else is in our network namespace to find this name.
+    let address = SocketAddr::from_abstract_name("commands")?;
+    let commands = UnixListener::bind_addr(&address)?;
+    let remote = Remote::new(UnixStream::connect_addr(&address)?);
+    let (channel, control) = UnixStream::pair()?;
+    let (frames, network) = UnixStream::pair()?;
+    let (notices, file_service) = UnixStream::pair()?;
+    let (log, view, capabilities) = (log.into(), VIEW.into(), CapabilitySet::empty());
+    machine.spawn(Wiring { control, network, log, commands, view, file_service, capabilities })?;
+    Ok((Guest(Relay::new(Endpoint::new(channel)?)), remote, [frames, notices]))
+}
+
+/// Reads the log to its end. The first line gives the cause, and the rest its consequences.
+fn first_reason(mut log: impl BufRead) -> String {
+    let lines = log.by_ref().take(MAX_LOG).lines().map_while(Result::ok);
+    let reason =
+        lines.filter(|line| !line.contains("warning:")).find(|line| !line.trim().is_empty());
+    let _ = io::copy(&mut log, &mut io::sink());
+    reason.map_or_else(|| "it was killed".into(), |line| printable(line.trim()))
+}

@@ -1,0 +1,222 @@
+//! The snapshot file: a header that the command writes, and then the machine's [`Image`].
+//!
+//! ```text
+//! | "agentvm snapshot" | version, u32 | manifest, as JSON | spaces, up to 4096 | image |
+//! ```
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::jail::caller;
+use crate::machine::{self, Image, Origin, TscMeter};
+use crate::plan::{BackendKind, Settings, Shape};
+
+const MAGIC: &[u8; 16] = b"agentvm snapshot";
+/// Raised with any change to the manifest, the image, a backend's state or the guest's devices.
+const VERSION: u32 = 1;
+/// The TSC's rate is measured to one part in this many, and may differ by a few times as much.
+const TSC_PRECISION: u32 = 2000;
+
+/// What a guest takes for granted about the host that it was saved on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    backend: BackendKind,
+    protocol: u32,
+    cpu_features: Vec<u32>,
+    tsc_khz: u32,
+    /// The size and time of QEMU's program. Its microvm does not migrate between versions.
+    qemu: Option<(u64, i64)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Manifest {
+    host: Host,
+    shape: Shape,
+    /// Of the whole file.
+    size: u64,
+    /// The CRC-32 of the image.
+    checksum: u32,
+}
+
+impl Host {
+    pub fn this(settings: &Settings) -> Result<Self> {
+        let meter = TscMeter::start();
+        let qemu = match settings.backend {
+            BackendKind::Kvm => None,
+            BackendKind::Emulator => Some(fs::metadata(machine::locate_qemu(&settings.qemu)?)?),
+        };
+        Ok(Self {
+            backend: settings.backend,
+            protocol: agentvm_protocol::VERSION,
+            cpu_features: machine::cpu_features(),
+            qemu: qemu.map(|program| (program.size(), program.mtime())),
+            tsc_khz: meter.khz(TSC_PRECISION.into()),
+        })
+    }
+
+    /// All that can be compared exactly.
+    pub fn identity(&self) -> Self {
+        Self { tsc_khz: 0, ..self.clone() }
+    }
+}
+
+/// A file whose owner, mode, version and size are right.
+#[derive(Debug)]
+pub struct Snapshot {
+    file: File,
+    manifest: Manifest,
+}
+
+impl Snapshot {
+    /// `None` if there is no such file.
+    pub fn open(path: &Path) -> Result<Option<Self>> {
+        let Some(file) = caller::open_trusted(path)? else { return Ok(None) };
+        let mut header = [0; Image::HEADER_LEN];
+        file.read_exact_at(&mut header, 0).ok().context("it is cut off")?;
+        let manifest = parse_header(&header)?;
+        ensure!(file.metadata()?.size() == manifest.size, "it is cut off, or has grown");
+        Ok(Some(Self { file, manifest }))
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.manifest.shape
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn check_host(&self, this: &Host) -> Result<()> {
+        let that = &self.manifest.host;
+        ensure!(that.backend == this.backend, "it needs the {} backend", that.backend);
+        ensure!(that.protocol == this.protocol, "another version of agentvm made it");
+        ensure!(that.qemu == this.qemu, "another build of QEMU made it");
+        ensure!(that.cpu_features == this.cpu_features, "it was made on another kind of CPU");
+        let is_same_rate = that.tsc_khz.abs_diff(this.tsc_khz) <= this.tsc_khz / TSC_PRECISION * 4;
+        ensure!(is_same_rate, "it was made on a CPU whose clock has another rate");
+        Ok(())
+    }
+
+    /// Reads all of the file, which is too slow for a template's every use.
+    pub fn check_content(&self) -> Result<()> {
+        ensure!(checksum(&self.file)? == self.manifest.checksum, "it is damaged");
+        Ok(())
+    }
+
+    pub fn into_origin(self) -> Result<Origin> {
+        Image::open(self.file, self.manifest.shape).map(Origin::Snapshot)
+    }
+}
+
+fn parse_header(header: &[u8]) -> Result<Manifest> {
+    let rest = header.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
+    let (version, manifest) = rest.context("it is not a snapshot")?;
+    let version = u32::from_le_bytes(*version);
+    ensure!(
+        version == VERSION,
+        "its format is version {version}, and this agentvm reads {VERSION}"
+    );
+    serde_json::from_slice(manifest).context("its manifest is malformed")
+}
+
+fn header(manifest: &Manifest) -> Result<Vec<u8>> {
+    let mut header = [&MAGIC[..], &VERSION.to_le_bytes(), &serde_json::to_vec(manifest)?].concat();
+    header.resize(Image::HEADER_LEN, b' ');
+    Ok(header)
+}
+
+fn checksum(file: &File) -> Result<u32> {
+    let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; 256 << 10]);
+    let mut offset = Image::HEADER_LEN as u64;
+    loop {
+        match file.read_at(&mut buffer, offset)? {
+            0 => return Ok(hasher.finalize()),
+            len => {
+                hasher.update(&buffer[..len]);
+                offset += len as u64;
+            }
+        }
+    }
+}
+
+/// A snapshot being written. It gets its name only when it is whole, and is removed otherwise.
+#[derive(Debug)]
+pub struct Draft {
+    file: File,
+    path: PathBuf,
+    destination: PathBuf,
+}
+
+impl Draft {
+    pub const EXTENSION: &str = "draft";
+
+    pub fn create(destination: PathBuf) -> Result<Self> {
+        let path = destination.with_extension(Self::EXTENSION);
+        // One that a killed command left.
+        let _ = fs::remove_file(&path);
+        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
+        Ok(Self { file: file?, path, destination })
+    }
+
+    /// Where the machine writes its image.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn publish(self, host: Host, shape: Shape) -> Result<()> {
+        Image::open(self.file.try_clone()?, shape).context("the machine wrote no sound image")?;
+        let (size, checksum) = (self.file.metadata()?.size(), checksum(&self.file)?);
+        self.file.write_all_at(&header(&Manifest { host, shape, size, checksum })?, 0)?;
+        self.file.sync_data()?;
+        Ok(fs::rename(&self.path, &self.destination)?)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        // There is nothing by this name once it has been published.
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host() -> Host {
+        let (backend, cpu_features) = (BackendKind::Kvm, vec![1, 2]);
+        Host { backend, protocol: 1, cpu_features, tsc_khz: 3_000_000, qemu: None }
+    }
+
+    fn manifest() -> Manifest {
+        Manifest { host: host(), shape: Shape { memory_mib: 64, vcpus: 1 }, size: 0, checksum: 0 }
+    }
+
+    #[test]
+    fn another_version_is_refused_by_number() {
+        let mut header = header(&manifest()).unwrap();
+        assert_eq!(parse_header(&header).unwrap().host, host());
+        header[MAGIC.len()] = 9;
+        assert!(parse_header(&header).unwrap_err().to_string().contains("version 9"));
+    }
+
+    #[test]
+    fn each_difference_between_hosts_is_named() {
+        let snapshot = Snapshot { file: tempfile::tempfile().unwrap(), manifest: manifest() };
+        snapshot.check_host(&Host { tsc_khz: 3_001_000, ..host() }).unwrap();
+        for (other, reason) in [
+            (Host { backend: BackendKind::Emulator, ..host() }, "kvm backend"),
+            (Host { protocol: 2, ..host() }, "version of agentvm"),
+            (Host { qemu: Some((1, 1)), ..host() }, "QEMU"),
+            (Host { cpu_features: vec![1, 3], ..host() }, "kind of CPU"),
+            (Host { tsc_khz: 2_900_000, ..host() }, "another rate"),
+        ] {
+            let error = snapshot.check_host(&other).unwrap_err().to_string();
+            assert!(error.contains(reason), "{error}");
+        }
+    }
+}
