@@ -6,6 +6,7 @@ mod cgroup;
 mod container;
 mod credentials;
 mod descriptors;
+mod files;
 mod kernel;
 mod program;
 mod rootfs;

@@ -14,6 +14,7 @@ use rustix::io::Errno;
 use rustix::mount::MountAttrFlags;
 
 use crate::boot::{CONTAINER_ROOT, HOST_TREE};
+use crate::files::storage;
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -41,7 +42,7 @@ pub fn enter(container: &Container) -> Result<Unfinished<'_>> {
 
     let mut read_only_later = Vec::new();
     for spec in &container.mounts {
-        let mounted = add_mount(spec, Tree::new(host.as_fd()), tree)
+        let mounted = add_mount(container, spec, Tree::new(host.as_fd()), tree)
             .with_context(|| format!("error mounting {:?} in the guest", spec.destination))?;
         read_only_later.extend(mounted);
     }
@@ -84,7 +85,12 @@ impl Unfinished<'_> {
 }
 
 /// Returns the mount if it has yet to be made read-only.
-fn add_mount(spec: &Mount, host: Tree<'_>, tree: Tree<'_>) -> Result<Option<OwnedFd>> {
+fn add_mount(
+    container: &Container,
+    spec: &Mount,
+    host: Tree<'_>,
+    tree: Tree<'_>,
+) -> Result<Option<OwnedFd>> {
     let attributes = MountAttrFlags::from_bits_retain(spec.attributes);
     let waits = attributes.contains(MountAttrFlags::MOUNT_ATTR_RDONLY)
         && matches!(&spec.source, MountSource::Guest { kind, .. } if kind == "tmpfs");
@@ -94,6 +100,7 @@ fn add_mount(spec: &Mount, host: Tree<'_>, tree: Tree<'_>) -> Result<Option<Owne
             let clear = libc::MOUNT_ATTR__ATIME;
             Attributes { set: spec.attributes.into(), clear, ..Attributes::default() }
                 .apply(&mounted)?;
+            let mounted = storage::disk_for(container, spec, &mounted)?.unwrap_or(mounted);
             let target = tree.make(&spec.destination, mount::is_directory(&mounted)?)?;
             (mounted, target)
         }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::descriptors::{self, Inner, Outer, Terminal};
 use crate::program::{self, Program};
-use crate::{credentials, kernel, rootfs};
+use crate::{credentials, files, kernel, rootfs};
 
 const NEW_TIME: CloneFlags = CloneFlags::from_bits_retain(libc::CLONE_NEWTIME);
 /// What the first process gets when it is forked. Its network namespace dates from the boot.
@@ -184,6 +184,7 @@ fn join(process: &Process, init: &Child) -> Result<Option<Terminal>> {
         | CloneFlags::CLONE_NEWNET
         | CloneFlags::CLONE_NEWCGROUP
         | NEW_TIME;
+    files::settle()?;
     setns(init.as_fd(), kinds).context("cannot exec in a stopped container")?;
     Terminal::open(process)
 }

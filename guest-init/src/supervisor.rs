@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, SystemTime};
 
 use agentvm_protocol::{
-    Attach, Endpoint, FS_TAG, GuestMessage, HostMessage, INIT, Relay, Ticket, VERSION, spec,
+    Attach, Endpoint, FS_TAG, GuestMessage, HostMessage, INIT, Relay, StreamId, Ticket, VERSION,
+    spec,
 };
 use agentvm_sys::signal::Signals;
 use agentvm_sys::{errors, mount};
@@ -19,8 +20,8 @@ use rustix::time::ClockId;
 use crate::boot::{Booted, HOST_TREE};
 use crate::cgroup::Workload;
 use crate::container::Container;
-use crate::kernel;
 use crate::services::Service;
+use crate::{files, kernel};
 
 pub struct Supervisor {
     relay: Relay,
@@ -181,6 +182,9 @@ impl Supervisor {
 
     fn start_services(&mut self) -> Result<()> {
         self.services.clear();
+        let tree = self.host_tree.as_ref().context("there is no container")?.as_fd();
+        let serve = |stream| files::serve(stream, tree);
+        self.services.push(Service::start(&mut self.relay, StreamId::FILES, &[tree], serve)?);
         Ok(())
     }
 
@@ -201,6 +205,7 @@ impl Supervisor {
         if let Some(container) = self.container.as_mut().filter(|_| attach.is_new) {
             container.abandon_execs();
             self.relay.meet_new_peer(|stream| stream.owner == INIT);
+            files::settle()?;
             self.start_services()?;
         }
         self.workload.thaw()

@@ -109,6 +109,7 @@ pub mod notice {
 }
 
 pub const OPEN_KEEP_CACHE: u32 = 1 << 1;
+pub const OPEN_NO_FLUSH: u32 = 1 << 5;
 pub const WRITE_FROM_CACHE: u32 = 1 << 0;
 pub const FSYNC_DATA_ONLY: u32 = 1 << 0;
 pub const LOCK_IS_FLOCK: u32 = 1 << 0;

@@ -15,8 +15,8 @@ use crate::fs::nodes::NodeId;
 use crate::fs::notices::Notices;
 use crate::fs::status::{Stamp, Status};
 use crate::fs::wire::{
-    CopyIn, FallocateIn, InHeader, LseekIn, OPEN_KEEP_CACHE, OpenIn, OpenOut, Size, TransferIn,
-    WRITE_FROM_CACHE,
+    CopyIn, FallocateIn, InHeader, LseekIn, OPEN_KEEP_CACHE, OPEN_NO_FLUSH, OpenIn, OpenOut, Size,
+    TransferIn, WRITE_FROM_CACHE,
 };
 
 /// The most that one request copies. The guest comes back for the rest, and others get their turn.
@@ -44,7 +44,8 @@ impl Session {
             // Opening for writing copies a file up.
             self.tree.status_through(id, &file)?;
         }
-        let open_flags = if is_unchanged { OPEN_KEEP_CACHE } else { 0 };
+        let keep_cache = if is_unchanged { OPEN_KEEP_CACHE } else { 0 };
+        let open_flags = keep_cache | if flags == OFlags::RDONLY { OPEN_NO_FLUSH } else { 0 };
         Ok(OpenOut { handle: flags.bits().into(), open_flags, padding: 0 })
     }
 
