@@ -7,6 +7,7 @@
 mod endpoint;
 pub mod frame;
 mod message;
+pub mod network;
 mod relay;
 pub mod spec;
 mod stream;

@@ -1,0 +1,129 @@
+//! The broker's process, and its jail.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use agentvm_sys::mount::{self, Attributes, Tree};
+use agentvm_sys::process::Child;
+use anyhow::{Context, Result, ensure};
+use libc::c_long;
+use nix::unistd::Gid;
+use rustix::fs::FileType;
+use rustix::mount::MountAttrFlags;
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::CapabilitySet;
+
+use super::{Broker, Limits};
+use crate::jail::{self, Syscalls};
+
+/// Enough for the bytes of a busy connection.
+const RETAINED_HEAP: i32 = 4 << 20;
+
+const SYSCALLS: &[c_long] = &[
+    libc::SYS_accept4,
+    libc::SYS_bind,
+    libc::SYS_connect,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_pwait,
+    libc::SYS_getsockname,
+    libc::SYS_getsockopt,
+    libc::SYS_listen,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_sendmsg,
+    libc::SYS_sendto,
+    libc::SYS_setsockopt,
+    libc::SYS_shutdown,
+];
+
+/// All that the broker is given.
+#[derive(Debug)]
+pub struct Wiring {
+    /// The guest's NIC.
+    pub frames: UnixStream,
+    /// The `network` service.
+    pub service: UnixStream,
+    /// Where a [`Remote`](super::Remote) connects.
+    pub commands: UnixListener,
+    /// Its standard error, which says why it ended.
+    pub log: OwnedFd,
+    /// The container's. The broker keeps only those that sockets need.
+    pub capabilities: CapabilitySet,
+    pub view: PathBuf,
+    /// The Unix sockets mounted in the view: the guest's number for each, and its path there.
+    pub unix_sockets: Vec<(u16, PathBuf)>,
+}
+
+/// Forks the broker into a jail, in our network namespace.
+pub fn spawn(wiring: Wiring) -> Result<Child> {
+    let child = agentvm_sys::process::fork(move || {
+        serve(wiring).context("the network broker failed")?;
+        Ok(0)
+    });
+    child.context("start the network broker")
+}
+
+fn serve(wiring: Wiring) -> Result<()> {
+    let Wiring { frames, service, commands, log, capabilities, view, unix_sockets } = wiring;
+    // The container's own standard streams must not stay open here.
+    let null = File::open("/dev/null").context("open /dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    rustix::stdio::dup2_stderr(&log)?;
+    drop((null, log));
+    rustix::thread::set_name(c"agentvm-broker")?;
+    agentvm_sys::heap::retain(RETAINED_HEAP);
+    let limits = Limits::within(raise_descriptor_limit()?);
+    join_ping_group();
+
+    let mut capabilities =
+        capabilities & (CapabilitySet::NET_BIND_SERVICE | CapabilitySet::NET_RAW);
+    let mut families = vec![libc::AF_INET.cast_unsigned(), libc::AF_INET6.cast_unsigned()];
+    if !unix_sockets.is_empty() {
+        // The guest checks who may connect, and our root holds nothing else to use this on.
+        capabilities |= CapabilitySet::DAC_OVERRIDE;
+        families.push(libc::AF_UNIX.cast_unsigned());
+    }
+    enter_root(&view, &unix_sockets).context("make the broker's root")?;
+    let broker = Broker::new(frames, service, commands, "/".into(), limits)?;
+    let syscalls = Syscalls::basic().allow(SYSCALLS).allow_when(libc::SYS_socket, 0, &families);
+    jail::seal(&broker.descriptors(), capabilities, syscalls)?;
+    broker.run()
+}
+
+fn raise_descriptor_limit() -> Result<usize> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    Ok(maximum.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX))
+}
+
+/// Swaps our supplementary groups for one that may ping in this namespace, if there is one.
+fn join_ping_group() {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ping_group_range").unwrap_or_default();
+    let ends: Vec<u32> = range.split_whitespace().filter_map(|end| end.parse().ok()).collect();
+    if let [first, last] = ends[..]
+        && first <= last
+    {
+        // A user namespace may forbid this. Pings then need CAP_NET_RAW.
+        let _ = nix::unistd::setgroups(&[Gid::from_raw(first)]);
+    }
+}
+
+/// Pivots into a read-only root that holds only the mounted sockets, named by their numbers.
+fn enter_root(view: &Path, unix_sockets: &[(u16, PathBuf)]) -> Result<()> {
+    jail::enter_mount_namespace()?;
+    let mut mounts = Vec::new();
+    for (number, path) in unix_sockets {
+        let socket = Tree::new(mount::locate(view)?.as_fd()).find(path)?;
+        let kind = FileType::from_raw_mode(rustix::fs::fstat(&socket)?.st_mode);
+        ensure!(kind == FileType::Socket, "{path:?} is no longer a socket");
+        mounts.push((number, mount::clone(socket, "", false)?));
+    }
+    jail::pivot_into(mount::create("tmpfs", &["mode=755"], MountAttrFlags::MOUNT_ATTR_NOEXEC)?)?;
+    for (number, socket) in mounts {
+        mount::attach(socket, File::create(format!("/{number}"))?)?;
+    }
+    Ok(Attributes { recursive: true, ..Attributes::read_only() }.apply(mount::locate("/")?)?)
+}

@@ -1,0 +1,25 @@
+//! How a command talks to a container's broker.
+
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Debug)]
+pub struct Remote(UnixStream);
+
+impl Remote {
+    /// `socket` is connected to [`Wiring::commands`](super::Wiring::commands).
+    pub fn new(socket: UnixStream) -> Self {
+        Self(socket)
+    }
+
+    /// Returns when the guest's links, addresses and routes match the namespace's.
+    pub fn sync(mut self) -> Result<()> {
+        self.0.set_read_timeout(Some(PATIENCE))?;
+        self.0.read_exact(&mut [0]).map_err(|_| anyhow!("the guest did not set up its network"))
+    }
+}

@@ -1,0 +1,255 @@
+//! TCP: the guest's listeners, and its connections in both directions.
+//!
+//! The host's kernel does the real TCP, and its sockets are the buffers. Towards the guest we
+//! speak just enough to move bytes in and out of them, so an idle connection holds no buffer.
+
+mod connection;
+mod downstream;
+mod segment;
+mod upstream;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use agentvm_protocol::network::unix_socket_number;
+use rustix::event::epoll::EventFlags;
+use rustix::io::{Errno, Result};
+use rustix::net::{SocketType, sockopt};
+use smoltcp::wire::IpProtocol;
+
+use self::connection::Connection;
+use self::segment::Segment;
+use super::context::{Context, Id, Token};
+use super::frame::{Binding, LOOPBACK, PortMessage, UNIX_SOCKETS};
+use super::limits::{Budget, Limits};
+use super::packet::{Complaint, Flow, Packet};
+use super::sockets;
+
+const BACKLOG: i32 = 4096;
+const ACCEPTS_PER_EVENT: usize = 16;
+const CONNECTION_EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags::ET);
+
+/// A flow without its link: the guest may answer on another than it was called on.
+type Key = (SocketAddr, SocketAddr, bool);
+
+fn key(flow: Flow) -> Key {
+    (flow.guest, flow.peer, flow.link == UNIX_SOCKETS)
+}
+
+struct Listener {
+    socket: OwnedFd,
+    binding: Binding,
+}
+
+pub struct Tcp {
+    listeners: HashMap<Id, Listener>,
+    connections: HashMap<Id, Connection>,
+    by_flow: HashMap<Key, Id>,
+    /// Acknowledgments wait for the end of the loop's round, to be merged or to ride on data.
+    owing_acks: Vec<Id>,
+    unix_sockets: PathBuf,
+    max_connections: usize,
+    upstream_budget: Budget,
+    downstream_budget: Budget,
+}
+
+impl Tcp {
+    pub fn new(limits: Limits, unix_sockets: PathBuf) -> Self {
+        Self {
+            listeners: HashMap::new(),
+            connections: HashMap::new(),
+            by_flow: HashMap::new(),
+            owing_acks: Vec::new(),
+            unix_sockets,
+            max_connections: limits.connections,
+            upstream_budget: Budget::new(limits.buffered_bytes),
+            downstream_budget: Budget::new(limits.buffered_bytes),
+        }
+    }
+
+    pub fn listen(&mut self, cx: &mut Context, claim: &PortMessage) -> Result<Token> {
+        let socket = sockets::bind_like(claim, SocketType::STREAM, &cx.topology)?;
+        // Accepted sockets inherit this.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        rustix::net::listen(&socket, BACKLOG)?;
+        let id = cx.new_id();
+        cx.watch(&socket, Token::Listener(id), EventFlags::IN)?;
+        self.listeners.insert(id, Listener { socket, binding: claim.binding() });
+        Ok(Token::Listener(id))
+    }
+
+    pub fn stop_listening(&mut self, id: Id) {
+        self.listeners.remove(&id);
+    }
+
+    pub fn accept(&mut self, cx: &mut Context, listener: Id) {
+        for _ in 0..ACCEPTS_PER_EVENT {
+            let Some(Listener { socket, .. }) = self.listeners.get(&listener) else { return };
+            let Ok((socket, peer)) = rustix::net::acceptfrom_with(socket, sockets::FLAGS) else {
+                return;
+            };
+            let guest = rustix::net::getsockname(&socket).ok().and_then(sockets::plain);
+            let flow = guest.zip(peer.and_then(sockets::plain)).and_then(|(guest, peer)| {
+                Some(Flow { link: cx.topology.link_between(guest.ip(), peer.ip())?, guest, peer })
+            });
+            match flow.filter(|_| self.has_room()).map(|flow| (flow, watch(cx, &socket))) {
+                Some((flow, Ok(id))) => {
+                    let connection = Connection::calling(cx, flow, socket);
+                    self.insert(cx, id, connection);
+                }
+                _ => sockets::reset_on_close(&socket),
+            }
+        }
+    }
+
+    pub fn on_packet(&mut self, cx: &mut Context, packet: &Packet<'_>) {
+        let Some((flow, segment, data)) = Segment::parse(packet) else { return };
+        let known = self.by_flow.get(&key(flow)).copied();
+        match known.filter(|id| !self.connections[id].is_superseded_by(&segment)) {
+            Some(id) => {
+                let budget = self.upstream_budget.clone();
+                self.update(cx, id, |known, cx| known.on_segment(cx, &budget, segment, data));
+            }
+            None if segment.opens() => {
+                self.abandon(cx, flow);
+                if let Err(errno) = self.dial(cx, flow, segment) {
+                    report_dial_failure(cx, flow, &segment, errno);
+                }
+            }
+            None => segment.refuse(&mut cx.outbox, flow),
+        }
+    }
+
+    /// The one place where a connection leaves the guest.
+    fn dial(&mut self, cx: &mut Context, flow: Flow, syn: Segment) -> Result<()> {
+        // The guest has closed such a listener, or it would have kept the SYN to itself.
+        let is_ours = |listener: &Listener| listener.binding.covers(flow.peer);
+        if !self.has_room() || flow.link == LOOPBACK && self.listeners.values().any(is_ours) {
+            return Err(Errno::CONNREFUSED);
+        }
+        let socket = if flow.link == UNIX_SOCKETS {
+            let number = unix_socket_number(flow.peer.port()).ok_or(Errno::CONNREFUSED)?;
+            sockets::dial_unix(&self.unix_sockets.join(number.to_string()))?
+        } else {
+            sockets::dial(flow)?
+        };
+        let id = watch(cx, &socket)?;
+        self.insert(cx, id, Connection::dialing(cx, flow, socket, syn));
+        Ok(())
+    }
+
+    fn has_room(&self) -> bool {
+        self.connections.len() < self.max_connections
+    }
+
+    fn insert(&mut self, cx: &mut Context, id: Id, connection: Connection) {
+        self.abandon(cx, connection.flow);
+        if let Some(deadline) = connection.deadline() {
+            cx.wake_by(deadline);
+        }
+        self.by_flow.insert(key(connection.flow), id);
+        self.connections.insert(id, connection);
+    }
+
+    /// Makes way for a new connection between the same two ends.
+    fn abandon(&mut self, cx: &mut Context, flow: Flow) {
+        if let Some(&id) = self.by_flow.get(&key(flow)) {
+            self.update(cx, id, |connection, _| connection.abandon());
+        }
+    }
+
+    pub fn on_socket_event(&mut self, cx: &mut Context, id: Id, events: EventFlags) {
+        self.update(cx, id, |connection, cx| connection.on_socket_event(cx, events));
+    }
+
+    pub fn take_turn(&mut self, cx: &mut Context, id: Id) {
+        let budget = self.downstream_budget.clone();
+        self.update(cx, id, |connection, cx| {
+            connection.has_turn = false;
+            connection.take_turn(cx, &budget);
+        });
+    }
+
+    pub fn send_acks(&mut self, cx: &mut Context) {
+        for id in self.owing_acks.drain(..) {
+            if let Some(connection) = self.connections.get_mut(&id).filter(|it| it.owes_ack) {
+                connection.send_ack(cx);
+            }
+        }
+    }
+
+    pub fn on_alarm(&mut self, cx: &mut Context) {
+        let deadlines = self.connections.iter().filter_map(|(&id, it)| Some((id, it.deadline()?)));
+        for (id, deadline) in deadlines.collect::<Vec<_>>() {
+            if deadline <= cx.now {
+                self.update(cx, id, Connection::on_deadline);
+            } else {
+                cx.wake_by(deadline);
+            }
+        }
+        self.connections.shrink_to(2 * self.connections.len());
+        self.by_flow.shrink_to(2 * self.by_flow.len());
+    }
+
+    /// Changes a connection, and then sees to whatever it needs next.
+    fn update(
+        &mut self,
+        cx: &mut Context,
+        id: Id,
+        change: impl FnOnce(&mut Connection, &mut Context),
+    ) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        let owed_ack = connection.owes_ack;
+        change(connection, cx);
+        if connection.is_over() {
+            return self.remove(cx, id);
+        }
+        if connection.owes_ack && !owed_ack {
+            self.owing_acks.push(id);
+        }
+        if !connection.has_turn && connection.can_send(&self.downstream_budget) {
+            connection.has_turn = true;
+            cx.senders.push_back(Token::Connection(id));
+        }
+        if let Some(deadline) = connection.deadline() {
+            cx.wake_by(deadline);
+        }
+    }
+
+    fn remove(&mut self, cx: &mut Context, id: Id) {
+        let Some(mut connection) = self.connections.remove(&id) else { return };
+        self.by_flow.remove(&key(connection.flow));
+        if connection.has_turn {
+            cx.cancel_turn(Token::Connection(id));
+        }
+        if connection.owes_ack {
+            connection.send_ack(cx);
+        }
+    }
+}
+
+fn watch(cx: &mut Context, socket: &OwnedFd) -> Result<Id> {
+    let id = cx.new_id();
+    cx.watch(socket, Token::Connection(id), CONNECTION_EVENTS)?;
+    Ok(id)
+}
+
+/// Answers a `syn` so that the guest's connect(2) fails as ours did.
+fn report_dial_failure(cx: &mut Context, flow: Flow, syn: &Segment, errno: Errno) {
+    let (kind, code) = match (errno, flow.peer.is_ipv4()) {
+        // A Unix listener's queue is full. The guest will try again.
+        (Errno::AGAIN, _) => return,
+        _ if flow.link <= LOOPBACK => return syn.refuse(&mut cx.outbox, flow),
+        (Errno::NETUNREACH, true) => (3, 0),
+        (Errno::NETUNREACH, false) => (1, 0),
+        (Errno::HOSTUNREACH | Errno::TIMEDOUT, true) => (3, 1),
+        (Errno::HOSTUNREACH | Errno::TIMEDOUT, false) => (1, 3),
+        _ => return syn.refuse(&mut cx.outbox, flow),
+    };
+    let ports = [flow.guest.port().to_be_bytes(), flow.peer.port().to_be_bytes()];
+    let first_bytes = [ports.as_flattened(), &syn.seq.0.to_be_bytes()].concat();
+    let unreachable = Complaint { from: flow.peer.ip(), kind, code, detail: 0 };
+    unreachable.send(&mut cx.outbox, flow.link, flow.to_peer(IpProtocol::Tcp), &first_bytes);
+}
