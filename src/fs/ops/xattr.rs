@@ -35,7 +35,7 @@ fn lists_none(list: impl FnOnce(&mut [u8]) -> Result<usize>) -> bool {
 }
 
 pub fn has_default_acl(directory: impl AsFd) -> bool {
-    rustix::fs::getxattr(path_of(directory), DEFAULT_ACL, &mut [0u8; 0]).is_ok_and(|len| len > 0)
+    rustix::fs::getxattr(path_of(directory), DEFAULT_ACL, &mut [0u8; 0]).is_ok()
 }
 
 fn check_visible(name: &CStr) -> Result<()> {

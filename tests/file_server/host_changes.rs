@@ -1,0 +1,115 @@
+//! Watches, notices and leases.
+
+use std::io::Read;
+
+use agentvm::fs::wire::*;
+use libc::{IN_CLOSE_WRITE, IN_CREATE, IN_DELETE, IN_MODIFY, IN_MOVED_FROM, IN_MOVED_TO};
+use rustix::io::Errno;
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
+use zerocopy::IntoBytes;
+
+use crate::guest::{Guest, c};
+
+fn events(guest: &mut Guest) -> Vec<(u32, String)> {
+    guest.notices(false).into_iter().map(|(notice, name)| (notice.events, name)).collect()
+}
+
+fn hears_the_host_and_not_itself() {
+    let mut guest = Guest::new("");
+    let work = guest.node("work");
+    let own = guest.create(work, "own", 0o644, 0).unwrap().node;
+    guest.write(own, 0, 0, b"text").unwrap();
+    guest.call(opcode::RELEASE, own, &[]).unwrap();
+    guest.call(opcode::RENAME, work, &[work.as_bytes(), &c("own"), &c("mine")]).unwrap();
+    guest.server.poll();
+    assert!(guest.doorbell.read(&mut [0]).is_err());
+
+    guest.host("echo one >work/file");
+    guest.server.poll();
+    assert_eq!(guest.doorbell.read(&mut [0; 8]).unwrap(), 1);
+    assert_eq!(
+        events(&mut guest),
+        [IN_CREATE, IN_MODIFY, IN_CLOSE_WRITE].map(|it| (it, "file".into()))
+    );
+
+    guest.host("mv work/mine work/moved");
+    let [(from, _), (to, name)] = guest.notices(false).try_into().unwrap();
+    assert_eq!((from.events, to.events, from.cookie), (IN_MOVED_FROM, IN_MOVED_TO, to.cookie));
+    assert_eq!((to.node, to.child, name.as_str()), (work, own, "moved"));
+    assert_eq!(guest.read(own).unwrap(), b"text");
+
+    guest.host("rm work/file");
+    assert_eq!(events(&mut guest), [(IN_DELETE, "file".into())]);
+}
+
+#[test]
+fn fanotify_hears_the_host_and_not_itself() {
+    hears_the_host_and_not_itself();
+}
+
+#[test]
+fn inotify_hears_the_host_and_not_itself() {
+    // This thread sees a kernel without fanotify.
+    let (rules, absent) = ([(libc::SYS_fanotify_init, vec![])], libc::ENOSYS.cast_unsigned());
+    let (allow, refuse) = (SeccompAction::Allow, SeccompAction::Errno(absent));
+    let filter = SeccompFilter::new(rules.into(), allow, refuse, TargetArch::x86_64).unwrap();
+    seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
+    hears_the_host_and_not_itself();
+}
+
+#[test]
+fn an_overlay_directory_is_still_heard_after_it_is_copied_up() {
+    let mut guest = Guest::new(
+        "mkdir -p ../lower/dir ../upper ../scratch merged
+         mount -t overlay -o lowerdir=../lower,upperdir=../upper,workdir=../scratch overlay merged",
+    );
+    let dir = guest.node("merged/dir");
+    guest.host("mkfifo merged/dir/new");
+    let (notice, name) = guest.notices(false).swap_remove(0);
+    assert_eq!((notice.node, notice.events, name.as_str()), (dir, IN_CREATE, "new"));
+}
+
+#[test]
+fn a_file_that_is_a_mount_is_watched_itself() {
+    let mut guest = Guest::new("touch ../source single; mount --bind ../source single");
+    let single = guest.look_up("single");
+    assert!(single.attr_valid > 1);
+    guest.host("echo new >>../source");
+    let (notice, _) = guest.notices(false).swap_remove(0);
+    assert_eq!((notice.kind, notice.node, notice.events), (notice::INODE, single.node, IN_MODIFY));
+}
+
+#[test]
+fn only_what_a_watch_covers_is_cached_for_long() {
+    let script = "touch work/file work/linked; ln ../work/linked ../elsewhere";
+    let mut guest = Guest::new(script);
+    assert!(guest.look_up("work/file").attr_valid > 1);
+    assert!(guest.look_up("work/absent").entry_valid > 1);
+    assert!(guest.notices(true).is_empty());
+    assert_eq!(guest.look_up("work/linked").attr_valid, 1);
+    assert_eq!(guest.notices(true)[0].0.kind, notice::EXPIRE_SHORT);
+
+    let file = Guest::with_features(script, !feature::PATCHED).look_up("work/file");
+    assert_eq!((file.entry_valid, file.attr_valid, file.attr.flags), (1, 1, 0));
+}
+
+#[test]
+fn an_open_notices_what_no_watch_reported() {
+    let mut guest = Guest::new("touch work/file");
+    let file = guest.node("work/file");
+    guest.write(file, 0, 0, b"own").unwrap();
+    assert_ne!(guest.open(file).unwrap().open_flags & OPEN_KEEP_CACHE, 0);
+    guest.host("ln ../work/file ../link; echo changed >../link");
+    assert_eq!(guest.open(file).unwrap().open_flags & OPEN_KEEP_CACHE, 0);
+    guest.host("touch ../new; mv ../new work/file");
+    assert_eq!(guest.open(file).err(), Some(Errno::STALE));
+    assert_eq!(guest.read(file).unwrap(), b"changed\n");
+}
+
+#[test]
+fn too_many_changes_expire_everything() {
+    let mut guest = Guest::new("");
+    guest.host("seq 17000 | xargs touch");
+    let notices = guest.notices(false);
+    assert_eq!(notices[0].0.kind, notice::EXPIRE_ALL);
+}

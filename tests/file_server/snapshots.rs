@@ -1,0 +1,59 @@
+//! Saving the server, and restoring it into another.
+
+use agentvm::fs::State;
+use agentvm::fs::wire::*;
+use agentvm_sys::record_lock::Kind;
+use rustix::io::Errno;
+
+use crate::guest::{Guest, c};
+use crate::locks::{host_file, host_lock};
+
+/// Saves the server and ends it, leaving one that has yet to be restored.
+fn stop(mut guest: Guest) -> (Guest, State) {
+    let saved = serde_json::to_string(&guest.server.save().unwrap()).unwrap();
+    (guest.successor(), serde_json::from_str(&saved).unwrap())
+}
+
+#[test]
+fn nodes_numbers_and_deleted_files_survive_in_a_copy_of_the_tree() {
+    let mut guest = Guest::new("mkdir dir; echo kept >dir/file; echo deleted >gone; touch lost");
+    let [file, gone, lost] = ["dir/file", "gone", "lost"].map(|path| guest.look_up(path));
+    guest.call(opcode::UNLINK, ROOT, &[&c("gone")]).unwrap();
+    let (mut guest, state) = stop(guest);
+    guest.host("cp -a dir copy; rm -r dir lost; mv copy dir; ln -s dir/file lost");
+    guest.server.restore(state).unwrap();
+
+    assert_eq!(guest.notices(false)[0].0.kind, notice::EXPIRE_ALL);
+    let again = guest.look_up("dir/file");
+    assert_eq!((again.node, again.attr.ino), (file.node, file.attr.ino));
+    assert_eq!(guest.read(file.node).unwrap(), b"kept\n");
+    assert_eq!(guest.read(gone.node).unwrap(), b"deleted\n");
+    assert_eq!(guest.read(lost.node), Err(Errno::STALE));
+    guest.host("mkfifo dir/new");
+    assert_eq!(guest.notices(false)[0].1, "new");
+}
+
+#[test]
+fn locks_are_taken_again_or_the_restore_names_the_file() {
+    let mut guest = Guest::new("touch work/db");
+    let node = guest.node("work/db");
+    guest.lock(node, 1, libc::F_RDLCK, [5, 6]).unwrap();
+    let state = guest.server.save().unwrap();
+    let mut second = guest.successor();
+    second.server.restore(state.clone()).unwrap();
+    guest.lock(node, 1, libc::F_UNLCK, [5, 6]).unwrap();
+    let host = host_file(&guest, "work/db");
+    assert!(!host_lock(&host, Kind::Exclusive, 6, 6));
+
+    second.lock(node, 1, libc::F_UNLCK, [5, 6]).unwrap();
+    assert!(host_lock(&host, Kind::Exclusive, 6, 6));
+    let error = guest.successor().server.restore(state).unwrap_err().to_string();
+    assert!(error.contains("lock on \"/work/db\""), "{error}");
+}
+
+#[test]
+fn another_version_is_refused() {
+    let state = serde_json::json!({ "version": 2, "session": null });
+    let error = Guest::new("").server.restore(serde_json::from_value(state).unwrap()).unwrap_err();
+    assert!(error.to_string().contains("version 2"), "{error}");
+}
