@@ -11,6 +11,8 @@ mod mmio;
 mod net;
 mod ring;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
