@@ -11,7 +11,6 @@ use rustix::event::PollFlags;
 use rustix::mount::MountAttrFlags;
 
 use crate::cgroup::Workload;
-use crate::kernel;
 
 const OWN_MOUNTS: [(&str, &str); 4] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", "/sys/fs/cgroup")];
@@ -64,7 +63,7 @@ fn mount_own_root() -> Result<()> {
 fn make_network_namespace() -> Result<OwnedFd> {
     let own = File::open("/proc/self/ns/net")?;
     nix::sched::unshare(CloneFlags::CLONE_NEWNET)?;
-    kernel::bring_up_loopback()?;
+    agentvm_sys::net::bring_up_loopback()?;
     let made = File::open("/proc/self/ns/net")?;
     nix::sched::setns(own, CloneFlags::CLONE_NEWNET)?;
     Ok(made.into())

@@ -6,7 +6,6 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use agentvm_protocol::spec::{Rlimit, Scheduler, SeccompFilter};
 use agentvm_sys::check;
-use rustix::net::{AddressFamily, SocketType};
 
 /// Mixes `seed` into the kernel's pool, and makes its generator start again from that.
 pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
@@ -24,21 +23,6 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
     // SAFETY: this request takes no argument.
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) }).map(drop)
-}
-
-pub fn bring_up_loopback() -> io::Result<()> {
-    #[repr(C)]
-    struct FlagsRequest {
-        name: [u8; 16],
-        flags: i32,
-        rest: [u8; 20],
-    }
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut request = FlagsRequest { name: [0; 16], flags: libc::IFF_UP, rest: [0; 20] };
-    request.name[..2].copy_from_slice(b"lo");
-    // SAFETY: `request` has the size of a `struct ifreq`, with a terminated name.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw mut request) })
-        .map(drop)
 }
 
 pub fn install_seccomp(filter: &SeccompFilter) -> io::Result<()> {

@@ -91,15 +91,14 @@ fn add_mount(
     host: Tree<'_>,
     tree: Tree<'_>,
 ) -> Result<Option<OwnedFd>> {
-    let attributes = MountAttrFlags::from_bits_retain(spec.attributes);
+    let attributes = MountAttrFlags::from_bits_retain(spec.attributes.try_into()?);
     let waits = attributes.contains(MountAttrFlags::MOUNT_ATTR_RDONLY)
         && matches!(&spec.source, MountSource::Guest { kind, .. } if kind == "tmpfs");
     let (mounted, target) = match &spec.source {
         MountSource::Host => {
             let mounted = mount::clone(host.find(&spec.destination)?, "", false)?;
             let clear = libc::MOUNT_ATTR__ATIME;
-            Attributes { set: spec.attributes.into(), clear, ..Attributes::default() }
-                .apply(&mounted)?;
+            Attributes { set: spec.attributes, clear, ..Attributes::default() }.apply(&mounted)?;
             let mounted = storage::disk_for(container, spec, &mounted)?.unwrap_or(mounted);
             let target = tree.make(&spec.destination, mount::is_directory(&mounted)?)?;
             (mounted, target)
@@ -127,8 +126,7 @@ fn add_mount(
     Ok(waits.then_some(mounted))
 }
 
-fn propagate(mounted: &OwnedFd, flags: u32) -> io::Result<()> {
-    let flags = u64::from(flags);
+fn propagate(mounted: &OwnedFd, flags: u64) -> io::Result<()> {
     let (propagation, recursive) = (flags & !libc::MS_REC, flags & libc::MS_REC != 0);
     Attributes { propagation, recursive, ..Attributes::default() }.apply(mounted)
 }

@@ -13,7 +13,7 @@ pub struct Container {
     pub domainname: Option<String>,
     pub read_only_root: bool,
     /// `MS_SHARED` or its kin, perhaps with `MS_REC`; or 0.
-    pub root_propagation: u32,
+    pub root_propagation: u64,
     pub mounts: Vec<Mount>,
     pub devices: Vec<Device>,
     pub masked_paths: Vec<PathBuf>,
@@ -41,9 +41,9 @@ pub struct Mount {
     pub destination: PathBuf,
     pub source: MountSource,
     /// `MOUNT_ATTR_*` bits.
-    pub attributes: u32,
+    pub attributes: u64,
     /// `MS_SHARED` or its kin, perhaps with `MS_REC`; or 0.
-    pub propagation: u32,
+    pub propagation: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,1 +1,171 @@
 //! The command line: runc's commands, and our own.
+
+mod arguments;
+mod checkpoint;
+mod create;
+mod exec;
+mod globals;
+mod kill;
+mod list;
+mod logger;
+mod ps;
+mod spec;
+mod table;
+mod update;
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand};
+
+use self::globals::Globals;
+use crate::container::{Container, Id, NotFound};
+
+/// Docker takes any line with the word "version" in it for the runtime's name.
+const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"));
+
+/// An OCI runtime that gives each container a light VM with its own kernel.
+#[derive(Debug, Parser)]
+#[command(name = "agentvm", args_override_self = true, disable_version_flag = true)]
+struct Cli {
+    #[command(flatten)]
+    globals: Globals,
+    /// Print the release and the runtime spec that it implements
+    #[arg(short, long)]
+    version: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Save a running container's memory and processes
+    Checkpoint(checkpoint::Checkpoint),
+    /// Create a container, and leave its process waiting
+    Create(create::Create),
+    /// Remove a container and all that it holds
+    Delete {
+        /// Kill it first if it is running
+        #[arg(short, long)]
+        force: bool,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Run another process in a container
+    Exec(exec::Exec),
+    /// Send a signal to a container's first process
+    Kill(kill::Kill),
+    /// List the containers in the state root
+    List(list::List),
+    /// Stop a container's CPUs
+    Pause(Target),
+    /// Show the host's processes that stand for a container's
+    Ps(ps::Ps),
+    /// Make a running container from a checkpoint
+    Restore(checkpoint::Restore),
+    /// Let a paused container go on
+    Resume(Target),
+    /// Create and start a container
+    Run(create::Run),
+    /// Write a sample config.json
+    Spec(spec::Spec),
+    /// Start a created container's process
+    Start(Target),
+    /// Print a container's state as JSON
+    State(Target),
+    /// Change a container's limits
+    Update(Box<update::Update>),
+}
+
+#[derive(Debug, Args)]
+struct Target {
+    /// The container's name
+    #[arg(value_name = "ID")]
+    name: String,
+}
+
+impl Target {
+    fn id(&self) -> Result<Id> {
+        self.name.parse()
+    }
+
+    fn open(&self, globals: &Globals) -> Result<Container> {
+        globals.store()?.open(&self.id()?)
+    }
+
+    fn lock(&self, globals: &Globals) -> Result<Container> {
+        globals.store()?.lock(&self.id()?)
+    }
+}
+
+/// Runs the command line, and returns the exit code.
+pub fn main() -> i32 {
+    let cli: Cli = match arguments::parse(std::env::args_os().collect()) {
+        Ok(cli) => cli,
+        Err(code) => return code,
+    };
+    let failure = if matches!(cli.command, Some(Command::Exec(_))) { 255 } else { 1 };
+    logger::install(&cli.globals).and_then(|()| run(cli)).unwrap_or_else(|error| {
+        logger::fatal(&error);
+        failure
+    })
+}
+
+fn run(Cli { globals, version, command }: Cli) -> Result<i32> {
+    let globals = &globals;
+    // conmon leaves descriptors open that no hook or helper should get.
+    agentvm_sys::fd::close_on_exec_from(3)?;
+    match command.filter(|_| !version) {
+        None if version => {
+            print(format_args!("agentvm {VERSION}\nspec: {}", crate::plan::OCI_VERSION))
+        }
+        None => print(<Cli as clap::CommandFactory>::command().render_help()),
+        Some(command) => return dispatch(command, globals),
+    }
+    .map(|()| 0)
+}
+
+fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
+    match command {
+        Command::Exec(exec) => return exec.run(globals).context("exec failed"),
+        Command::Restore(restore) => return restore.run(globals),
+        Command::Run(run) => return run.run(globals).context("agentvm run failed"),
+        Command::Checkpoint(checkpoint) => checkpoint.run(globals),
+        Command::Create(create) => create.run(globals).context("agentvm create failed"),
+        Command::Delete { force, target } => delete(&target, force, globals),
+        Command::Kill(kill) => kill.run(globals),
+        Command::List(list) => list.run(globals),
+        Command::Pause(target) => target.lock(globals)?.pause(),
+        Command::Ps(ps) => ps.run(globals),
+        Command::Resume(target) => target.lock(globals)?.resume(),
+        Command::Spec(spec) => spec.run(),
+        Command::Start(target) => target.lock(globals)?.start(),
+        Command::State(target) => {
+            print(serde_json::to_string_pretty(&target.open(globals)?.state())?)
+        }
+        Command::Update(update) => update.run(globals),
+    }
+    .map(|()| 0)
+}
+
+fn delete(target: &Target, force: bool, globals: &Globals) -> Result<()> {
+    // A command that is waiting for the container holds the lock until the container ends.
+    if force && let Ok(container) = target.open(globals) {
+        container.end()?;
+    }
+    match target.lock(globals) {
+        Err(error) if force && error.is::<NotFound>() => {
+            globals.store()?.remove_remnant(&target.id()?);
+            Ok(())
+        }
+        container => container?.delete(force),
+    }
+}
+
+/// Like `println!`, which would panic if the reader had gone.
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("write to standard output"),
+    }
+}

@@ -1,1 +1,20 @@
-//! A container's state directory, hooks and lifecycle.
+//! A container's state and lifecycle: all that runc's commands do, apart from their syntax.
+
+mod bundle;
+mod checkpoint;
+mod create;
+mod exec;
+mod id;
+mod io;
+mod lifecycle;
+mod record;
+mod sandbox;
+mod store;
+
+pub use bundle::{read_json, terminal};
+pub use create::{Created, Creation, create};
+pub use exec::Exec;
+pub use id::Id;
+pub use io::{Attached, Io};
+pub use record::{Record, State, Status};
+pub use store::{Container, NotFound, Store};

@@ -207,21 +207,29 @@ pub fn parse_backend(name: &str) -> Option<BackendKind> {
     }
 }
 
-/// As in Docker, `g`, `GB` and `GiB` all mean 1024 MiB.
+/// A bare number is refused, since it could be meant as bytes or as MiB.
 fn parse_mib(size: &str) -> Option<u32> {
+    let bytes = parse_size(size).filter(|_| size.contains(char::is_alphabetic))?;
+    (bytes >> 20).try_into().ok()
+}
+
+/// Bytes. As in Docker, `g`, `GB` and `GiB` all mean 1024 MiB.
+pub fn parse_size(size: &str) -> Option<u64> {
     let size = size.trim().to_ascii_lowercase();
-    let (number, unit) = size.split_at(size.find(|c: char| c.is_ascii_alphabetic())?);
-    let mib_in_unit: u64 = match unit {
-        "m" | "mb" | "mi" | "mib" => 1,
-        "g" | "gb" | "gi" | "gib" => 1 << 10,
-        "t" | "tb" | "ti" | "tib" => 1 << 20,
+    let (number, unit) = size.split_at(size.find(char::is_alphabetic).unwrap_or(size.len()));
+    let bytes_in_unit: u64 = match unit {
+        "" | "b" => 1,
+        "k" | "kb" | "ki" | "kib" => 1 << 10,
+        "m" | "mb" | "mi" | "mib" => 1 << 20,
+        "g" | "gb" | "gi" | "gib" => 1 << 30,
+        "t" | "tb" | "ti" | "tib" => 1 << 40,
         _ => return None,
     };
     let number = number.trim_end();
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u64 = format!("{whole}{fraction}").parse().ok()?;
     let scale = 10u64.checked_pow(fraction.len().try_into().ok()?)?;
-    (digits.checked_mul(mib_in_unit)? / scale).try_into().ok()
+    Some(digits.checked_mul(bytes_in_unit)? / scale)
 }
 
 #[cfg(test)]

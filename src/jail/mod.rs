@@ -2,8 +2,11 @@
 
 pub mod caller;
 pub mod cgroup;
+pub mod namespaces;
 pub mod profile;
 mod syscalls;
+pub mod users;
+pub mod view;
 
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::Path;
@@ -53,6 +56,11 @@ pub fn enter_mount_namespace() -> Result<()> {
     nix::sched::unshare(CloneFlags::CLONE_NEWNS)
         .map_err(std::io::Error::from)
         .context("make a mount namespace")?;
+    stop_propagation()
+}
+
+/// Keeps what we mount, in a mount namespace of our own, from reaching the host's.
+pub fn stop_propagation() -> Result<()> {
     Attributes { propagation: libc::MS_SLAVE, recursive: true, ..Attributes::default() }
         .apply(mount::locate("/")?)
         .context("keep our mounts from the host")

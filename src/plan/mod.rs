@@ -1,6 +1,168 @@
 //! Turns `config.json` and the host's settings into work for the host and the guest. No I/O.
+//!
+//! Each field of the spec is applied, refused by name, or listed in `docs/compatibility.md` as one
+//! that the VM replaces.
 
 pub mod devices;
+mod hooks;
+mod mount_options;
+mod mounts;
+mod namespaces;
+mod nodes;
+pub mod parse;
+pub mod process;
+pub mod resources;
 mod settings;
 
+use std::path::{Path, PathBuf};
+
+use agentvm_protocol::spec::Container;
+use anyhow::{Context, Result, bail, ensure};
+use oci_spec::runtime::{Linux, LinuxPersonalityDomain, LinuxResources, Spec};
+use rustix::thread::CapabilitySet;
+
+pub use hooks::Hooks;
+pub use mount_options::names as mount_option_names;
+pub use mounts::{View, ViewMount, ViewSource};
+pub use namespaces::{IdMaps, Namespace, Namespaces};
 pub use settings::{BackendKind, Settings, Shape};
+
+/// The newest runtime spec that we implement.
+pub const OCI_VERSION: &str = "1.2.1";
+
+/// What a plan needs to know of the host.
+pub trait Host {
+    fn memory_mib(&self) -> u32;
+    fn cpus(&self) -> usize;
+    /// What the source of a bind mount is.
+    fn inspect(&self, source: &Path) -> Source;
+    fn has_device(&self, device: DeviceNumber) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Tmpfs { bytes: u64 },
+    Device(DeviceNumber),
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceNumber {
+    pub is_block: bool,
+    pub major: u32,
+    pub minor: u32,
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub shape: Shape,
+    pub view: View,
+    pub namespaces: Namespaces,
+    /// For the host's cgroup.
+    pub resources: LinuxResources,
+    /// All that the container could ever hold, and so the most that is used on its behalf.
+    pub capabilities: CapabilitySet,
+    pub hooks: Hooks,
+    /// Lacks what takes I/O to learn: descriptors, the seccomp filter and an inherited host name.
+    pub guest: Container,
+}
+
+pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -> Result<Plan> {
+    let linux = spec
+        .linux()
+        .as_ref()
+        .context("config.json has no linux section; `agentvm spec` writes a sample")?;
+    let root =
+        spec.root().as_ref().context("config.json has no root; name the rootfs in root.path")?;
+    let process = spec.process().as_ref().context("process property must not be empty")?;
+    let process = process::translate(process)?;
+    refuse_what_a_vm_lacks(linux)?;
+
+    let capabilities = CapabilitySet::from_bits_retain(process.capabilities.bounding);
+    let masked_paths = paths(linux.masked_paths());
+    // The spec has no word for it. This is what engines do for `--privileged`.
+    let is_privileged = masked_paths.is_empty() && capabilities.contains(CapabilitySet::SYS_ADMIN);
+    let namespaces = namespaces::translate(linux, spec.hostname().as_deref())?;
+    let context =
+        mounts::Context { bundle, host, is_privileged, id_maps: namespaces.id_maps.as_ref() };
+    let (view_mounts, guest_mounts) =
+        mounts::translate(spec.mounts().as_deref().unwrap_or_default(), &context)?;
+
+    let resources = linux.resources().clone().unwrap_or_default();
+    let shape = resources::shape(&resources, settings, host)?;
+    let hooks = Hooks::translate(spec.hooks().as_ref())?;
+    let read_only_root = root.readonly().unwrap_or_default();
+    Ok(Plan {
+        shape,
+        view: View {
+            root: bundle.join(root.path()),
+            read_only: read_only_root,
+            mounts: view_mounts,
+            working_directory: process.cwd.clone(),
+        },
+        resources: resources::for_new_host_group(&resources, shape, settings.backend)?,
+        capabilities,
+        guest: Container {
+            process,
+            hostname: spec.hostname().clone().unwrap_or_default(),
+            domainname: spec.domainname().clone().filter(|name| !name.is_empty()),
+            read_only_root,
+            root_propagation: mount_options::root_propagation(
+                linux.rootfs_propagation().as_deref(),
+            )?,
+            mounts: guest_mounts,
+            devices: nodes::translate(
+                linux.devices().as_deref().unwrap_or_default(),
+                is_privileged,
+                host,
+            )?,
+            masked_paths,
+            read_only_paths: paths(linux.readonly_paths()),
+            sysctls: namespaces::sysctls(linux)?,
+            limits: resources::for_guest(&resources)?,
+            device_filter: devices::program(resources.devices().as_deref().unwrap_or_default())?,
+            personality: personality(linux)?,
+            time_offsets: namespaces::time_offsets(linux)?,
+            start_hooks: hooks.start_container.clone(),
+            ..Container::default()
+        },
+        namespaces,
+        hooks,
+    })
+}
+
+fn paths(list: &Option<Vec<String>>) -> Vec<PathBuf> {
+    list.iter().flatten().map(PathBuf::from).collect()
+}
+
+fn refuse_what_a_vm_lacks(linux: &Linux) -> Result<()> {
+    let (field, reason) = if linux.net_devices().as_ref().is_some_and(|devices| !devices.is_empty())
+    {
+        ("netDevices", "a host's network device cannot move into a VM")
+    } else if linux.intel_rdt().is_some() {
+        ("intelRdt", "the guest has no resctrl")
+    } else if linux.memory_policy().is_some() {
+        ("memoryPolicy", "the guest has no NUMA nodes; use linux.resources.cpu.mems")
+    } else {
+        return Ok(());
+    };
+    bail!("linux.{field} is not supported: {reason}; remove it from config.json")
+}
+
+fn personality(linux: &Linux) -> Result<Option<u64>> {
+    const PER_LINUX32: u64 = 8;
+    let Some(personality) = linux.personality() else { return Ok(None) };
+    let has_flags = personality.flags().as_ref().is_some_and(|flags| !flags.is_empty());
+    ensure!(
+        !has_flags,
+        "linux.personality.flags is not supported: the spec defines none; remove it"
+    );
+    Ok(Some(if personality.domain() == LinuxPersonalityDomain::PerLinux32 {
+        PER_LINUX32
+    } else {
+        0
+    }))
+}
+
+#[cfg(test)]
+mod tests;

@@ -48,6 +48,8 @@ impl Hook {
             command.env_clear().envs(env.iter().filter_map(|pair| pair.split_once('=')));
         }
         command.stdin(input).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+        // SAFETY: the closure makes only async-signal-safe calls.
+        unsafe { command.pre_exec(crate::signal::restore_defaults) };
         let mut child =
             command.spawn().with_context(|| format!("fork/exec {}", self.path.display()))?;
 

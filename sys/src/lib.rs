@@ -8,6 +8,7 @@ pub mod fd;
 pub mod heap;
 pub mod hook;
 pub mod mount;
+pub mod net;
 pub mod process;
 pub mod record_lock;
 pub mod signal;

@@ -53,7 +53,7 @@ pub fn disk_for(
     spec: &Mount,
     directory: &OwnedFd,
 ) -> Result<Option<OwnedFd>> {
-    let attributes = MountAttrFlags::from_bits_retain(spec.attributes);
+    let attributes = MountAttrFlags::from_bits_retain(spec.attributes.try_into()?);
     let is_wanted = STORAGE_PATHS.iter().any(|path| spec.destination == Path::new(path))
         && container.process.capabilities.bounding & CapabilitySet::SYS_ADMIN.bits() != 0
         && !attributes.contains(MountAttrFlags::MOUNT_ATTR_RDONLY)

@@ -1,0 +1,123 @@
+//! Lets clap take what Go's flag package takes, and reports bad usage in one line.
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{Command, Parser};
+
+/// Parses the command line, or prints help or an error and returns the exit code.
+pub fn parse<T: Parser>(arguments: Vec<OsString>) -> Result<T, i32> {
+    let mut command = T::command();
+    let arguments = from_go_style(&command, arguments);
+    let parsed = command
+        .try_get_matches_from_mut(arguments)
+        .and_then(|matches| T::from_arg_matches(&matches));
+    parsed.map_err(|error| {
+        if error.kind() == ErrorKind::DisplayHelp {
+            let _ = error.print();
+            return 0;
+        }
+        let _ = writeln!(std::io::stderr(), "{}; see `agentvm --help`", describe(&error));
+        1
+    })
+}
+
+fn describe(error: &clap::Error) -> String {
+    let lacks_value =
+        error.get(ContextKind::InvalidValue) == Some(&ContextValue::String(String::new()));
+    let text = match error.get(ContextKind::InvalidArg) {
+        // Podman looks for these words, to learn whether a flag exists.
+        Some(flag) if lacks_value => format!("flag needs an argument: {flag}"),
+        _ => {
+            let rendered = error.to_string();
+            let complaint =
+                rendered.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            complaint.split_whitespace().collect::<Vec<_>>().join(" ")
+        }
+    };
+    agentvm_sys::errors::printable(&text)
+}
+
+/// Rewrites `-name` as `--name`, and `--switch=true` or `=false` as the switch or nothing. What
+/// follows a command's first operand belongs to the container, and is left alone.
+fn from_go_style(mut command: &Command, arguments: Vec<OsString>) -> Vec<OsString> {
+    let mut rest = arguments.into_iter();
+    let mut rewritten: Vec<OsString> = rest.next().into_iter().collect();
+    while let Some(argument) = rest.next() {
+        let text = argument.to_str().unwrap_or_default();
+        let word =
+            text.strip_prefix("--").or(text.strip_prefix('-')).filter(|word| !word.is_empty());
+        let Some(word) = word else {
+            let subcommand = command.find_subcommand(text);
+            rewritten.push(argument);
+            match subcommand {
+                Some(subcommand) => command = subcommand,
+                None => break,
+            }
+            continue;
+        };
+        let (name, value) =
+            word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
+        let is_named = |flag: &&clap::Arg| {
+            flag.get_long() == Some(name)
+                || flag.get_short().is_some_and(|short| name == short.to_string())
+        };
+        let flag = command.get_arguments().find(is_named);
+        match (
+            flag.and_then(clap::Arg::get_long),
+            flag.is_some_and(|flag| flag.get_action().takes_values()),
+            value,
+        ) {
+            (Some(_), false, Some("false")) => {}
+            (Some(long), false, None | Some("true")) => rewritten.push(format!("--{long}").into()),
+            // Joined, so that a value may begin with a dash.
+            (Some(long), true, _) => {
+                let mut joined = OsString::from(format!("--{long}"));
+                if let Some(value) = value.map(OsString::from).or_else(|| rest.next()) {
+                    joined.extend(["=".into(), value]);
+                }
+                rewritten.push(joined);
+            }
+            _ => rewritten.push(argument),
+        }
+    }
+    rewritten.extend(rest);
+    rewritten
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::super::Cli;
+    use super::*;
+
+    fn rewritten(line: &str) -> String {
+        let arguments =
+            from_go_style(&Cli::command(), line.split(' ').map(OsString::from).collect());
+        Cli::try_parse_from(&arguments).unwrap();
+        arguments.join(" ".as_ref()).into_string().unwrap()
+    }
+
+    #[test]
+    fn go_style_flags_are_accepted() {
+        assert_eq!(
+            rewritten("x -root run --debug=false restore -no-subreaper --detach=true -b dir id"),
+            "x --root=run restore --no-subreaper --detach --bundle=dir id"
+        );
+        assert_eq!(rewritten("x update --memory -1 id"), "x update --memory=-1 id");
+    }
+
+    #[test]
+    fn what_follows_the_id_belongs_to_the_container() {
+        assert_eq!(rewritten("x exec -t id ls -tty --cwd"), "x exec --tty id ls -tty --cwd");
+        assert_eq!(rewritten("x ps id -ef"), "x ps id -ef");
+    }
+
+    #[test]
+    fn a_missing_value_is_reported_in_the_words_that_podman_knows() {
+        let error = Cli::try_parse_from(["x", "restore", "--lsm-mount-context"]).unwrap_err();
+        assert!(describe(&error).starts_with("flag needs an argument"));
+    }
+}

@@ -1,0 +1,135 @@
+//! `create` and `run`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+
+use super::{Globals, Target};
+use crate::container::{self, Created, Creation, Io, NotFound};
+
+/// The flags that tie a new process to the caller.
+#[derive(Debug, Args)]
+pub struct IoFlags {
+    /// The Unix socket that is sent the master of the process's terminal
+    #[arg(long, value_name = "SOCKET")]
+    console_socket: Option<PathBuf>,
+    /// The Unix socket that is sent a pidfd for the process
+    #[arg(long, value_name = "SOCKET")]
+    pidfd_socket: Option<PathBuf>,
+    /// The file to write the process's id to
+    #[arg(long, value_name = "FILE")]
+    pid_file: Option<PathBuf>,
+    /// Relay this many more descriptors, from 3 on
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    preserve_fds: u32,
+}
+
+impl IoFlags {
+    pub fn into_io(self, detach: bool) -> Io {
+        let given = |path: Option<PathBuf>| path.filter(|path| !path.as_os_str().is_empty());
+        Io {
+            detach,
+            console_socket: given(self.console_socket),
+            pid_file: given(self.pid_file),
+            pidfd_socket: given(self.pidfd_socket),
+            preserve_fds: self.preserve_fds,
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Create {
+    /// The folder that holds config.json
+    #[arg(short, long, value_name = "DIR", default_value = ".")]
+    bundle: PathBuf,
+    #[command(flatten)]
+    io: IoFlags,
+    /// Accepted; the guest always pivots
+    #[arg(long)]
+    no_pivot: bool,
+    /// Accepted; the guest never has the host's keys
+    #[arg(long)]
+    no_new_keyring: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Create {
+    pub fn run(self, globals: &Globals) -> Result<()> {
+        self.create(globals, true, None).map(drop)
+    }
+
+    fn create(self, globals: &Globals, detach: bool, checkpoint: Option<&Path>) -> Result<Created> {
+        let mut io = self.io.into_io(detach);
+        io.preserve_fds = io.preserve_fds.saturating_add(activated_sockets());
+        let creation = Creation {
+            id: self.target.id()?,
+            bundle: &self.bundle,
+            settings: globals.settings()?,
+            cgroup_driver: globals.cgroup_driver(),
+            rootless: globals.rootless(),
+            checkpoint,
+            io,
+        };
+        container::create(&globals.store()?, &creation)
+    }
+}
+
+/// How many descriptors systemd has passed us.
+fn activated_sockets() -> u32 {
+    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
+    number("LISTEN_FDS").filter(|_| number("LISTEN_PID") == Some(std::process::id())).unwrap_or(0)
+}
+
+#[derive(Debug, Args)]
+pub struct Run {
+    /// Return once the process has started
+    #[arg(short, long)]
+    detach: bool,
+    /// Do not delete the container when it ends
+    #[arg(long)]
+    keep: bool,
+    /// Accepted; the container's orphans stay in the guest
+    #[arg(long)]
+    no_subreaper: bool,
+    #[command(flatten)]
+    create: Create,
+}
+
+impl Run {
+    pub fn run(self, globals: &Globals) -> Result<i32> {
+        self.run_from(globals, None)
+    }
+
+    /// Starts a new container, or goes on with one from a checkpoint.
+    pub fn run_from(self, globals: &Globals, checkpoint: Option<&Path>) -> Result<i32> {
+        let Created { mut container, monitor, client } =
+            self.create.create(globals, self.detach, checkpoint)?;
+        if checkpoint.is_none()
+            && let Err(error) = container.start()
+        {
+            container.abandon();
+            return Err(error);
+        }
+        if self.detach {
+            return Ok(0);
+        }
+        let (id, identity) = (container.record.id.clone(), container.record.monitor);
+        drop(container);
+        let code = monitor.wait()?;
+        client.finish_timeline();
+        log::debug!(target: "timeline", "the sandbox has ended");
+
+        match globals.store()?.lock(&id) {
+            Ok(container) if !self.keep && container.record.monitor == identity => {
+                container.delete(true)?
+            }
+            // Another command may have deleted it, and its id may be in use again.
+            Err(error) if !error.is::<NotFound>() => return Err(error),
+            _ => {}
+        }
+        log::debug!(target: "timeline", "deleted");
+        Ok(code)
+    }
+}

@@ -1,0 +1,98 @@
+//! The flags that come before the command.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+
+use crate::container::Store;
+use crate::jail::caller;
+use crate::jail::cgroup::Driver;
+use crate::plan::Settings;
+
+#[derive(Debug, Args)]
+pub struct Globals {
+    /// The configuration file [default: $AGENTVM_CONFIG, or the one that `setup` writes]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where the state of containers is kept [default: /run/agentvm]
+    #[arg(long, value_name = "DIR")]
+    pub root: Option<PathBuf>,
+    /// Log to this file and not to stderr
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
+    /// The form of the log
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    /// Log more, with a timeline of each start
+    #[arg(long)]
+    pub debug: bool,
+    /// Have systemd make the cgroup; linux.cgroupsPath is then slice:prefix:name
+    #[arg(long)]
+    systemd_cgroup: bool,
+    /// What makes the cgroup, as crun takes it
+    #[arg(long, value_name = "MANAGER")]
+    cgroup_manager: Option<CgroupManager>,
+    /// Whether to do without a cgroup that we may not make
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    rootless: Rootless,
+    /// Older shims send this. Checkpoints need no CRIU.
+    #[arg(long, hide = true)]
+    criu: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum CgroupManager {
+    Cgroupfs,
+    Systemd,
+    Disabled,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Rootless {
+    True,
+    False,
+    Auto,
+}
+
+impl Globals {
+    pub fn settings(&self) -> Result<Settings> {
+        crate::host::config::load(self.config.as_deref()).map_err(agentvm_sys::errors::host_fault)
+    }
+
+    pub fn store(&self) -> Result<Store> {
+        let root = std::path::absolute(self.root.clone().unwrap_or_else(default_root))?;
+        ensure!(root != Path::new("/"), "--root cannot be /; name a folder for agentvm's state");
+        Ok(Store::new(root))
+    }
+
+    pub fn cgroup_driver(&self) -> Driver {
+        match (self.cgroup_manager, self.systemd_cgroup) {
+            (Some(CgroupManager::Disabled), _) => Driver::Disabled,
+            (Some(CgroupManager::Systemd), _) | (_, true) => Driver::Systemd,
+            (Some(CgroupManager::Cgroupfs) | None, false) => Driver::Files,
+        }
+    }
+
+    pub fn rootless(&self) -> Option<bool> {
+        match self.rootless {
+            Rootless::True => Some(true),
+            Rootless::False => Some(false),
+            Rootless::Auto => None,
+        }
+    }
+}
+
+/// Podman passes only `XDG_RUNTIME_DIR` to some commands, so the root may depend on nothing else.
+fn default_root() -> PathBuf {
+    let runtime_dir =
+        env::var_os("XDG_RUNTIME_DIR").filter(|dir| !dir.is_empty() && !caller::is_real_root());
+    Path::new(&runtime_dir.unwrap_or_else(|| "/run".into())).join("agentvm")
+}

@@ -1,0 +1,182 @@
+//! `create` and `restore`, as the command sees them. [`super::sandbox`] is the child's side.
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use agentvm_sys::errors::host_fault;
+use agentvm_sys::hook;
+use agentvm_sys::process::Child;
+use agentvm_sys::signal::Signals;
+use anyhow::{Context, Result};
+
+use super::bundle::Bundle;
+use super::record::Identity;
+use super::sandbox::{self, Sandbox};
+use super::store::Socket;
+use super::{Attached, Container, Id, Io, Record, Status, Store};
+use crate::jail::cgroup::{Cgroup, Driver};
+use crate::jail::namespaces::Opened;
+use crate::jail::{users, view};
+use crate::machine::{self, Origin};
+use crate::monitor::{Client, Opening};
+use crate::plan::Settings;
+use crate::snapshot;
+
+#[derive(Debug)]
+pub struct Creation<'a> {
+    pub id: Id,
+    pub bundle: &'a Path,
+    pub settings: Settings,
+    pub cgroup_driver: Driver,
+    /// `None` to decide by who the caller is.
+    pub rootless: Option<bool>,
+    /// The directory of a checkpoint to restore.
+    pub checkpoint: Option<&'a Path>,
+    pub io: Io,
+}
+
+/// The container is still locked.
+pub struct Created {
+    pub container: Container,
+    pub monitor: Attached,
+    /// The first connection to the monitor, on which the timeline arrives.
+    pub client: Client,
+}
+
+/// On failure, nothing is left behind.
+pub fn create(store: &Store, creation: &Creation<'_>) -> Result<Created> {
+    let Creation { id, settings, .. } = creation;
+    let mut bundle = Bundle::load(creation.bundle, settings)?;
+    log::debug!(target: "timeline", "planned");
+    let origin = match creation.checkpoint {
+        Some(directory) => {
+            let (shape, origin) = snapshot::open(directory, settings)?;
+            bundle.resize(shape, settings)?;
+            origin
+        }
+        None => snapshot::template(settings, bundle.plan.shape).map_err(host_fault)?,
+    };
+    let cgroup = Cgroup::locate(
+        creation.cgroup_driver,
+        bundle.cgroups_path.as_deref(),
+        id.as_str(),
+        creation.rootless,
+    )?;
+    let mut container = store.claim(Record::new(id.clone(), &bundle, settings.clone(), cgroup))?;
+
+    match launch(&mut container, bundle, origin, creation) {
+        Ok((monitor, client)) => Ok(Created { container, monitor, client }),
+        Err(error) => {
+            container.abandon();
+            Err(error)
+        }
+    }
+}
+
+fn launch(
+    container: &mut Container,
+    bundle: Bundle,
+    origin: Origin,
+    creation: &Creation<'_>,
+) -> Result<(Attached, Client)> {
+    let Bundle { mut plan, terminal, .. } = bundle;
+    let record = &container.record;
+    let (streams, terminal) = creation.io.open(terminal)?;
+    let is_booting = matches!(origin, Origin::Boot);
+    let machine = machine::prepare(&record.settings, plan.shape, origin).map_err(host_fault)?;
+    let namespaces = Opened::open(&plan.namespaces)?;
+    let (kinds, is_rootless) = (namespaces.at_fork(), namespaces.is_rootless());
+
+    let oom_score_adj = plan.guest.process.oom_score_adj;
+    let hostname = plan.guest.hostname.clone();
+    plan.guest.process.descriptors = streams.descriptors();
+    plan.guest.hook_state = record.hook_state(Status::Created, Some(1))?;
+    plan.guest.report_timeline = log::log_enabled!(log::Level::Debug);
+    let (opening, streams) = match creation.checkpoint {
+        Some(_) => (Opening::Restore, streams.with_all_in_use()),
+        None => (Opening::Create { container: Box::new(plan.guest), is_booting }, streams),
+    };
+    let memory_limit =
+        plan.resources.memory().and_then(|memory| u64::try_from(memory.limit()?).ok());
+    let sandbox = Sandbox {
+        id_mappings: view::IdMappings::make(&plan.view)?,
+        view: &plan.view,
+        owner: plan
+            .namespaces
+            .id_maps
+            .as_ref()
+            .filter(|_| !is_rootless)
+            .and_then(|maps| maps.root()),
+        namespaces,
+        hostname,
+        oom_score_adj,
+        capabilities: plan.capabilities,
+        hooks: &plan.hooks.create_container,
+        hook_state: record.hook_state(Status::Creating, Some(1))?,
+        machine,
+        opening,
+        streams,
+        terminal: terminal.as_ref(),
+        monitor_listener: container.listen(Socket::Monitor)?,
+        machine_listener: container.listen(Socket::Machine)?,
+        memory_limit: memory_limit.filter(|_| record.cgroup.directory("memory").is_some()),
+    };
+
+    let signals = Signals::catch_all()?;
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut ours = Some(ours);
+    let entrance = record.cgroup.create(&plan.resources).map_err(host_fault)?;
+    let process = entrance.fork(kinds, || {
+        // Or the child would never hear of this command's end.
+        ours.take();
+        sandbox.run(theirs)
+    });
+    let process = process.map_err(host_fault)?;
+    log::debug!(target: "timeline", "the monitor is forked");
+
+    let id_maps = plan.namespaces.id_maps.as_ref().filter(|_| is_rootless);
+    let client =
+        guide(container, &process, ours.context("the child took the parent's socket")?, id_maps)
+            .and_then(|client| {
+                container.set_status(if creation.checkpoint.is_some() {
+                    Status::Running
+                } else {
+                    Status::Created
+                })?;
+                creation.io.announce(&process, "standard").map(|()| client)
+            });
+    if client.is_err() {
+        process.kill();
+        process.wait()?;
+    }
+    Ok((Attached { process, signals, terminal }, client?))
+}
+
+/// Does the command's part of each step, until the container exists in the guest.
+fn guide(
+    container: &mut Container,
+    process: &Child,
+    socket: UnixStream,
+    id_maps: Option<&crate::plan::IdMaps>,
+) -> Result<Client> {
+    container.record.monitor = Some(Identity::of(process.pid())?);
+    container.save()?;
+    let client = Client::new(socket.try_clone()?)?;
+    if let Some(maps) = id_maps {
+        users::write_maps(process.pid(), maps)?;
+        sandbox::let_proceed(&socket);
+    }
+    client.confirmation()?;
+    log::debug!(target: "timeline", "the view and the namespaces are made");
+
+    let record = &container.record;
+    let state = record.hook_state(Status::Creating, None)?;
+    hook::run_all("prestart", &record.hooks.prestart, &state)?;
+    hook::run_all("createRuntime", &record.hooks.create_runtime, &state)?;
+    sandbox::let_proceed(&socket);
+    log::debug!(target: "timeline", "the hooks have run");
+
+    client.confirmation().context("unable to start container process")?;
+    log::debug!(target: "timeline", "created");
+    Ok(client)
+}

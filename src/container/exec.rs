@@ -1,0 +1,43 @@
+//! `exec`. The process runs in the VM or not at all; on the host there is only its stand-in.
+
+use agentvm_protocol::spec::Process;
+use agentvm_sys::errors::host_fault;
+use agentvm_sys::process::CloneFlags;
+use agentvm_sys::signal::Signals;
+use anyhow::{Context, Result, bail};
+
+use super::{Attached, Container, Io, Status};
+use crate::monitor::stand_in;
+
+#[derive(Debug)]
+pub struct Exec {
+    pub process: Process,
+    /// The first size of its terminal, if it is to have one.
+    pub terminal: Option<oci_spec::runtime::Box>,
+    /// Wait for a paused container to be resumed.
+    pub ignore_paused: bool,
+    pub io: Io,
+}
+
+impl Container {
+    pub fn exec(&self, Exec { process, terminal, ignore_paused, io }: Exec) -> Result<Attached> {
+        match self.status() {
+            Status::Stopped | Status::Creating => bail!("cannot exec in a stopped container"),
+            Status::Paused if !ignore_paused => {
+                bail!("cannot exec in a paused container (use --ignore-paused to override)")
+            }
+            _ => {}
+        }
+        let (streams, terminal) = io.open(terminal)?;
+        let monitor = self.monitor()?;
+        // From here on, the exec is killed if we fail and so close the connection.
+        monitor.exec(process, streams).context("unable to start container process")?;
+
+        let signals = Signals::catch_all()?;
+        let serve = || stand_in::serve(&monitor, terminal.as_ref()).map(i32::from);
+        let process =
+            self.record.cgroup.entrance().fork(CloneFlags::empty(), serve).map_err(host_fault)?;
+        io.announce(&process, "setns").inspect_err(|_| process.kill())?;
+        Ok(Attached { process, signals, terminal })
+    }
+}

@@ -1,0 +1,160 @@
+//! What can be done to a container that exists.
+
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use agentvm_sys::errors::one_line;
+use agentvm_sys::hook;
+use anyhow::{Context, Result, bail, ensure};
+use oci_spec::runtime::{LinuxMemory, LinuxResources};
+
+use super::store::Socket;
+use super::{Container, Status};
+use crate::machine::Remote;
+use crate::monitor::Request;
+use crate::plan::resources;
+
+/// As long as runc waits for a killed container.
+const DEATH_PATIENCE: Duration = Duration::from_secs(10);
+/// A guest that does not quiesce in this time is paused as it is.
+const QUIESCE_PATIENCE: Duration = Duration::from_secs(30);
+
+impl Container {
+    pub fn start(&mut self) -> Result<()> {
+        match self.status() {
+            Status::Created => {}
+            Status::Stopped => bail!("cannot start a container that has stopped"),
+            Status::Running => bail!("cannot start an already running container"),
+            status => bail!("cannot start a container in the {status} state"),
+        }
+        self.release().inspect_err(|_| drop(self.end()))?;
+        log::debug!(target: "timeline", "started");
+        Ok(())
+    }
+
+    fn release(&mut self) -> Result<()> {
+        self.monitor()?.ask(&Request::Start)?;
+        self.set_status(Status::Running)?;
+        let state = self.record.hook_state(Status::Running, None)?;
+        hook::run_all("poststart", &self.record.hooks.poststart, &state)
+    }
+
+    /// Takes no lock, and never waits for the guest.
+    pub fn kill(&self, signal: i32, all: bool) -> Result<()> {
+        let Some(process) = self.monitor_process() else {
+            return if all { Ok(()) } else { bail!("container not running") };
+        };
+        match (signal, self.record.status) {
+            (0, _) => Ok(()),
+            // Nothing in the guest has run yet, so there is nothing to flush.
+            (libc::SIGKILL, Status::Creating) => Ok(process.signal(signal)?),
+            _ => self.monitor()?.tell(&if all {
+                Request::SignalAll(signal)
+            } else {
+                Request::Signal(signal)
+            }),
+        }
+    }
+
+    pub fn pause(&mut self) -> Result<()> {
+        ensure!(
+            matches!(self.status(), Status::Created | Status::Running),
+            "container not running"
+        );
+        if let Err(error) = self.quiesce() {
+            log::debug!("pausing without the guest's help: {}", one_line(&error));
+        }
+        self.machine()?.pause().inspect_err(|_| drop(self.attach()))?;
+        self.record.was_started = self.record.status == Status::Running;
+        self.set_status(Status::Paused)
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        ensure!(self.status() == Status::Paused, "container not paused");
+        self.machine()?.resume()?;
+        self.attach()?;
+        self.set_status(if self.record.was_started { Status::Running } else { Status::Created })
+    }
+
+    pub fn update(&self, resources: &LinuxResources) -> Result<()> {
+        ensure!(self.status() != Status::Stopped, "container not running");
+        resources::check_update(resources, self.record.shape)?;
+        let (limits, monitor) = (resources::for_guest(resources)?, self.monitor()?);
+        if resources.memory().as_ref().and_then(LinuxMemory::check_before_update) == Some(true)
+            && let Some(limit) = resources::memory_limit(resources)?
+        {
+            let used: u64 = monitor
+                .stats()?
+                .get("memory.current")
+                .and_then(|used| used.trim().parse().ok())
+                .unwrap_or(0);
+            ensure!(used < limit, "rejecting memory limit {limit} <= usage {used}");
+        }
+        self.record.cgroup.apply(&resources::for_host_group(resources))?;
+        if limits.is_empty() { Ok(()) } else { monitor.ask(&Request::Update(limits)) }
+    }
+
+    /// The host's processes that stand for the container's: the monitor, and each exec's stand-in.
+    pub fn pids(&self) -> Result<Vec<i32>> {
+        let Some(monitor) = self.record.monitor.filter(|_| self.status() != Status::Stopped) else {
+            return Ok(Vec::new());
+        };
+        let namespace =
+            |pid: i32| std::fs::metadata(format!("/proc/{pid}/ns/pid")).ok().map(|link| link.ino());
+        let sandbox = namespace(monitor.pid);
+        let mut stand_ins = self.record.cgroup.pids()?;
+        stand_ins.retain(|&pid| namespace(pid).is_some_and(|other| Some(other) != sandbox));
+        Ok([vec![monitor.pid], stand_ins].concat())
+    }
+
+    /// Kills the container, and waits until its monitor, and so all of the sandbox, has gone.
+    pub fn end(&self) -> Result<()> {
+        let Some(process) = self.monitor_process() else { return Ok(()) };
+        // The monitor gives the guest a moment to flush what it has mapped.
+        let is_flushing =
+            self.record.status != Status::Created && self.kill(libc::SIGKILL, false).is_ok();
+        if !(is_flushing && process.ends_within(DEATH_PATIENCE / 2)?) {
+            process.kill();
+        }
+        ensure!(process.ends_within(DEATH_PATIENCE)?, "container init still running");
+        Ok(())
+    }
+
+    pub fn delete(self, force: bool) -> Result<()> {
+        let status = self.status();
+        ensure!(
+            force || matches!(status, Status::Stopped | Status::Created),
+            "cannot delete container {} that is not stopped: {status}",
+            self.record.id
+        );
+        self.end()?;
+        self.record.cgroup.remove().context("unable to remove the container's cgroup")?;
+        self.remove_state()?;
+        let state = self.record.hook_state(Status::Stopped, None)?;
+        for one in self.record.hooks.poststop.chunks(1) {
+            if let Err(error) = hook::run_all("poststop", one, &state) {
+                log::warn!("{}", one_line(&error));
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes a container after another error, which is the one to report.
+    pub fn abandon(self) {
+        if let Err(error) = self.delete(true) {
+            log::warn!("{}", one_line(&error));
+        }
+    }
+
+    pub(super) fn quiesce(&self) -> Result<()> {
+        self.monitor()?.with_patience(QUIESCE_PATIENCE)?.ask(&Request::Quiesce)
+    }
+
+    fn attach(&self) -> Result<()> {
+        self.monitor()?.ask(&Request::Attach)
+    }
+
+    pub(super) fn machine(&self) -> Result<Remote> {
+        Ok(Remote::new(self.connect(Socket::Machine)?))
+    }
+}

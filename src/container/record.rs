@@ -1,0 +1,166 @@
+//! What is stored of a container, and what is told of it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use agentvm_protocol::spec::Process;
+use agentvm_sys::process::Child;
+use anyhow::{Context, Result, ensure};
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+
+use super::Id;
+use crate::jail::cgroup::Cgroup;
+use crate::plan::{Hooks, OCI_VERSION, Settings, Shape};
+
+const VERSION: u32 = 1;
+
+/// Podman passes no flags to later commands, so this holds all that they need.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    version: u32,
+    pub id: Id,
+    pub bundle: PathBuf,
+    pub rootfs: PathBuf,
+    /// RFC 3339.
+    pub created: String,
+    pub annotations: BTreeMap<String, String>,
+    /// What the container is for as long as its monitor lives.
+    pub status: Status,
+    /// While it is paused, whether it had been started.
+    pub was_started: bool,
+    pub monitor: Option<Identity>,
+    pub cgroup: Cgroup,
+    pub settings: Settings,
+    pub shape: Shape,
+    pub hooks: Hooks,
+    /// The first process, which is the template for execs.
+    pub process: Process,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Creating,
+    Created,
+    Running,
+    Paused,
+    Stopped,
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A process, told apart from a later one with the same number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: i32,
+    started: u64,
+}
+
+impl Identity {
+    pub fn of(pid: Pid) -> Result<Self> {
+        let pid = pid.as_raw_nonzero().get();
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+        // The name, in parentheses, may hold anything. The start time is the 20th field after it.
+        let started = stat
+            .rsplit_once(')')
+            .and_then(|(_, rest)| rest.split_whitespace().nth(19)?.parse().ok());
+        Ok(Self {
+            pid,
+            started: started.with_context(|| format!("read the start time of process {pid}"))?,
+        })
+    }
+
+    /// The process, unless it has ended.
+    pub fn find(self) -> Option<Child> {
+        let process = Child::open(Pid::from_raw(self.pid)?).ok()?;
+        let is_same = Self::of(process.pid()).ok()? == self;
+        (is_same && !process.ends_within(std::time::Duration::ZERO).ok()?).then_some(process)
+    }
+}
+
+/// The output of `state` and `list`.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct State<'a> {
+    pub oci_version: &'static str,
+    pub id: &'a Id,
+    pub pid: i32,
+    pub status: Status,
+    pub bundle: &'a PathBuf,
+    pub rootfs: &'a PathBuf,
+    pub created: &'a str,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: &'a BTreeMap<String, String>,
+    pub owner: String,
+}
+
+impl Record {
+    pub(super) fn new(
+        id: Id,
+        bundle: &super::bundle::Bundle,
+        settings: Settings,
+        cgroup: Cgroup,
+    ) -> Self {
+        Self {
+            version: VERSION,
+            id,
+            bundle: bundle.path.clone(),
+            rootfs: bundle.plan.view.root.clone(),
+            created: humantime::format_rfc3339_nanos(std::time::SystemTime::now()).to_string(),
+            annotations: bundle.annotations.clone(),
+            status: Status::Creating,
+            was_started: false,
+            monitor: None,
+            cgroup,
+            settings,
+            shape: bundle.plan.shape,
+            hooks: bundle.plan.hooks.clone(),
+            process: bundle.plan.guest.process.clone(),
+        }
+    }
+
+    pub(super) fn parse(json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let Versioned { version } = serde_json::from_slice(json)?;
+        ensure!(version == VERSION, "it has format {version}, from a newer agentvm; use that one");
+        Ok(serde_json::from_slice(json)?)
+    }
+
+    pub(super) fn state(&self, status: Status) -> State<'_> {
+        State {
+            oci_version: OCI_VERSION,
+            id: &self.id,
+            pid: self
+                .monitor
+                .filter(|_| status != Status::Stopped)
+                .map_or(0, |monitor| monitor.pid),
+            status,
+            bundle: &self.bundle,
+            rootfs: &self.rootfs,
+            created: &self.created,
+            annotations: &self.annotations,
+            owner: String::new(),
+        }
+    }
+
+    /// What a hook reads. One that runs inside the container sees its process as `pid_inside`.
+    pub(super) fn hook_state(&self, status: Status, pid_inside: Option<i32>) -> Result<String> {
+        let State { oci_version, id, pid, bundle, annotations, .. } = self.state(status);
+        let mut state = serde_json::json!({"ociVersion": oci_version, "id": id, "status": status, "bundle": bundle});
+        if status != Status::Stopped {
+            state["pid"] = pid_inside.unwrap_or(pid).into();
+        }
+        if !annotations.is_empty() {
+            state["annotations"] = serde_json::to_value(annotations)?;
+        }
+        Ok(state.to_string())
+    }
+}

@@ -1,0 +1,164 @@
+//! The first process of a sandbox's PID namespace. It builds the view, starts the other processes,
+//! gives up all that this took, and goes on as the monitor.
+
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use agentvm_protocol::StreamId;
+use agentvm_sys::errors::{host_fault, one_line};
+use agentvm_sys::hook::{self, Hook};
+use agentvm_sys::mount::{self, Tree};
+use agentvm_sys::signal::Signals;
+use agentvm_sys::socket;
+use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::MountAttrFlags;
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::CapabilitySet;
+
+use crate::fs;
+use crate::jail::namespaces::Opened;
+use crate::jail::{self, view};
+use crate::machine::{Prepared, Wiring};
+use crate::monitor::{self, Opening, Parts, Reply, Streams, Terminal};
+use crate::plan::View;
+
+/// The file server has these only if the container may.
+const FILE_SERVER_EXTRAS: CapabilitySet = CapabilitySet::MKNOD.union(CapabilitySet::SETFCAP);
+
+pub struct Sandbox<'a> {
+    pub view: &'a View,
+    pub id_mappings: view::IdMappings,
+    /// The host's ids for the container's root, if they are not ours.
+    pub owner: Option<(u32, u32)>,
+    pub namespaces: Opened,
+    pub hostname: String,
+    pub oom_score_adj: Option<i32>,
+    pub capabilities: CapabilitySet,
+    /// The `createContainer` hooks, and what they read.
+    pub hooks: &'a [Hook],
+    pub hook_state: String,
+    pub machine: Prepared,
+    pub opening: Opening,
+    pub streams: Streams,
+    pub terminal: Option<&'a Terminal>,
+    pub monitor_listener: UnixListener,
+    pub machine_listener: UnixListener,
+    pub memory_limit: Option<u64>,
+}
+
+/// Ends one of the child's waits. If it has gone, its last reply says why.
+pub fn let_proceed(mut child: &UnixStream) {
+    let _ = child.write_all(&[1]);
+}
+
+fn wait_for(mut command: &UnixStream) -> Result<()> {
+    command.read_exact(&mut [0]).context("the command has gone")
+}
+
+impl Sandbox<'_> {
+    pub fn run(self, command: UnixStream) -> Result<i32> {
+        let for_errors = command.try_clone()?;
+        let parts = self.assemble(command).and_then(|(parts, proc)| confine(proc).map(|()| parts));
+        match parts {
+            Ok(parts) => {
+                drop(for_errors);
+                jail::seal(
+                    &monitor::descriptors(&parts),
+                    CapabilitySet::empty(),
+                    monitor::syscalls(),
+                )?;
+                monitor::serve(parts).map(i32::from)
+            }
+            Err(error) => {
+                Ok(socket::send(&for_errors, &Reply::Failed(one_line(&error))).map(|()| 1)?)
+            }
+        }
+    }
+
+    /// Also returns a `/proc` of the sandbox's own processes.
+    fn assemble(mut self, command: UnixStream) -> Result<(Parts, Option<OwnedFd>)> {
+        Terminal::detach_from_caller(self.terminal)?;
+        let (log, log_writer) = std::io::pipe()?;
+        rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
+        rustix::stdio::dup2_stderr(&log_writer)?;
+        tune_process(self.oom_score_adj);
+        if self.namespaces.is_rootless() {
+            wait_for(&command)?;
+        }
+
+        jail::stop_propagation().map_err(host_fault)?;
+        rustix::process::fchdir(view::build(self.view, self.id_mappings, self.owner)?)?;
+        // `podman top` reads it. It cannot be had where the host hides parts of its own.
+        let flags = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+        let proc = mount::create("proc", &["source=proc"], flags).ok();
+        self.namespaces.enter(&self.hostname).map_err(host_fault)?;
+        if let Opening::Create { container, .. } = &mut self.opening
+            && container.hostname.is_empty()
+        {
+            container.hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        }
+        socket::send(&command, &Reply::Done)?;
+
+        // The machine takes a copy of the view, so it must follow hooks that may add to it.
+        // Without those, it starts while the command runs its own hooks.
+        if !self.hooks.is_empty() {
+            wait_for(&command)?;
+            hook::run_all("createContainer", self.hooks, &self.hook_state)?;
+        }
+        let (control, machine_control) = UnixStream::pair()?;
+        let (files, file_service) = UnixStream::pair()?;
+        let (_frames, network) = UnixStream::pair()?;
+        let wiring = Wiring {
+            control: machine_control,
+            network,
+            log: log_writer.into(),
+            commands: self.machine_listener,
+            view: ".".into(),
+            file_service,
+            capabilities: fs::CAPABILITIES | self.capabilities & FILE_SERVER_EXTRAS,
+        };
+        let children = self.machine.spawn(wiring).map_err(host_fault)?;
+        if self.hooks.is_empty() {
+            wait_for(&command)?;
+        }
+        let parts = Parts {
+            opening: self.opening,
+            control,
+            creator: command,
+            listener: self.monitor_listener,
+            signals: Signals::catch_all()?,
+            streams: self.streams,
+            services: vec![(StreamId::FILES, files)],
+            children,
+            log: log.into(),
+            memory_limit: self.memory_limit,
+        };
+        Ok((parts, proc))
+    }
+}
+
+/// Settings that the sandbox's other processes inherit. The caller may lack the right to either.
+fn tune_process(oom_score_adj: Option<i32>) {
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    if let Some(score) = oom_score_adj {
+        let _ = std::fs::write("/proc/self/oom_score_adj", score.to_string());
+    }
+}
+
+/// Pivots into the view, which is the working directory. `podman cp` joins this namespace, and
+/// would otherwise read and write the host's files.
+fn confine(proc: Option<OwnedFd>) -> Result<()> {
+    let pivot = || {
+        jail::enter_mount_namespace()?;
+        jail::pivot_into(mount::clone(rustix::fs::CWD, ".", true)?)?;
+        let target = Tree::new(mount::locate("/")?.as_fd()).find("/proc".as_ref()).ok();
+        proc.zip(target)
+            .map_or(Ok(()), |(proc, target)| mount::attach(proc, target))
+            .context("mount /proc")
+    };
+    pivot().map_err(host_fault)
+}

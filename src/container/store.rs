@@ -1,0 +1,222 @@
+//! The state root: a directory for each container. Under containerd, runc keeps its own there too.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use agentvm_sys::process::Child;
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Id, Record, State, Status};
+use crate::jail::caller;
+use crate::monitor::Client;
+
+const RECORD: &str = "agentvm.json";
+const NEXT_RECORD: &str = "agentvm.json.new";
+const MAX_RECORD_LEN: u64 = 64 << 20;
+
+/// The sockets on which a sandbox's processes take commands.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Socket {
+    Monitor,
+    Machine,
+}
+
+impl Socket {
+    const ALL: [Self; 2] = [Self::Monitor, Self::Machine];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Monitor => "agentvm-monitor.sock",
+            Self::Machine => "agentvm-machine.sock",
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("container does not exist")]
+pub struct NotFound;
+
+#[derive(Clone, Debug)]
+pub struct Store {
+    root: PathBuf,
+}
+
+impl Store {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// A container as it is now, for a command that changes nothing.
+    pub fn open(&self, id: &Id) -> Result<Container> {
+        Container::load(Directory::open(self.root.join(id.as_str()))?)
+    }
+
+    /// Waits for other commands on the container, and keeps them out until it is dropped.
+    pub fn lock(&self, id: &Id) -> Result<Container> {
+        let directory = Directory::open(self.root.join(id.as_str()))?;
+        directory.handle.lock()?;
+        Container::load(directory)
+    }
+
+    /// Our containers, in order of id. Those that cannot be read are logged and left out.
+    pub fn list(&self) -> Result<Vec<Container>> {
+        let entries =
+            fs::read_dir(&self.root).with_context(|| format!("open {}", self.root.display()))?;
+        let mut ids: Vec<Id> =
+            entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
+        ids.sort();
+        let complain = |error: &anyhow::Error| {
+            if !error.is::<NotFound>() {
+                log::warn!("{}", agentvm_sys::errors::one_line(error));
+            }
+        };
+        Ok(ids.iter().filter_map(|id| self.open(id).inspect_err(complain).ok()).collect())
+    }
+
+    /// Stores a new container, locked.
+    pub(super) fn claim(&self, record: Record) -> Result<Container> {
+        let (id, path) = (&record.id, self.root.join(record.id.as_str()));
+        let made = DirBuilder::new().mode(0o700).recursive(true).create(&self.root);
+        made.with_context(|| {
+            format!("make the state root {} (choose another with --root)", self.root.display())
+        })?;
+        match DirBuilder::new().mode(0o700).create(&path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                bail!(
+                    "container with given ID already exists: delete {id} first, or choose another ID"
+                )
+            }
+            made => made.with_context(|| {
+                format!("make {} (choose another state root with --root)", path.display())
+            })?,
+        }
+        let container = Container { directory: Directory::open(path)?, record };
+        container.directory.handle.lock()?;
+        container.save().inspect_err(|_| drop(container.directory.remove()))?;
+        Ok(container)
+    }
+
+    /// Removes what a `create` that was killed at its very start has left, and nothing of runc's.
+    pub fn remove_remnant(&self, id: &Id) {
+        if let Ok(directory) = Directory::open(self.root.join(id.as_str())) {
+            let _ = directory.remove();
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Directory {
+    path: PathBuf,
+    handle: File,
+    owner: u32,
+}
+
+impl Directory {
+    fn open(path: PathBuf) -> Result<Self> {
+        let handle = match File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&path) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                bail!(NotFound)
+            }
+            opened => opened.with_context(|| format!("open {}", path.display()))?,
+        };
+        Ok(Self { owner: handle.metadata()?.uid(), path, handle })
+    }
+
+    /// A path that is short enough for a socket, and leads here even if the id has been reused.
+    fn entry(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
+    }
+
+    fn remove(&self) -> Result<()> {
+        // The record goes last: it says what else there is to remove.
+        for name in Socket::ALL.map(Socket::name).into_iter().chain([NEXT_RECORD, RECORD]) {
+            let _ = fs::remove_file(self.entry(name));
+        }
+        fs::remove_dir(&self.path).with_context(|| format!("remove {}", self.path.display()))
+    }
+}
+
+impl Drop for Directory {
+    /// Closing would not be enough while a forked child still has the descriptor.
+    fn drop(&mut self) {
+        let _ = self.handle.unlock();
+    }
+}
+
+#[derive(Debug)]
+pub struct Container {
+    directory: Directory,
+    pub record: Record,
+}
+
+impl Container {
+    fn load(directory: Directory) -> Result<Self> {
+        let context = || format!("read the state in {}", directory.path.display());
+        let json = caller::read_trusted(&directory.entry(RECORD), MAX_RECORD_LEN)
+            .with_context(context)?
+            .ok_or(NotFound)?;
+        let is_private = directory.handle.metadata()?.mode() & 0o022 == 0;
+        ensure!(
+            is_private,
+            "other users can write to {}; run chmod go-w on it",
+            directory.path.display()
+        );
+        Ok(Self { record: Record::parse(&json).with_context(context)?, directory })
+    }
+
+    pub fn status(&self) -> Status {
+        if self.monitor_process().is_some() { self.record.status } else { Status::Stopped }
+    }
+
+    pub fn state(&self) -> State<'_> {
+        self.record.state(self.status())
+    }
+
+    pub fn owner(&self) -> u32 {
+        self.directory.owner
+    }
+
+    pub fn monitor_process(&self) -> Option<Child> {
+        self.record.monitor?.find()
+    }
+
+    pub fn monitor(&self) -> Result<Client> {
+        Client::new(self.connect(Socket::Monitor)?)
+    }
+
+    pub(super) fn connect(&self, socket: Socket) -> Result<UnixStream> {
+        UnixStream::connect(self.directory.entry(socket.name())).context("container not running")
+    }
+
+    pub(super) fn listen(&self, socket: Socket) -> Result<UnixListener> {
+        UnixListener::bind(self.directory.entry(socket.name()))
+            .with_context(|| format!("listen on {}", socket.name()))
+    }
+
+    pub(super) fn set_status(&mut self, status: Status) -> Result<()> {
+        self.record.status = status;
+        self.save()
+    }
+
+    pub(super) fn save(&self) -> Result<()> {
+        let (next, json) = (self.directory.entry(NEXT_RECORD), serde_json::to_vec(&self.record)?);
+        (File::options().write(true).create(true).truncate(true).mode(0o600).open(&next))
+            .and_then(|mut file| file.write_all(&json))
+            .and_then(|()| fs::rename(&next, self.directory.entry(RECORD)))
+            .with_context(|| format!("save the state in {}", self.directory.path.display()))
+    }
+
+    pub(super) fn remove_state(&self) -> Result<()> {
+        self.directory.remove()
+    }
+}

@@ -1,0 +1,138 @@
+//! How commands and stand-ins talk to a monitor. A monitor outlives an upgrade of the binary, so
+//! these messages may be added to but not changed.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use agentvm_protocol::spec::{Limits, Process};
+use agentvm_sys::socket;
+use anyhow::{Context, Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
+
+use super::Streams;
+
+/// Long enough for an emulated boot on a crowded host, and within Podman's patience.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(200);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Start,
+    /// Comes with the process's streams. The connection then stands for the process, which is
+    /// killed if it closes.
+    Exec(Box<Process>),
+    /// For the connection's exec, or else the first process. It has no reply.
+    Signal(i32),
+    /// It has no reply.
+    SignalAll(i32),
+    Quiesce,
+    /// Goes on after [`Request::Quiesce`].
+    Attach,
+    Update(Limits),
+    Stats,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    /// The request, or the container's spec, is at fault.
+    Failed(String),
+    /// The sandbox is at fault.
+    Broken(String),
+    Stats(BTreeMap<String, String>),
+    Exited(u8),
+    /// A step of the timeline, and its time since the Unix epoch. The real reply follows.
+    Step(String, Duration),
+}
+
+#[derive(Debug)]
+pub struct Client {
+    socket: UnixStream,
+}
+
+impl Client {
+    pub fn new(socket: UnixStream) -> Result<Self> {
+        Self { socket }.with_patience(DEFAULT_PATIENCE)
+    }
+
+    pub fn with_patience(self, limit: Duration) -> Result<Self> {
+        self.socket.set_read_timeout(Some(limit))?;
+        self.socket.set_write_timeout(Some(limit))?;
+        Ok(self)
+    }
+
+    /// Sends a request that has no reply.
+    pub fn tell(&self, request: &Request) -> Result<()> {
+        socket::send(&self.socket, request).context("container not running")
+    }
+
+    pub fn ask(&self, request: &Request) -> Result<()> {
+        self.tell(request)?;
+        self.confirmation()
+    }
+
+    /// Returns once the process has found its program.
+    pub fn exec(&self, mut process: Process, streams: Streams) -> Result<()> {
+        process.descriptors = streams.descriptors();
+        socket::send_with(&self.socket, &Request::Exec(Box::new(process)), &streams.as_fds())
+            .context("cannot exec in a stopped container")?;
+        self.confirmation()
+    }
+
+    /// The files of the workload's cgroup in the guest, by name.
+    pub fn stats(&self) -> Result<BTreeMap<String, String>> {
+        self.tell(&Request::Stats)?;
+        match self.reply()? {
+            Reply::Stats(files) => Ok(files),
+            other => Err(failure(other)),
+        }
+    }
+
+    /// Waits for [`Reply::Done`].
+    pub fn confirmation(&self) -> Result<()> {
+        match self.reply()? {
+            Reply::Done => Ok(()),
+            other => Err(failure(other)),
+        }
+    }
+
+    /// Logs what is left of the timeline, once the monitor has gone.
+    pub fn finish_timeline(&self) {
+        while let Ok(Some(_)) = self.receive() {}
+    }
+
+    fn reply(&self) -> Result<Reply> {
+        self.receive()?.context("container not running: its monitor has ended")
+    }
+
+    /// The next reply, or `None` if the monitor has gone.
+    pub(super) fn receive(&self) -> Result<Option<Reply>> {
+        loop {
+            match socket::receive(&self.socket) {
+                Ok(Some(Reply::Step(step, at))) => {
+                    log::debug!(target: "timeline", "{} guest: {step}", at.as_micros())
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    bail!("the VM did not answer in time; run `agentvm doctor`")
+                }
+                other => return other.context("hear from the monitor"),
+            }
+        }
+    }
+}
+
+fn failure(reply: Reply) -> anyhow::Error {
+    match reply {
+        Reply::Failed(reason) => anyhow!(reason),
+        Reply::Broken(reason) => agentvm_sys::errors::host_fault(anyhow!(reason)),
+        _ => anyhow!("the monitor's reply does not fit the request"),
+    }
+}
+
+impl AsFd for Client {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

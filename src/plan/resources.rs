@@ -1,0 +1,158 @@
+//! Divides `linux.resources`. Memory and process limits bind the workload, in the guest. The rest
+//! bind the whole sandbox, on the host. Engines send 0 for what they leave unset.
+
+use agentvm_protocol::spec::Limits;
+use anyhow::{Context, Result, ensure};
+use oci_spec::runtime::{LinuxMemory, LinuxResources};
+
+use super::{BackendKind, Host, Settings, Shape, process};
+
+const MIB: u64 = 1 << 20;
+const MIN_MEMORY_MIB: u32 = 192;
+/// No limit makes a VM larger than this many times the host's memory.
+const MAX_OVERCOMMIT: u32 = 2;
+/// The emulator copies a template at each start, and that grows with the guest's page table.
+const MAX_EMULATED_DEFAULT_MIB: u32 = 4096;
+
+pub fn shape(resources: &LinuxResources, settings: &Settings, host: &impl Host) -> Result<Shape> {
+    let wanted = match (memory_limit(resources)?, settings.default_memory_mib, settings.backend) {
+        (Some(limit), ..) => {
+            guest_memory_for(limit).min(host.memory_mib().saturating_mul(MAX_OVERCOMMIT))
+        }
+        (None, Some(chosen), _) => chosen,
+        (None, None, BackendKind::Kvm) => host.memory_mib() / 2,
+        (None, None, BackendKind::Emulator) => {
+            (host.memory_mib() / 2).min(MAX_EMULATED_DEFAULT_MIB)
+        }
+    };
+    let cpuset = resources
+        .cpu()
+        .as_ref()
+        .and_then(|cpu| cpu.cpus().as_deref())
+        .filter(|list| !list.is_empty());
+    let cpus =
+        cpuset.map_or(Ok(host.cpus()), |list| process::cpu_list(list).map(|cpus| cpus.len()))?;
+    let vcpus = u8::try_from(cpus).unwrap_or(u8::MAX).min(settings.max_vcpus).max(1);
+    Ok(Shape { memory_mib: size_class(wanted), vcpus })
+}
+
+/// The limit, plus the kernel and its 64 bytes for each page.
+fn guest_memory_for(limit: u64) -> u32 {
+    let limit = u32::try_from(limit.div_ceil(MIB)).unwrap_or(u32::MAX);
+    limit.saturating_add(64 + limit / 32)
+}
+
+/// Four classes to each doubling, so that few templates serve many limits.
+fn size_class(mib: u32) -> u32 {
+    let mib = mib.clamp(MIN_MEMORY_MIB, 1 << 24);
+    mib.next_multiple_of(1 << (mib.ilog2() - 2))
+}
+
+pub fn memory_limit(resources: &LinuxResources) -> Result<Option<u64>> {
+    match resources
+        .unified()
+        .as_ref()
+        .and_then(|files| files.get("memory.max"))
+        .map(|text| text.trim())
+    {
+        Some("max") => Ok(None),
+        Some(text) => {
+            text.parse().map(Some).context("linux.resources.unified: give memory.max in bytes")
+        }
+        None => Ok(resources.memory().as_ref().and_then(LinuxMemory::limit).and_then(positive)),
+    }
+}
+
+fn positive(value: i64) -> Option<u64> {
+    u64::try_from(value).ok().filter(|&value| value > 0)
+}
+
+fn belongs_to_guest(file: &str) -> bool {
+    file.starts_with("pids.") || matches!(file, "memory.high" | "memory.max" | "memory.oom.group")
+}
+
+/// The workload's limits, at creation or for an update.
+pub fn for_guest(resources: &LinuxResources) -> Result<Limits> {
+    let maximum = |value: i64| positive(value).map_or("max".to_owned(), |value| value.to_string());
+    let is_set = |value: &i64| *value != 0;
+    let mut limits = Limits::new();
+    if let Some(memory) = resources.memory() {
+        ensure!(
+            memory.disable_oom_killer() != Some(true),
+            "linux.resources.memory.disableOOMKiller is not supported: the guest has cgroup v2; drop --oom-kill-disable"
+        );
+        limits.extend(
+            memory.limit().filter(is_set).map(|limit| ("memory.max".into(), maximum(limit))),
+        );
+    }
+    let pids = resources.pids().as_ref().map(|pids| pids.limit());
+    limits.extend(pids.filter(is_set).map(|limit| ("pids.max".into(), maximum(limit))));
+    // The host enforces the quota. Language runtimes read it here, to size their thread pools.
+    if let Some(cpu) = resources.cpu()
+        && let Some(quota) = cpu.quota().filter(is_set)
+    {
+        let period = cpu.period().filter(|&period| period > 0).map(|period| format!(" {period}"));
+        limits.insert("cpu.max".into(), maximum(quota) + &period.unwrap_or_default());
+    }
+    for (file, value) in
+        resources.unified().iter().flatten().filter(|(file, _)| belongs_to_guest(file))
+    {
+        ensure!(
+            !file.contains('/'),
+            "linux.resources.unified: {file:?} must be a file's name, with no slash"
+        );
+        limits.insert(file.clone(), value.clone());
+    }
+    Ok(limits)
+}
+
+/// Refuses a memory limit that the VM is too small to honour.
+pub fn check_update(resources: &LinuxResources, shape: Shape) -> Result<()> {
+    ensure!(
+        memory_limit(resources)?.is_none_or(|limit| guest_memory_for(limit) <= shape.memory_mib),
+        "linux.resources.memory.limit does not fit this container's VM, whose {} MiB are fixed; \
+         create the container again with the larger limit",
+        shape.memory_mib
+    );
+    Ok(())
+}
+
+/// What an update changes on the host. Its memory limit follows the VM's size, and so stays.
+pub fn for_host_group(resources: &LinuxResources) -> LinuxResources {
+    let memory = resources.memory().as_ref().map(|asked| {
+        let mut memory = LinuxMemory::default();
+        memory.set_reservation(asked.reservation()).set_swappiness(asked.swappiness());
+        memory
+    });
+    let mut unified = resources.unified().clone();
+    unified.iter_mut().for_each(|files| files.retain(|file, _| !belongs_to_guest(file)));
+    let mut host = resources.clone();
+    host.set_devices(None).set_pids(None).set_memory(memory).set_unified(unified);
+    host
+}
+
+/// The guest's page cache is never reported free, so any limit below its RAM would kill the VM.
+pub fn for_new_host_group(
+    resources: &LinuxResources,
+    shape: Shape,
+    backend: BackendKind,
+) -> Result<LinuxResources> {
+    let mut host = for_host_group(resources);
+    if let Some(limit) = memory_limit(resources)? {
+        let ram = i64::from(shape.memory_mib) << 20;
+        let processes = if backend == BackendKind::Kvm { 64 << 20 } else { 256 << 20 };
+        let page_tables = ram / 128;
+        let host_limit = ram + page_tables + processes;
+        // The spec's figure is for memory and swap together.
+        let swap = resources.memory().as_ref().and_then(LinuxMemory::swap).map(|total| {
+            match positive(total) {
+                Some(total) => host_limit.saturating_add_unsigned(total.saturating_sub(limit)),
+                None => total,
+            }
+        });
+        let mut memory = host.memory().unwrap_or_default();
+        memory.set_limit(Some(host_limit)).set_swap(swap);
+        host.set_memory(Some(memory));
+    }
+    Ok(host)
+}

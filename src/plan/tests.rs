@@ -1,0 +1,218 @@
+use agentvm_protocol::spec::MountSource;
+use agentvm_sys::errors::one_line;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::*;
+
+/// Has 16 GiB, 12 CPUs, a disk, and an engine's shared memory.
+struct Laptop;
+
+const DISK: DeviceNumber = DeviceNumber { is_block: true, major: 8, minor: 0 };
+
+impl Host for Laptop {
+    fn memory_mib(&self) -> u32 {
+        16 << 10
+    }
+
+    fn cpus(&self) -> usize {
+        12
+    }
+
+    fn inspect(&self, source: &Path) -> Source {
+        match source.to_str() {
+            Some("/engine/shm" | "/dev/shm") => Source::Tmpfs { bytes: 4096 },
+            Some("/dev/sda") => Source::Device(DISK),
+            _ => Source::Other,
+        }
+    }
+
+    fn has_device(&self, device: DeviceNumber) -> bool {
+        device == DISK
+    }
+}
+
+/// Plans a minimal spec, with a value put at each dotted path.
+fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
+    let mut spec = json!({
+        "ociVersion": "1.0.2",
+        "root": {"path": "rootfs"},
+        "process": {"args": ["true"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
+        "linux": {"namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "time"}]},
+    });
+    for (path, value) in changes {
+        *path.split('.').fold(&mut spec, |parent, key| &mut parent[key]) = value.clone();
+    }
+    let settings = Settings {
+        backend: BackendKind::Kvm,
+        kernel: PathBuf::new(),
+        qemu: PathBuf::new(),
+        cache_dir: PathBuf::new(),
+        templates: true,
+        max_vcpus: 8,
+        default_memory_mib: None,
+    };
+    plan(&parse::json(spec.to_string().as_bytes())?, Path::new("/bundle"), &settings, &Laptop)
+}
+
+fn bind(source: &str, destination: &str) -> Value {
+    json!({"source": source, "destination": destination, "options": ["rbind", "rprivate"]})
+}
+
+#[test]
+fn without_limits_a_vm_has_half_the_memory_and_the_capped_cpus() {
+    let plan = plan_with(&[]).unwrap();
+    assert_eq!(plan.shape, Shape { memory_mib: 8192, vcpus: 8 });
+    assert_eq!(plan.view.root, Path::new("/bundle/rootfs"));
+    assert_eq!(plan.resources, LinuxResources::default());
+}
+
+#[test]
+fn limits_go_to_the_side_that_can_apply_them() {
+    let resources = json!({
+        "memory": {"limit": 128 << 20, "swap": 256 << 20},
+        "pids": {"limit": 20},
+        "cpu": {"quota": 50_000, "period": 100_000, "cpus": "0-1,5"},
+    });
+    let plan = plan_with(&[("linux.resources", resources)]).unwrap();
+    let guest: Vec<_> =
+        plan.guest.limits.iter().map(|(file, value)| format!("{file}={value}")).collect();
+    assert_eq!(guest, ["cpu.max=50000 100000", "memory.max=134217728", "pids.max=20"]);
+    assert_eq!(plan.shape, Shape { memory_mib: 224, vcpus: 3 });
+    let memory = plan.resources.memory().unwrap();
+    assert_eq!(memory.swap().unwrap() - memory.limit().unwrap(), 128 << 20);
+    assert_eq!(plan.resources.cpu().as_ref().unwrap().quota(), Some(50_000));
+    assert_eq!(*plan.resources.pids(), None);
+}
+
+#[test]
+fn the_view_has_each_visible_bind_and_one_blank_for_nested_guest_mounts() {
+    let mounts = json!([
+        {"type": "tmpfs", "destination": "/dev", "options": ["nosuid", "mode=755", "context=\"a,b\""]},
+        {"type": "devpts", "destination": "/dev/pts"},
+        bind("/engine/shm", "/dev/shm"),
+        bind("/hidden", "/work/sub"),
+        bind("project", "work/../work"),
+        {"type": "tmpfs", "destination": "/work/secrets"},
+        bind("/sys", "/sys"),
+    ]);
+    let plan = plan_with(&[("mounts", mounts)]).unwrap();
+    let view: Vec<_> =
+        plan.view.mounts.iter().map(|mount| mount.destination.to_str().unwrap()).collect();
+    assert_eq!(view, ["/dev", "/work", "/work/secrets", "/sys"]);
+    assert!(
+        matches!(&plan.view.mounts[1].source, ViewSource::Bind { path, .. } if path == Path::new("/bundle/project"))
+    );
+
+    let describe = |mount: &agentvm_protocol::spec::Mount| match &mount.source {
+        MountSource::Host => "host".to_owned(),
+        MountSource::Guest { options, .. } => options.join(","),
+    };
+    let guest: Vec<_> = plan.guest.mounts.iter().map(describe).collect();
+    let expected = [
+        "source=tmpfs,mode=755",
+        "source=devpts",
+        "source=shm,mode=1777,size=4096",
+        "host",
+        "source=tmpfs",
+        "source=sysfs",
+    ];
+    assert_eq!(guest, expected);
+}
+
+#[test]
+fn privilege_brings_no_device_of_the_host() {
+    let plan = plan_with(&[
+        ("process.capabilities.bounding", json!(["CAP_SYS_ADMIN", "CAP_FROM_THE_FUTURE"])),
+        ("linux.devices", json!([{"path": "/dev/sda", "type": "b", "major": 8, "minor": 0}])),
+        ("mounts", json!([bind("/dev/sda", "/dev/disk")])),
+    ])
+    .unwrap();
+    let has = |path| plan.guest.devices.iter().any(|device| device.path == Path::new(path));
+    assert!(has("/dev/fuse") && has("/dev/null") && !has("/dev/sda"));
+    assert_eq!(plan.view.mounts, []);
+    assert_eq!(plan.capabilities, CapabilitySet::SYS_ADMIN);
+}
+
+#[test]
+fn every_capability_of_the_spec_has_its_bit() {
+    let names: Vec<_> =
+        CapabilitySet::all().iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
+    let plan = plan_with(&[("process.capabilities.bounding", json!(names))]).unwrap();
+    assert_eq!(plan.guest.process.capabilities.bounding, (1 << 41) - 1);
+}
+
+#[test]
+fn scheduler_flags_have_the_specs_names() {
+    let scheduler = json!({"policy": "SCHED_BATCH", "flags": ["SCHED_FLAG_RESET_ON_FORK", "SCHED_FLAG_DL_OVERRUN"]});
+    let scheduler =
+        plan_with(&[("process.scheduler", scheduler)]).unwrap().guest.process.scheduler.unwrap();
+    assert_eq!((scheduler.policy, scheduler.flags), (3, 5));
+}
+
+#[test]
+fn a_sysctl_may_name_an_interface_with_a_dot() {
+    let plan =
+        plan_with(&[("linux.sysctl", json!({"net.ipv4.conf.eth0/1.forwarding": "1"}))]).unwrap();
+    assert!(plan.guest.sysctls.contains_key("net/ipv4/conf/eth0.1/forwarding"));
+}
+
+#[test]
+fn what_cannot_be_applied_is_refused_by_name() {
+    let cases = [
+        ("linux.intelRdt", json!({}), "linux.intelRdt"),
+        ("linux.netDevices", json!({"eth1": {}}), "linux.netDevices"),
+        ("linux.namespaces", json!([]), "host's pid namespace"),
+        ("linux.namespaces", json!([{"type": "pid", "path": "/proc/1/ns/pid"}]), "joining a pid"),
+        ("linux.namespaces", json!([{"type": "pid"}, {"type": "user"}]), "maps no root"),
+        (
+            "linux.devices",
+            json!([{"path": "/dev/sda", "type": "b", "major": 8, "minor": 0}]),
+            "/dev/sda",
+        ),
+        ("linux.sysctl", json!({"kernel.panic": "1"}), "kernel.panic"),
+        ("linux.sysctl", json!({"net/../kernel/panic": "1"}), "kernel/panic"),
+        ("linux.resources.memory.disableOOMKiller", json!(true), "disableOOMKiller"),
+        ("linux.resources.cpu.cpus", json!("0-99999999999"), "invalid CPU list"),
+        ("mounts", json!([bind("/dev/sda", "/disk")]), "/dev/sda"),
+        ("mounts", json!([bind("/elsewhere", "/a/..")]), "cannot be /"),
+        ("process.args", json!([]), "args must not be empty"),
+        ("process.cwd", json!("relative"), "absolute"),
+        ("process.env", json!(["secret"]), "missing '='"),
+    ];
+    for (path, value, expected) in cases {
+        let said = one_line(&plan_with(&[(path, value)]).unwrap_err());
+        assert!(said.contains(expected), "{path}: {said}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn the_host_allows_more_than_the_vm_and_the_vm_more_than_the_limit(limit in 1_i64..16 << 30) {
+        let resources = json!({"memory": {"limit": limit}});
+        let plan = plan_with(&[("linux.resources", resources.clone())]).unwrap();
+        let ram = i64::from(plan.shape.memory_mib) << 20;
+        prop_assert!(limit + ram / 64 + (48 << 20) < ram);
+        prop_assert!(ram < plan.resources.memory().unwrap().limit().unwrap());
+        prop_assert!(resources::check_update(&serde_json::from_value(resources).unwrap(), plan.shape).is_ok());
+        let larger = serde_json::from_value(json!({"memory": {"limit": ram}})).unwrap();
+        prop_assert!(resources::check_update(&larger, plan.shape).is_err());
+    }
+
+    #[test]
+    fn no_number_panics_the_plan(limit: i64, swap: i64, quota: i64) {
+        let resources = json!({"memory": {"limit": limit, "swap": swap}, "cpu": {"quota": quota}});
+        prop_assert!(plan_with(&[("linux.resources", resources)]).unwrap().shape.memory_mib <= 32 << 10);
+    }
+
+    #[test]
+    fn the_last_of_ro_and_rw_wins(options in prop::collection::vec(prop::sample::select(mount_option_names()), 0..8)) {
+        let last = options.iter().rfind(|option| ["ro", "rw", "rro", "rrw"].contains(&option.as_str()));
+        let parsed = mount_options::Options::parse(&options);
+        prop_assert_eq!(parsed.attributes & libc::MOUNT_ATTR_RDONLY != 0, last.is_some_and(|last| last.ends_with("ro")));
+        prop_assert!(parsed.data.is_empty());
+    }
+}
