@@ -6,8 +6,12 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
+use rustix::process::{Resource, getrlimit};
 
 use super::nodes::NodeId;
+
+/// The most that the server uses, however many the process may have.
+const MAX_DESCRIPTORS: u64 = 4096;
 
 /// Shared, so that eviction cannot close a descriptor under an operation that uses it.
 pub type Descriptor = Arc<OwnedFd>;
@@ -31,18 +35,21 @@ struct Held {
     last_use: u64,
 }
 
+/// A quarter of the descriptors that the server allows itself. Locks get one and the cache three.
+/// The limit is read each time, since it can be lowered from outside.
+pub fn quarter_of_budget() -> usize {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    usize::try_from((limit / 4 * 3).min(MAX_DESCRIPTORS) / 4).unwrap_or(0)
+}
+
+#[derive(Default)]
 pub struct Descriptors {
     by_node: HashMap<NodeId, Held>,
     count: usize,
-    budget: usize,
     clock: u64,
 }
 
 impl Descriptors {
-    pub fn new(budget: usize) -> Self {
-        Self { by_node: HashMap::new(), count: 0, budget, clock: 0 }
-    }
-
     /// Any descriptor for the node, which is enough to name it in a call.
     pub fn any(&mut self, id: NodeId) -> Option<Descriptor> {
         self.touch(id)?.first().map(|(_, descriptor)| descriptor.clone())
@@ -66,10 +73,11 @@ impl Descriptors {
         descriptor: Descriptor,
         worth: impl Fn(NodeId) -> Worth,
     ) -> Result<()> {
-        if self.count >= self.budget {
-            self.evict(worth);
+        let budget = 3 * quarter_of_budget();
+        if self.count >= budget {
+            self.evict(budget, worth);
         }
-        if self.count >= self.budget {
+        if self.count >= budget {
             return Err(Errno::NFILE);
         }
         self.by_node.entry(id).or_default().descriptors.push((flags, descriptor));
@@ -83,13 +91,13 @@ impl Descriptors {
     }
 
     /// Frees an eighth of the budget at once, so that sorting costs little for each descriptor.
-    fn evict(&mut self, worth: impl Fn(NodeId) -> Worth) {
+    fn evict(&mut self, budget: usize, worth: impl Fn(NodeId) -> Worth) {
         let mut candidates: Vec<_> =
             self.by_node.iter().map(|(&id, held)| (worth(id), held.last_use, id)).collect();
         candidates.sort_unstable();
         for (worth, _, id) in candidates {
-            let wanted = if worth <= Worth::Open { self.budget / 8 } else { 0 };
-            if worth == Worth::Irreplaceable || self.count + wanted < self.budget {
+            let wanted = if worth <= Worth::Open { budget / 8 } else { 0 };
+            if worth == Worth::Irreplaceable || self.count + wanted < budget {
                 break;
             }
             self.close(id);

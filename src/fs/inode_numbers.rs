@@ -53,7 +53,7 @@ mod tests {
     use super::*;
 
     fn file(device: u64, inode: u64) -> Identity {
-        Identity { mount: 0, device, inode }
+        Identity { device, inode, ..Identity::default() }
     }
 
     #[test]

@@ -60,6 +60,7 @@ pub const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 pub const SYSCALLS: &[libc::c_long] = &[
     libc::SYS_capget,
     libc::SYS_capset,
+    libc::SYS_clock_gettime,
     libc::SYS_close,
     libc::SYS_copy_file_range,
     libc::SYS_epoll_create1,

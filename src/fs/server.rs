@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::event::epoll;
 use rustix::fs::AtFlags;
 use rustix::io::{Errno, Result};
-use rustix::process::{Resource, getrlimit};
+
 use vm_memory::VolatileSlice;
 
 use super::Share;
@@ -35,9 +35,6 @@ const FEATURES: u64 = feature::ASYNC_DIO
 /// Without the patch, a guest could neither wait for a host lock nor be killed while it does.
 const PATCHED_FEATURES: u64 = feature::FLOCK_LOCKS | feature::PATCHED | feature::POSIX_LOCKS;
 
-/// The most descriptors that the server uses, however many the process may have.
-const MAX_DESCRIPTORS: u64 = 4096;
-
 /// What became of a request.
 pub enum Outcome {
     /// The reply is written, and has this length.
@@ -52,21 +49,17 @@ pub struct Server {
     notices: Notices,
     /// Present while the guest has the share mounted.
     session: Option<Session>,
-    budget: usize,
 }
 
 impl Server {
     /// The process must have been through [`prepare_process`](super::prepare_process).
     pub fn new(share: Share) -> io::Result<Self> {
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let budget = (limit / 4 * 3).min(MAX_DESCRIPTORS);
         let root = Arc::new(share.root);
         Ok(Self {
             anchors: Arc::new(Anchors { root, own_descriptors: share.own_descriptors }),
             events: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             notices: Notices::new(share.service),
             session: None,
-            budget: usize::try_from(budget).map_err(io::Error::other)?,
         })
     }
 
@@ -160,11 +153,11 @@ impl Server {
 
     fn start_session(&mut self, is_patched: bool) -> Result<Session> {
         self.notices.reset(is_patched);
-        let for_locks = self.budget / 4;
+
         let watches = Watches::new(self.events.clone(), is_patched)?;
         Ok(Session {
-            tree: Tree::new(self.anchors.clone(), self.budget - for_locks, watches)?,
-            locks: Locks::new(for_locks),
+            tree: Tree::new(self.anchors.clone(), watches)?,
+            locks: Locks::default(),
             server: Owner::of_process(),
             is_patched,
             has_short_leases: false,

@@ -143,7 +143,8 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
         (None, _) => None,
     };
     let found = found.filter(|(_, status)| status.kind() == kind);
-    let identity = found.as_ref().map(|(_, status)| status.identity());
+    let identity =
+        found.as_ref().map(|(_, status)| tree.identity_at(place.parent, &place.name, status));
     tree.numbers.recall(identity, saved.number);
     let parent_mount = tree.nodes.get(place.parent)?.identity().mount;
     let mut node = Node::new(Some(place), identity.unwrap_or_default(), kind, saved.number);

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsFd;
+use std::time::SystemTime;
 
 use rustix::fs::{AtFlags, FileType, Statx, StatxFlags, StatxTimestamp};
 use rustix::io::Result;
@@ -16,6 +17,8 @@ pub struct Identity {
     pub mount: u64,
     pub device: u64,
     pub inode: u64,
+    /// Tells apart names of one inode that must not share a node. Otherwise 0.
+    pub alias: u64,
 }
 
 /// Changes when a file's contents may have.
@@ -40,12 +43,17 @@ impl Status {
 
     pub fn identity(&self) -> Identity {
         let device = rustix::fs::makedev(self.0.stx_dev_major, self.0.stx_dev_minor);
-        Identity { mount: self.0.stx_mnt_id, device, inode: self.0.stx_ino }
+        Identity { mount: self.0.stx_mnt_id, device, inode: self.0.stx_ino, alias: 0 }
     }
 
     /// Tells a file from an earlier one that had its inode number.
     pub fn birth(&self) -> i64 {
         nanoseconds(self.0.stx_btime)
+    }
+
+    pub fn changed_before(&self, time: SystemTime) -> bool {
+        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        i128::from(nanoseconds(self.0.stx_ctime)) < since_epoch.as_nanos().cast_signed()
     }
 
     pub fn stamp(&self) -> Stamp {

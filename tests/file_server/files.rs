@@ -118,6 +118,21 @@ fn inode_numbers_are_shared_by_links_and_by_nothing_else() {
 }
 
 #[test]
+fn a_change_to_an_images_hard_link_goes_to_that_name() {
+    let mut guest = Guest::new(
+        "mkdir ../lower ../upper ../scratch merged; touch ../lower/a; ln ../lower/a ../lower/b
+         mount -t overlay -o lowerdir=../lower,upperdir=../upper,workdir=../scratch,index=off x merged
+         sleep 0.02",
+    );
+    let [a, b] = ["merged/a", "merged/b"].map(|path| guest.look_up(path));
+    assert_eq!(a.attr.ino, b.attr.ino);
+    let chmod = SetattrIn { valid: set::MODE, mode: 0o600, ..SetattrIn::default() };
+    guest.call(opcode::SETATTR, a.node, &[chmod.as_bytes()]).unwrap();
+    assert_eq!(guest.host("stat -c %a merged/a merged/b"), "600\n644\n");
+    assert_eq!([guest.node("merged/a"), guest.node("merged/b")], [a.node, b.node]);
+}
+
+#[test]
 fn more_files_than_descriptors_can_be_listed_and_held_open() {
     let mut guest = Guest::new("cd work; for n in $(seq 5000); do echo $n >$n; done");
     let work = guest.node("work");

@@ -10,6 +10,7 @@ use rustix::fs::{FlockOperation, OFlags};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
+use super::descriptors::quarter_of_budget;
 use super::message::errno;
 use super::nodes::NodeId;
 use super::tree::Tree;
@@ -43,16 +44,12 @@ struct Held {
     ranges: Ranges,
 }
 
+#[derive(Default)]
 pub struct Locks {
     held: BTreeMap<(NodeId, Holder), Held>,
-    budget: usize,
 }
 
 impl Locks {
-    pub fn new(budget: usize) -> Self {
-        Self { held: BTreeMap::new(), budget }
-    }
-
     /// The lock of another that keeps this one from being taken.
     pub fn conflict(
         &self,
@@ -92,7 +89,7 @@ impl Locks {
         let must_write = on_host && !is_flock && claim.kind == Kind::Exclusive;
         match self.held.get(&key) {
             None if claim.kind == Kind::Unlocked => return Ok(()),
-            None if self.held.len() >= self.budget => return Err(Errno::NOLCK),
+            None if self.held.len() >= quarter_of_budget() => return Err(Errno::NOLCK),
             Some(held) if held.is_writable || !must_write => {}
             old => {
                 let ranges = old.map(|held| held.ranges.clone()).unwrap_or_default();

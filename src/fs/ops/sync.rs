@@ -30,11 +30,9 @@ impl Session {
     pub fn sync(&mut self, header: &InHeader, request: &mut Request<'_>) -> Result<Job> {
         let unique = header.unique;
         if header.opcode == opcode::SYNCFS {
-            return Ok(Job {
-                unique,
-                files: self.one_file_of_each_mount(),
-                sync: rustix::fs::syncfs,
-            });
+            // guest-init syncs before a pause or a snapshot, for which the host's cache is far enough.
+            let files = if header.pid == 1 { Vec::new() } else { self.one_file_of_each_mount() };
+            return Ok(Job { unique, files, sync: rustix::fs::syncfs });
         }
         let FsyncIn { handle, flags, .. } = request.take()?;
         let files = vec![self.tree.open(header.node, access(handle)?)?];

@@ -1,5 +1,6 @@
 //! How files become nodes, and how nodes follow their files.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsFd;
 
 use rustix::fs::{FileType, OFlags};
@@ -9,7 +10,7 @@ use super::{Tree, open_entry};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::name::Name;
 use crate::fs::nodes::{Node, NodeId, Place};
-use crate::fs::status::Status;
+use crate::fs::status::{Identity, Status};
 
 impl Tree {
     /// Gives the guest one more reference to the file of this name.
@@ -18,7 +19,7 @@ impl Tree {
         let status = Status::at(&directory, name)?;
         let is_mount = status.identity().mount != self.nodes.get(parent)?.identity().mount;
         let needs_watch = is_mount || status.kind() == FileType::Directory;
-        if !needs_watch || self.node_of(&status).is_some() {
+        if !needs_watch || self.node_of(parent, name, &status).is_some() {
             return Ok((self.refer_to(parent, name, &status)?, status));
         }
         let (descriptor, status) = open_entry(&directory, name)?;
@@ -30,12 +31,13 @@ impl Tree {
 
     /// Gives the guest one more reference to a file that has just been seen at this place.
     pub fn refer_to(&mut self, parent: NodeId, name: &Name, status: &Status) -> Result<NodeId> {
-        let id = match self.node_of(status) {
+        let id = match self.node_of(parent, name, status) {
             Some(id) => self.move_to(id, parent, name).map(|()| id)?,
             None => {
                 let place = Place { parent, name: name.clone() };
                 let number = self.numbers.of(status.identity());
-                let mut node = Node::new(Some(place), status.identity(), status.kind(), number);
+                let identity = self.identity_at(parent, name, status);
+                let mut node = Node::new(Some(place), identity, status.kind(), number);
                 (node.birth, node.stamp) = (status.birth(), status.stamp());
                 self.nodes.add(node)?
             }
@@ -66,7 +68,7 @@ impl Tree {
     /// Brings the node of this name up to date with its place, if the guest has such a node.
     pub fn locate(&mut self, parent: NodeId, name: &Name) -> Result<Option<NodeId>> {
         let status = Status::at(self.path(parent)?, name)?;
-        let found = self.node_of(&status);
+        let found = self.node_of(parent, name, &status);
         Ok(found.filter(|&id| self.move_to(id, parent, name).is_ok()))
     }
 
@@ -81,7 +83,7 @@ impl Tree {
         let victim = open_entry(&directory, name).ok();
         remove(&directory)?;
         let Some((descriptor, status)) = victim else { return Ok(()) };
-        let Some(id) = self.node_of(&status) else { return Ok(()) };
+        let Some(id) = self.node_of(parent, name, &status) else { return Ok(()) };
         let node = self.nodes.get_mut(id)?;
         // A file that was last seen under another of its names is still there.
         node.displaced |= status.links() == 1
@@ -93,8 +95,19 @@ impl Tree {
         Ok(())
     }
 
-    fn node_of(&self, status: &Status) -> Option<NodeId> {
-        let id = self.nodes.find(status.identity())?;
+    /// The identity of a file that has been seen at this place.
+    pub fn identity_at(&self, parent: NodeId, name: &Name, status: &Status) -> Identity {
+        if !self.mounts.is_link_in_image(status) {
+            return status.identity();
+        }
+        // A request names a node, and overlayfs must be told which of the names to copy up.
+        let mut hasher = DefaultHasher::new();
+        (parent, name.as_bytes()).hash(&mut hasher);
+        Identity { alias: hasher.finish(), ..status.identity() }
+    }
+
+    fn node_of(&self, parent: NodeId, name: &Name, status: &Status) -> Option<NodeId> {
+        let id = self.nodes.find(self.identity_at(parent, name, status))?;
         self.is_same_file(self.nodes.get(id).ok()?, status).then_some(id)
     }
 

@@ -18,7 +18,7 @@ use super::descriptors::{Descriptor, Descriptors, Worth};
 use super::inode_numbers::InodeNumbers;
 use super::name::Name;
 use super::nodes::{Node, NodeId, Nodes};
-use super::status::Status;
+use super::status::{Identity, Status};
 use super::watch::Watches;
 use super::wire::ROOT;
 pub use mounts::Mounts;
@@ -45,12 +45,12 @@ pub fn path_of(descriptor: impl AsFd) -> DecInt {
 }
 
 impl Tree {
-    pub fn new(anchors: Arc<Anchors>, budget: usize, watches: Watches) -> Result<Self> {
+    pub fn new(anchors: Arc<Anchors>, watches: Watches) -> Result<Self> {
         let root = anchors.root.clone();
         let status = Status::of(&root)?;
         let mut tree = Self {
             anchors,
-            descriptors: Descriptors::new(budget),
+            descriptors: Descriptors::default(),
             nodes: Nodes::default(),
             numbers: InodeNumbers::default(),
             mounts: Mounts::new(status.identity().mount),
@@ -125,8 +125,13 @@ impl Tree {
     pub fn status_through(&mut self, id: NodeId, descriptor: &Descriptor) -> Result<Status> {
         let status = Status::of(descriptor)?;
         // overlayfs may give a file another inode number when it copies it up.
-        if self.nodes.get(id)?.identity() != status.identity() {
+        let known = self.nodes.get(id)?.identity();
+        let alias = if self.mounts.is_link_in_image(&status) { known.alias } else { 0 };
+        if known != (Identity { alias, ..status.identity() }) {
             self.nodes.set_identity(id, status.identity())?;
+            if known.inode != status.identity().inode {
+                self.nodes.get_mut(id)?.number = self.numbers.of(status.identity());
+            }
         }
         Ok(status)
     }
@@ -213,7 +218,7 @@ impl Tree {
     fn is_same_file(&self, node: &Node, status: &Status) -> bool {
         // Copying a file up changes its time of birth. A link's cached target still depends on it.
         let is_reborn = self.mounts.is_overlay(node.identity()) && node.kind != FileType::Symlink;
-        node.identity() == status.identity()
+        Identity { alias: 0, ..node.identity() } == status.identity()
             && node.kind == status.kind()
             && (is_reborn || node.birth == status.birth())
     }

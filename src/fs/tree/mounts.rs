@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::os::fd::AsFd;
+use std::time::{Duration, SystemTime};
 
 use agentvm_sys::fanotify::FileSystemId;
+use rustix::fs::FileType;
 use rustix::io::Result;
+use rustix::time::ClockId;
 
 use crate::fs::message::errno;
-use crate::fs::status::Identity;
+use crate::fs::status::{Identity, Status};
 
 const BCACHEFS: i64 = 0xca45_1a4e;
 const ZFS: i64 = 0x2fc1_2fc1;
@@ -34,11 +37,15 @@ pub struct FileSystem {
 pub struct Mounts {
     rootfs: u64,
     known: HashMap<u64, FileSystem>,
+    started: SystemTime,
 }
 
 impl Mounts {
     pub fn new(rootfs: u64) -> Self {
-        Self { rootfs, known: HashMap::new() }
+        // Files take their times from the coarse clock.
+        let now = rustix::time::clock_gettime(ClockId::RealtimeCoarse);
+        let started = SystemTime::UNIX_EPOCH + now.try_into().unwrap_or(Duration::ZERO);
+        Self { rootfs, known: HashMap::new(), started }
     }
 
     pub fn learn(&mut self, file: Identity, descriptor: impl AsFd) -> Result<FileSystem> {
@@ -59,6 +66,14 @@ impl Mounts {
     /// Whether a file is in the container's own root file system, and not in a bind mount.
     pub fn is_private(&self, file: Identity) -> bool {
         file.mount == self.rootfs
+    }
+
+    /// Whether this may be a hard link in a lower layer, which a change parts from its other names.
+    pub fn is_link_in_image(&self, status: &Status) -> bool {
+        status.links() > 1
+            && status.kind() != FileType::Directory
+            && self.is_overlay(status.identity())
+            && status.changed_before(self.started)
     }
 
     pub fn is_overlay(&self, file: Identity) -> bool {
