@@ -21,11 +21,15 @@ pub const HOST_TREE: &str = "/host";
 pub const CONTAINER_ROOT: &str = "/container";
 
 /// The kernel sizes these for a small machine, or for one without a distribution's tuning.
-const SYSCTLS: [(&str, &str); 4] = [
+const SYSCTLS: [(&str, &str); 6] = [
     ("kernel/pid_max", "4194304"),
     ("fs/nr_open", "1073741816"),
     ("fs/inotify/max_user_watches", "1048576"),
     ("fs/inotify/max_user_instances", "1024"),
+    // Free pages that a CPU keeps to itself cannot go back to the host.
+    ("vm/percpu_pagelist_high_fraction", "1024"),
+    // Compacting ahead of need would wake an idle guest twice a second.
+    ("vm/compaction_proactiveness", "0"),
 ];
 
 pub struct Booted {

@@ -22,6 +22,11 @@ const COMMAND_LINE: &[&str] = &[
     "loglevel=3 earlyprintk=ttyS0,keep panic=-1 reboot=t",
     // Neither the TSC nor the interrupts need watching, and no CPU needs time to come up.
     "tsc=reliable no_timer_check noirqdebug cpu_init_udelay=0",
+    // The host sets the time, and devices can reach all of RAM without bounce buffers.
+    "no_rtc swiotlb=noforce",
+    // Each entry in a table sized for RAM would cost a clone a page of its own.
+    "dhash_entries=32768 ihash_entries=8192 mhash_entries=512 mphash_entries=512",
+    "thash_entries=8192 uhash_entries=256",
 ];
 
 pub fn check_kernel(kernel: &File) -> Result<()> {
