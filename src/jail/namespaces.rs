@@ -60,8 +60,10 @@ impl Opened {
         if self.user.is_some() || self.is_rootless {
             users::become_root().context("become the user namespace's root")?;
         }
-        // Now, so that they belong to that user namespace.
-        nix::sched::unshare(self.new).map_err(io::Error::from).context("make namespaces")?;
+        // Now, so that they belong to that user namespace, whose root can mount nothing elsewhere.
+        let mut new = self.new;
+        new.set(CloneFlags::CLONE_NEWNS, self.user.is_some());
+        nix::sched::unshare(new).map_err(io::Error::from).context("make namespaces")?;
         if self.new.contains(CloneFlags::CLONE_NEWNET) {
             agentvm_sys::net::bring_up_loopback().context("bring up the loopback")?;
         }
