@@ -13,6 +13,8 @@ const MIN_MEMORY_MIB: u32 = 192;
 const MAX_OVERCOMMIT: u32 = 2;
 /// The emulator copies a template at each start, and that grows with the guest's page table.
 const MAX_EMULATED_DEFAULT_MIB: u32 = 4096;
+/// On the host, a process limit counts our threads and a stand-in for each exec. This leaves room.
+const MIN_HOST_PIDS: i64 = 512;
 
 pub fn shape(resources: &LinuxResources, settings: &Settings, host: &impl Host) -> Result<Shape> {
     let wanted = match (memory_limit(resources)?, settings.default_memory_mib, settings.backend) {
@@ -126,8 +128,14 @@ pub fn for_host_group(resources: &LinuxResources) -> LinuxResources {
     });
     let mut unified = resources.unified().clone();
     unified.iter_mut().for_each(|files| files.retain(|file, _| !belongs_to_guest(file)));
+    let pids = resources.pids().map(|mut pids| {
+        if pids.limit() > 0 {
+            pids.set_limit(pids.limit().max(MIN_HOST_PIDS));
+        }
+        pids
+    });
     let mut host = resources.clone();
-    host.set_devices(None).set_pids(None).set_memory(memory).set_unified(unified);
+    host.set_devices(None).set_pids(pids).set_memory(memory).set_unified(unified);
     host
 }
 

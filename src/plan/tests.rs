@@ -83,7 +83,7 @@ fn limits_go_to_the_side_that_can_apply_them() {
     let memory = plan.resources.memory().unwrap();
     assert_eq!(memory.swap().unwrap() - memory.limit().unwrap(), 128 << 20);
     assert_eq!(plan.resources.cpu().as_ref().unwrap().quota(), Some(50_000));
-    assert_eq!(*plan.resources.pids(), None);
+    assert_eq!(plan.resources.pids().unwrap().limit(), 512);
 }
 
 #[test]
