@@ -1,17 +1,22 @@
-//! Builds guest-init as a static program, for the binary to embed.
+//! Prepares what the binary embeds: guest-init as a static program, and the kernel's recipe.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 const GUEST_TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
+    let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    build_guest_init(&out_dir);
+    list_kernel_config(&out_dir);
+}
+
+fn build_guest_init(out_dir: &Path) {
     for input in ["guest-init", "protocol", "sys", "Cargo.lock", "Cargo.toml"] {
         println!("cargo::rerun-if-changed={input}");
     }
     // OUT_DIR is PROFILE/build/PACKAGE/out. Beside PROFILE, one build serves every profile.
-    let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let target_dir = out_dir.ancestors().nth(4).expect("OUT_DIR is nested").join("guest-init");
 
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
@@ -29,4 +34,25 @@ fn main() {
 
     let program = target_dir.join(GUEST_TARGET).join("guest/guest-init");
     println!("cargo::rustc-env=GUEST_INIT={}", program.display());
+}
+
+/// Writes a slice of the name and contents of each file, from which `setup` can build a kernel.
+fn list_kernel_config(out_dir: &Path) {
+    println!("cargo::rerun-if-changed=kernel-config");
+    let root = fs::canonicalize("kernel-config").expect("find kernel-config");
+    let (mut folders, mut rows) = (vec![root.clone()], Vec::new());
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder).expect("list kernel-config") {
+            let path = entry.expect("list kernel-config").path();
+            if path.is_dir() {
+                folders.push(path);
+            } else {
+                let name = path.strip_prefix(&root).expect("it lies below the root");
+                rows.push(format!("({name:?}, include_bytes!({path:?}))"));
+            }
+        }
+    }
+    rows.sort();
+    fs::write(out_dir.join("kernel_config.rs"), format!("&[{}]", rows.join(",\n")))
+        .expect("write to OUT_DIR");
 }

@@ -104,6 +104,7 @@ events_logger = "file"
 lock_type = "file"
 runtime = "runc"
 runtime_supports_json = ["agentvm", "crun", "runc"]
+runtime_supports_nocgroup = ["agentvm", "crun"]
 [engine.runtimes]
 agentvm = ["$binary"]
 END

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use crate::container::Store;
+use crate::container::{Container, Store};
+use crate::host::census::{self, Sandbox};
 use crate::jail::caller;
 use crate::jail::cgroup::Driver;
 use crate::plan::Settings;
@@ -71,6 +72,20 @@ impl Globals {
         let root = std::path::absolute(self.root.clone().unwrap_or_else(default_root))?;
         ensure!(root != Path::new("/"), "--root cannot be /; name a folder for agentvm's state");
         Ok(Store::new(root))
+    }
+
+    /// Those under `--root`, or without it those of every engine.
+    pub fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+        let others = self.root.is_none().then(census::roots_in_use).into_iter().flatten();
+        census::take(others.chain([self.store()?.root().to_owned()]))
+    }
+
+    /// A container as people name it: by its id, the start of that, or its engine's name for it.
+    pub fn find(&self, name: &str) -> Result<Container> {
+        match name.parse().and_then(|id| self.store()?.open(&id)) {
+            Ok(container) => Ok(container),
+            Err(_) => Ok(census::find(self.sandboxes()?, name)?.container),
+        }
     }
 
     pub fn cgroup_driver(&self) -> Driver {

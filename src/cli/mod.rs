@@ -3,12 +3,16 @@
 mod arguments;
 mod checkpoint;
 mod create;
+mod events;
 mod exec;
+mod features;
 mod globals;
 mod kill;
 mod list;
 mod logger;
+mod ls;
 mod ps;
+mod setup;
 mod spec;
 mod table;
 mod update;
@@ -20,6 +24,7 @@ use clap::{Args, Parser, Subcommand};
 
 use self::globals::Globals;
 use crate::container::{Container, Id, NotFound};
+use crate::host::doctor;
 
 /// Docker takes any line with the word "version" in it for the runtime's name.
 const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"));
@@ -51,12 +56,20 @@ enum Command {
         #[command(flatten)]
         target: Target,
     },
+    /// Check this host, and say how to mend what is wrong
+    Doctor,
+    /// Print a container's figures, and its kills for lack of memory, as JSON
+    Events(events::Events),
     /// Run another process in a container
     Exec(exec::Exec),
+    /// Print what this runtime supports, as JSON
+    Features,
     /// Send a signal to a container's first process
     Kill(kill::Kill),
     /// List the containers in the state root
     List(list::List),
+    /// List the sandboxes of all engines
+    Ls(ls::Ls),
     /// Stop a container's CPUs
     Pause(Target),
     /// Show the host's processes that stand for a container's
@@ -67,6 +80,8 @@ enum Command {
     Resume(Target),
     /// Create and start a container
     Run(create::Run),
+    /// Get a guest kernel, choose a backend, and register with Docker and Podman
+    Setup(setup::Setup),
     /// Write a sample config.json
     Spec(spec::Spec),
     /// Start a created container's process
@@ -127,17 +142,22 @@ fn run(Cli { globals, version, command }: Cli) -> Result<i32> {
 
 fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
     match command {
+        Command::Doctor => return doctor::run(globals.config.as_deref(), std::io::stdout()),
         Command::Exec(exec) => return exec.run(globals).context("exec failed"),
         Command::Restore(restore) => return restore.run(globals),
         Command::Run(run) => return run.run(globals).context("agentvm run failed"),
         Command::Checkpoint(checkpoint) => checkpoint.run(globals),
         Command::Create(create) => create.run(globals).context("agentvm create failed"),
         Command::Delete { force, target } => delete(&target, force, globals),
+        Command::Events(events) => events.run(globals),
+        Command::Features => features::run(),
         Command::Kill(kill) => kill.run(globals),
         Command::List(list) => list.run(globals),
+        Command::Ls(ls) => ls.run(globals),
         Command::Pause(target) => target.lock(globals)?.pause(),
         Command::Ps(ps) => ps.run(globals),
         Command::Resume(target) => target.lock(globals)?.resume(),
+        Command::Setup(setup) => setup.run(globals),
         Command::Spec(spec) => spec.run(),
         Command::Start(target) => target.lock(globals)?.start(),
         Command::State(target) => {

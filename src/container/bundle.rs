@@ -68,6 +68,11 @@ impl Bundle {
     }
 }
 
+/// The VM of a container without limits.
+pub fn default_shape(settings: &Settings) -> Result<Shape> {
+    plan::resources::shape(&LinuxResources::default(), settings, &ThisHost)
+}
+
 /// The first size of the process's terminal, if it is to have one.
 pub fn terminal(process: &oci_spec::runtime::Process) -> Option<oci_spec::runtime::Box> {
     process.terminal().unwrap_or_default().then(|| process.console_size().unwrap_or_default())

@@ -11,7 +11,7 @@ mod record;
 mod sandbox;
 mod store;
 
-pub use bundle::{read_json, terminal};
+pub use bundle::{default_shape, read_json, terminal};
 pub use create::{Created, Creation, create};
 pub use exec::Exec;
 pub use id::Id;

@@ -4,10 +4,11 @@ use std::env;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use toml_edit::{Document, Item};
+use anyhow::{Context, Result, bail, ensure};
+use toml_edit::Item;
 
 use super::text::Text;
+use super::toml;
 use crate::jail::caller;
 use crate::plan::{BackendKind, Settings};
 
@@ -64,7 +65,8 @@ fn chosen(explicit: Option<&Path>) -> Option<PathBuf> {
     explicit.map(Path::to_owned).or_else(|| variable("AGENTVM_CONFIG"))
 }
 
-fn own_file() -> Result<PathBuf> {
+/// Where this user's file is, unless another is named.
+pub fn own_file() -> Result<PathBuf> {
     if caller::is_real_root() {
         return Ok(SYSTEM_FILE.into());
     }
@@ -108,7 +110,7 @@ impl Config {
 
     /// Relative paths start at `folder`.
     fn parse(text: &str, folder: &Path) -> Result<Self> {
-        let document = parse_toml(text)?;
+        let document = toml::parse(text)?;
         let mut config = Self::default();
         let mut entries: Vec<_> = document.iter().collect();
         // A newer file is better explained by its version than by its first unknown key.
@@ -117,7 +119,7 @@ impl Config {
             let span = document.key(key).and_then(toml_edit::Key::span);
             config
                 .set(key, item, folder)
-                .with_context(|| format!("line {}", line_of(text, span)))?;
+                .with_context(|| format!("line {}", toml::line_of(text, span)))?;
         }
         Ok(config)
     }
@@ -184,19 +186,6 @@ impl Config {
             None => Ok(user_dir("XDG_CACHE_HOME", ".cache")?.join("agentvm")),
         }
     }
-}
-
-/// Parses TOML, with an error of one line.
-pub fn parse_toml(text: &str) -> Result<Document<&str>> {
-    Document::parse(text).map_err(|error| {
-        let reason = error.message().replace('\n', ", ");
-        anyhow!("line {}: this is not TOML: {reason}", line_of(text, error.span()))
-    })
-}
-
-fn line_of(text: &str, span: Option<Range<usize>>) -> usize {
-    let start = span.map_or(0, |span| span.start);
-    1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count()
 }
 
 pub fn parse_backend(name: &str) -> Option<BackendKind> {

@@ -1,4 +1,33 @@
-//! The host's configuration, `setup` and `doctor`.
+//! The host's configuration, `setup`, `doctor`, and the sandboxes that are on it.
 
+mod backend;
+pub mod census;
 pub mod config;
-pub mod text;
+pub mod doctor;
+mod edit;
+mod engines;
+mod kernel;
+mod proof;
+pub mod setup;
+mod text;
+mod toml;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use agentvm_sys::errors::printable;
+use anyhow::Result;
+
+/// Searches `$PATH`, and the folders that an ordinary user's lacks. An absolute path is only checked.
+fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let usual = ["/usr/local/bin", "/usr/bin", "/usr/local/sbin", "/usr/sbin"].map(PathBuf::from);
+    let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute());
+    folders.chain(usual).map(|folder| folder.join(&name)).find(|program| program.is_file())
+}
+
+/// Prints one row of a report.
+fn say(out: &mut impl Write, subject: impl Display, text: impl Display) -> Result<()> {
+    Ok(writeln!(out, "{subject:<9}{}", printable(&text.to_string()))?)
+}

@@ -32,6 +32,8 @@ pub enum Request {
     Attach,
     Update(Limits),
     Stats,
+    /// Is answered when the guest next kills a process for lack of memory.
+    AwaitOutOfMemory,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! The monitor's event loop.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
@@ -94,6 +94,7 @@ pub fn serve(parts: Parts) -> Result<u8> {
         last_ticket: INIT,
         processes: [(INIT, Tracked { stage: Stage::Requested(parts.streams), is_terminal })].into(),
         awaiting_quiesce: Vec::new(),
+        awaiting_oom: BTreeSet::new(),
         kill_deadline: None,
         has_run_out_of_memory: false,
     };
@@ -133,6 +134,7 @@ struct Monitor {
     last_ticket: Ticket,
     processes: BTreeMap<Ticket, Tracked>,
     awaiting_quiesce: Vec<Ticket>,
+    awaiting_oom: BTreeSet<Ticket>,
     kill_deadline: Option<Instant>,
     has_run_out_of_memory: bool,
 }
@@ -237,7 +239,12 @@ impl Monitor {
                     self.link.relay.catch_up(process);
                 }
             }
-            GuestMessage::OutOfMemory => self.has_run_out_of_memory = true,
+            GuestMessage::OutOfMemory => {
+                self.has_run_out_of_memory = true;
+                for peer in std::mem::take(&mut self.awaiting_oom) {
+                    self.reply(peer, &Reply::Done);
+                }
+            }
             GuestMessage::Timeline { step, at } => self.reply(INIT, &Reply::Step(step, at)),
         }
         Ok(())
@@ -328,6 +335,10 @@ impl Monitor {
                 }
                 Ok(())
             }
+            Request::AwaitOutOfMemory => {
+                self.awaiting_oom.insert(peer);
+                Ok(())
+            }
             Request::Stats if is_attached => self.link.send(HostMessage::Stats { ticket: peer }),
             Request::Stats => Err(anyhow!("the container is paused")),
         }
@@ -386,6 +397,7 @@ impl Monitor {
 
     fn drop_peer(&mut self, peer: Ticket) {
         self.peers.remove(&peer);
+        self.awaiting_oom.remove(&peer);
         self.awaiting_quiesce.retain(|&waiting| waiting != peer);
         if peer != INIT && self.processes.contains_key(&peer) {
             let _ = self.signal(peer, libc::SIGKILL);

@@ -1,0 +1,20 @@
+# setup makes an engine that does not know agentvm run it, and doctor then finds no fault.
+# It rewrites the engine's file, so it runs alone, and only in with-engine's private /etc.
+grep -q '^overlay /etc .*agentvm-engine' /proc/self/mounts
+kernel=$(sed -n 's/^kernel = "\(.*\)"/\1/p' "$AGENTVM_CONFIG")
+rm "$AGENTVM_CONFIG"
+if [[ $KIND == docker ]]; then
+    jq 'del(.runtimes)' /etc/docker/daemon.json >without
+    cat without >/etc/docker/daemon.json
+    kill -HUP "$(</run/docker.pid)"
+else
+    sed -i '/agentvm/d' /etc/containers/containers.conf
+fi
+refused() { ! run "$BUSYBOX" true; }
+await refused
+status quiet agentvm doctor
+agentvm setup --kernel "$kernel" | grep -c "^$KIND  *changed"
+await run "$BUSYBOX" true
+[[ $(run "$BUSYBOX" uname -r) != "$(uname -r)" ]] && echo "another kernel"
+agentvm setup | grep -cE "^(config|$KIND) .* is up to date"
+agentvm doctor | grep -cE "^ok +(boot|restore|$KIND) "

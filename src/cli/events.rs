@@ -1,0 +1,82 @@
+//! `events`.
+
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use agentvm_sys::fd;
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use rustix::event::PollFlags;
+use serde_json::{Value, json};
+
+use super::Globals;
+use crate::container::{Container, Status};
+use crate::jail::cgroup::{Stats, Version};
+use crate::monitor::Request;
+
+/// A guest that takes longer to give its figures is described by the host's.
+const GUEST_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Args)]
+pub struct Events {
+    /// The time between two reports of figures
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = humantime::parse_duration)]
+    interval: Duration,
+    /// Print the figures once, and exit
+    #[arg(long)]
+    stats: bool,
+    /// The container's id, the start of it, or its name in `agentvm ls`
+    #[arg(value_name = "ID")]
+    name: String,
+}
+
+impl Events {
+    pub fn run(self, globals: &Globals) -> Result<()> {
+        ensure!(!self.interval.is_zero(), "duration interval must be greater than 0");
+        let container = globals.find(&self.name)?;
+        let id = &container.record.id;
+        ensure!(container.status() != Status::Stopped, "container with id {id} is not running");
+        let report = || emit(&json!({"type": "stats", "id": id, "data": figures(&container)}));
+        if self.stats {
+            return report().map(drop);
+        }
+
+        let watch = container.monitor()?;
+        watch.tell(&Request::AwaitOutOfMemory)?;
+        let (mut last_report, mut is_read) = (Instant::now(), true);
+        while is_read {
+            let left = self.interval.saturating_sub(last_report.elapsed());
+            is_read = if !fd::ready_within(watch.as_fd(), PollFlags::IN, left)? {
+                last_report = Instant::now();
+                report()?
+            } else if watch.confirmation().is_ok() {
+                // If the kill ended the container, the next wait says so.
+                let _ = watch.tell(&Request::AwaitOutOfMemory);
+                emit(&json!({"type": "oom", "id": id}))?
+            } else {
+                break;
+            };
+        }
+        Ok(())
+    }
+}
+
+/// On the host, memory and pids describe the VM. The guest's describe the workload.
+fn figures(container: &Container) -> Stats {
+    let host = container.record.cgroup.stats();
+    let ask = || container.monitor()?.with_patience(GUEST_PATIENCE)?.stats();
+    let Ok(files) = ask() else { return host };
+    let guest = Stats::gather(Version::V2, |file| files.get(file).cloned());
+    // The quota is the host's, so its account is the one to judge by, if there is one.
+    let cpu = if host.cpu.usage.total > 0 { host.cpu } else { guest.cpu };
+    Stats { cpu, memory: guest.memory, pids: guest.pids, ..host }
+}
+
+/// Returns whether anyone still reads.
+fn emit(event: &Value) -> Result<bool> {
+    match writeln!(io::stdout(), "{event}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("write to standard output"),
+    }
+}

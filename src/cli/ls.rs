@@ -1,0 +1,114 @@
+//! `ls`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Args;
+use serde::Serialize;
+
+use super::{Globals, print, table};
+use crate::container::Status;
+use crate::host::census::{self, Sandbox};
+use crate::plan::BackendKind;
+
+/// As much of an engine's id as the engine shows.
+const SHORT_ID_LEN: usize = 12;
+
+#[derive(Debug, Args)]
+pub struct Ls {
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+    /// Only the sandbox with this name, or whose id begins so
+    name: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    name: &'a str,
+    id: &'a str,
+    engine: Option<&'a str>,
+    backend: BackendKind,
+    state: Status,
+    memory_bytes: Option<u64>,
+    uptime_seconds: Option<u64>,
+    guest_memory_mib: u32,
+    vcpus: u8,
+    root: &'a Path,
+}
+
+impl Ls {
+    pub fn run(self, globals: &Globals) -> Result<()> {
+        let mut sandboxes = globals.sandboxes()?;
+        if let Some(name) = &self.name {
+            sandboxes = vec![census::find(sandboxes, name)?];
+        }
+        let rows: Vec<_> = sandboxes.iter().map(Row::new).collect();
+        if self.json {
+            return print(serde_json::to_string_pretty(&rows)?);
+        }
+        let header = ["NAME", "ID", "ENGINE", "BACKEND", "STATE", "MEMORY", "UPTIME"];
+        print(table::render(header, rows.iter().map(Row::cells)))
+    }
+}
+
+impl<'a> Row<'a> {
+    fn new(sandbox: &'a Sandbox) -> Self {
+        let (record, state) = (&sandbox.container.record, sandbox.container.status());
+        let created = humantime::parse_rfc3339(&record.created).ok();
+        let age = created.map(|created| created.elapsed().unwrap_or_default().as_secs());
+        Self {
+            name: &sandbox.name,
+            id: record.id.as_str(),
+            engine: sandbox.engine,
+            backend: record.settings.backend,
+            state,
+            memory_bytes: sandbox.memory_bytes(),
+            uptime_seconds: age.filter(|_| state != Status::Stopped),
+            guest_memory_mib: record.shape.memory_mib,
+            vcpus: record.shape.vcpus,
+            root: &sandbox.root,
+        }
+    }
+
+    fn cells(&self) -> [String; 7] {
+        let is_generated = self.id.len() == 64 && self.id.bytes().all(|c| c.is_ascii_hexdigit());
+        let id = if is_generated { &self.id[..SHORT_ID_LEN] } else { self.id };
+        [
+            Some(if self.name == self.id { id } else { self.name }.to_owned()),
+            Some(id.to_owned()),
+            self.engine.map(str::to_owned),
+            Some(self.backend.to_string()),
+            Some(self.state.to_string()),
+            self.memory_bytes.map(size),
+            self.uptime_seconds.map(duration),
+        ]
+        .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
+    }
+}
+
+fn size(bytes: u64) -> String {
+    let mib = bytes as f64 / f64::from(1 << 20);
+    if mib < 1000.0 { format!("{mib:.1} MiB") } else { format!("{:.1} GiB", mib / 1024.0) }
+}
+
+fn duration(seconds: u64) -> String {
+    let (minutes, hours, days) = (seconds / 60, seconds / 3600, seconds / 86400);
+    match (days, hours, minutes) {
+        (1.., ..) => format!("{days}d {}h", hours % 24),
+        (_, 1.., _) => format!("{hours}h {}m", minutes % 60),
+        (.., 1..) => format!("{minutes}m {}s", seconds % 60),
+        _ => format!("{seconds}s"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_are_rounded_for_people() {
+        assert_eq!([0, 61, 3600, 200_000].map(duration), ["0s", "1m 1s", "1h 0m", "2d 7h"]);
+        assert_eq!([3 << 19, 5 << 29].map(size), ["1.5 MiB", "2.5 GiB"]);
+    }
+}

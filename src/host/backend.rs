@@ -1,0 +1,103 @@
+//! What this host offers each backend, and which one to use.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+
+use anyhow::{Result, bail};
+
+use crate::plan::BackendKind;
+
+/// What everyone who gets the emulator is told.
+pub const EMULATOR_CAVEAT: &str = "programs compute about 20 times slower, and QEMU does not \
+                                   treat its emulation as a security boundary";
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Kvm {
+    Usable,
+    /// `/dev/kvm` may still open, as under PVM, where it cannot run our kernel.
+    NoHardware,
+    NoDevice,
+    NoAccess,
+}
+
+impl Kvm {
+    pub fn probe() -> Self {
+        if !has_virtualization(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()) {
+            return Self::NoHardware;
+        }
+        match File::options().read(true).write(true).open("/dev/kvm") {
+            Ok(_) => Self::Usable,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Self::NoAccess,
+            Err(_) => Self::NoDevice,
+        }
+    }
+
+    pub fn explain(self) -> &'static str {
+        match self {
+            Self::Usable => "the CPU has hardware virtualization, and /dev/kvm opens",
+            Self::NoHardware => {
+                "the CPU has no vmx or svm flag; for kvm, turn on virtualization in the firmware, \
+                 or nested virtualization if this host is a VM"
+            }
+            Self::NoDevice => {
+                "there is no /dev/kvm; for kvm, run `modprobe kvm_intel` or `modprobe kvm_amd`"
+            }
+            Self::NoAccess => {
+                "this user may not open /dev/kvm; for kvm, join the group kvm and log in again"
+            }
+        }
+    }
+}
+
+fn has_virtualization(cpuinfo: &str) -> bool {
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
+    flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+}
+
+/// The backend and the reason for it. One that was `asked` for or `recorded` is never replaced.
+pub fn choose(
+    asked: Option<BackendKind>,
+    recorded: Option<BackendKind>,
+    kvm: Kvm,
+) -> Result<(BackendKind, &'static str)> {
+    Ok(match (asked.or(recorded), kvm) {
+        (None | Some(BackendKind::Kvm), Kvm::Usable) => (BackendKind::Kvm, kvm.explain()),
+        (Some(BackendKind::Kvm), _) | (None, Kvm::NoAccess) => {
+            bail!("{}; or settle for `agentvm setup --backend emulator`", kvm.explain())
+        }
+        (Some(BackendKind::Emulator), Kvm::Usable) => {
+            (BackendKind::Emulator, "it was chosen, though `--backend kvm` should work here")
+        }
+        _ => (BackendKind::Emulator, kvm.explain()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_emulator_is_never_a_silent_downgrade() {
+        let (kvm, emulator) = (Some(BackendKind::Kvm), Some(BackendKind::Emulator));
+        for (asked, recorded, host, expected) in [
+            (None, None, Kvm::Usable, kvm),
+            (None, None, Kvm::NoHardware, emulator),
+            (None, None, Kvm::NoDevice, emulator),
+            (None, None, Kvm::NoAccess, None),
+            (None, kvm, Kvm::NoDevice, None),
+            (None, emulator, Kvm::Usable, emulator),
+            (kvm, emulator, Kvm::Usable, kvm),
+            (kvm, None, Kvm::NoHardware, None),
+            (emulator, kvm, Kvm::NoAccess, emulator),
+        ] {
+            let chosen = choose(asked, recorded, host).ok().map(|(backend, _)| backend);
+            assert_eq!(chosen, expected, "{asked:?}, {recorded:?}, {host:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_whole_flag_counts() {
+        assert!(has_virtualization("model : 1\nflags\t\t: fpu svm sse\n"));
+        assert!(!has_virtualization("model name : vmx\nflags\t\t: fpu svm_lock\n"));
+    }
+}

@@ -1,0 +1,140 @@
+//! The caller's sandboxes on this host, whichever engine made them.
+
+mod names;
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use crate::container::{Container, NotFound, Store};
+
+pub struct Sandbox {
+    pub container: Container,
+    /// `None` if it was made by hand.
+    pub engine: Option<&'static str>,
+    /// What its user calls it, or else its id.
+    pub name: String,
+    pub root: PathBuf,
+}
+
+/// The state roots in use. A monitor is a fork of `create`, so its arguments still name its root.
+pub fn roots_in_use() -> impl Iterator<Item = PathBuf> {
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes.filter_map(|process| root_in(&fs::read(process.path().join("cmdline")).ok()?))
+}
+
+fn root_in(command_line: &[u8]) -> Option<PathBuf> {
+    let mut words = command_line.split(|&byte| byte == 0);
+    let program = Path::new(OsStr::from_bytes(words.next()?)).file_name()?;
+    program.as_bytes().starts_with(b"agentvm").then_some(())?;
+    let root = match words
+        .find_map(|word| word.strip_prefix(b"--root").filter(|rest| *rest != b"less"))?
+    {
+        b"" => words.next()?,
+        joined => joined.strip_prefix(b"=")?,
+    };
+    Some(PathBuf::from(OsStr::from_bytes(root))).filter(|root| root.is_absolute())
+}
+
+/// The sandboxes in those of `roots` that are the caller's, oldest first.
+pub fn take(roots: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Sandbox>> {
+    let caller = rustix::process::geteuid().as_raw();
+    let is_ours =
+        |root: &PathBuf| root.metadata().is_ok_and(|it| it.is_dir() && it.uid() == caller);
+    let roots: BTreeSet<_> = roots.into_iter().flat_map(fs::canonicalize).filter(is_ours).collect();
+    let mut sandboxes = Vec::new();
+    for root in roots {
+        for container in Store::new(root.clone()).list()? {
+            let record = &container.record;
+            let (engine, name) = names::identify(&names::Clues {
+                id: record.id.as_str(),
+                bundle: &record.bundle,
+                rootfs: &record.rootfs,
+                annotations: &record.annotations,
+            });
+            let name = name.unwrap_or_else(|| record.id.to_string());
+            sandboxes.push(Sandbox { container, engine, name, root: root.clone() });
+        }
+    }
+    sandboxes.sort_by(|a, b| a.container.record.created.cmp(&b.container.record.created));
+    Ok(sandboxes)
+}
+
+/// The one with this id, else this name, else an id that begins so.
+pub fn find(mut sandboxes: Vec<Sandbox>, wanted: &str) -> Result<Sandbox> {
+    let labels: Vec<_> =
+        sandboxes.iter().map(|it| (it.container.record.id.as_str(), &*it.name)).collect();
+    let index = choose(&labels, wanted)?;
+    Ok(sandboxes.swap_remove(index))
+}
+
+fn choose(ids_and_names: &[(&str, &str)], wanted: &str) -> Result<usize> {
+    let ranks = ids_and_names.iter().map(|&(id, name)| {
+        let is_prefix = !wanted.is_empty() && id.starts_with(wanted);
+        [id == wanted, name == wanted, is_prefix].iter().position(|&fits| fits)
+    });
+    let Some(best) = ranks.clone().flatten().min() else {
+        return Err(
+            anyhow::Error::new(NotFound).context(format!("{wanted:?} is not in `agentvm ls`"))
+        );
+    };
+    let mut fitting = ranks.enumerate().filter(|&(_, rank)| rank == Some(best));
+    match (fitting.next(), fitting.count()) {
+        (Some((index, _)), 0) => Ok(index),
+        (_, others) => {
+            bail!("{wanted:?} fits {} sandboxes; use an id from `agentvm ls`", others + 1)
+        }
+    }
+}
+
+impl Sandbox {
+    /// What it holds of the host's memory, if it is running.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        let monitor = self.container.monitor_process()?.pid().as_raw_pid().to_string();
+        let charged = self.container.record.cgroup.stats().memory.usage.usage;
+        Some(if charged > 0 { charged } else { resident_bytes(&monitor) })
+    }
+}
+
+/// Of a process and its descendants, for a sandbox that has no cgroup to count for it.
+fn resident_bytes(pid: &str) -> u64 {
+    let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let kib = |line: &str| {
+        let figure = line.strip_prefix("RssAnon:").or_else(|| line.strip_prefix("RssShmem:"))?;
+        figure.trim_end_matches("kB").trim().parse::<u64>().ok()
+    };
+    let children = read(&format!("task/{pid}/children"));
+    let own = read("status").lines().filter_map(kib).sum::<u64>() << 10;
+    own + children.split_whitespace().map(resident_bytes).sum::<u64>()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_root_is_read_from_our_own_command_lines() {
+        let root = |line: &str| root_in(line.replace(' ', "\0").as_bytes());
+        assert_eq!(root("/bin/agentvm --rootless auto --root /r create x"), Some("/r".into()));
+        assert_eq!(root("agentvm --rootless=true --root=/r run x"), Some("/r".into()));
+        for line in ["", "runc --root /r", "agentvm create x", "agentvm --root r", "agentvm --root"]
+        {
+            assert_eq!(root(line), None, "{line}");
+        }
+    }
+
+    #[test]
+    fn an_id_beats_a_name_and_a_name_a_prefix() {
+        let all = [("abc1", "db"), ("abc2", "ab"), ("db", "web"), ("f00", "web")];
+        let choose = |wanted| choose(&all, wanted).map_err(|error| error.to_string());
+        assert_eq!(["db", "ab", "f"].map(choose), [Ok(2), Ok(1), Ok(3)]);
+        assert!(choose("abc").unwrap_err().contains("fits 2"));
+        assert!(choose("web").unwrap_err().contains("fits 2"));
+        assert!(choose("").is_err() && choose("x").is_err());
+    }
+}

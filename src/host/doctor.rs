@@ -1,0 +1,215 @@
+//! `agentvm doctor`: checks the host, and says how to mend each finding.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use agentvm_sys::errors::one_line;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::fs::{Access, access};
+
+use super::backend::{EMULATOR_CAVEAT, Kvm};
+use super::engines::Engine;
+use super::{config, kernel, proof, say};
+use crate::jail::caller;
+use crate::jail::cgroup::Version;
+use crate::plan::{BackendKind, Settings};
+use crate::{machine, snapshot};
+
+/// The first with `mount_setattr`.
+const OLDEST_LINUX: [u32; 2] = [5, 12];
+
+/// A check that fails returns an error instead.
+enum Finding {
+    Fine(String),
+    /// Containers run, but less well than they could.
+    Note(String),
+}
+use Finding::{Fine, Note};
+
+struct Report<W> {
+    out: W,
+    faults: usize,
+}
+
+impl<W: Write> Report<W> {
+    /// Returns whether the check passed.
+    fn add(&mut self, subject: &str, finding: Result<Finding>) -> Result<bool> {
+        let passed = finding.is_ok();
+        let (verdict, text) = match finding {
+            Ok(Fine(text)) => ("ok", text),
+            Ok(Note(text)) => ("note", text),
+            Err(error) => ("FAIL", one_line(&error)),
+        };
+        self.faults += usize::from(!passed);
+        write!(self.out, "{verdict:<6}")?;
+        say(&mut self.out, subject, text)?;
+        Ok(passed)
+    }
+}
+
+/// Returns the exit code, which is 0 if containers can run.
+pub fn run(explicit_config: Option<&Path>, out: impl Write) -> Result<i32> {
+    let mut report = Report { out, faults: 0 };
+    report.add("linux", linux())?;
+    report.add("cgroups", cgroups())?;
+    match config::load(explicit_config) {
+        Ok(settings) => {
+            report.add("config", Ok(Fine(config::find(explicit_config)?.display().to_string())))?;
+            check_guest(&settings, &mut report)?;
+        }
+        Err(error) => drop(report.add("config", Err(error))?),
+    }
+    let engines = Engine::all()?;
+    for engine in &engines {
+        report.add(&engine.kind.to_string(), registration(engine))?;
+    }
+    if engines.is_empty() {
+        report.add(
+            "engines",
+            Ok(Note("install Docker or Podman, then run `agentvm setup`".into())),
+        )?;
+    }
+    Ok(i32::from(report.faults > 0))
+}
+
+fn check_guest(settings: &Settings, report: &mut Report<impl Write>) -> Result<()> {
+    let mut can_boot = report.add("kernel", guest_kernel(&settings.kernel))?;
+    can_boot &= report.add("backend", backend(settings.backend))?;
+    if settings.backend == BackendKind::Emulator {
+        can_boot &= report.add("qemu", qemu(settings))?;
+    }
+    let can_save = report.add("cache", cache(settings))?;
+    if can_boot && report.add("boot", boot(settings))? && can_save {
+        report.add("restore", restore(settings))?;
+    }
+    Ok(())
+}
+
+fn linux() -> Result<Finding> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let [major, minor] = OLDEST_LINUX;
+    ensure!(
+        version_in(&release) >= Some(OLDEST_LINUX),
+        "{release} is too old; upgrade the host to Linux {major}.{minor} or later"
+    );
+    Ok(Fine(release))
+}
+
+fn cgroups() -> Result<Finding> {
+    let version = if Version::of_host() == Version::V2 { "v2" } else { "v1" };
+    if caller::is_real_root() {
+        let mounted =
+            ["cgroup.procs", "cpu/tasks"].map(|file| Path::new("/sys/fs/cgroup").join(file));
+        ensure!(
+            mounted.iter().any(|file| access(file, Access::WRITE_OK).is_ok()),
+            "none are writable; run `mount -t cgroup2 cgroup2 /sys/fs/cgroup`"
+        );
+        return Ok(Fine(version.into()));
+    }
+    let uid = caller::outer_uid();
+    let own = format!("/sys/fs/cgroup/user.slice/user-{uid}.slice/user@{uid}.service");
+    let delegated = fs::read_to_string(own + "/cgroup.controllers").unwrap_or_default();
+    let mut lacking = vec!["cpu", "cpuset", "io"];
+    lacking.retain(|name| !delegated.split_whitespace().any(|other| other == *name));
+    if lacking.is_empty() {
+        return Ok(Fine(version.into()));
+    }
+    Ok(Note(format!(
+        "{version}; limits on {} are refused for this user; they need cgroup v2 and \
+         `Delegate=yes` for systemd's user@.service",
+        lacking.join(", ")
+    )))
+}
+
+fn guest_kernel(path: &Path) -> Result<Finding> {
+    ensure!(path.exists(), "{} is missing; run `agentvm setup`", path.display());
+    kernel::check(path)?;
+    Ok(Fine(path.display().to_string()))
+}
+
+fn backend(backend: BackendKind) -> Result<Finding> {
+    match (backend, Kvm::probe()) {
+        (BackendKind::Kvm, Kvm::Usable) => Ok(Fine(backend.to_string())),
+        (BackendKind::Kvm, kvm) => bail!("{}", kvm.explain()),
+        (_, Kvm::Usable) => {
+            Ok(Note(format!("emulator: {EMULATOR_CAVEAT}; run `agentvm setup --backend kvm`")))
+        }
+        (_, kvm) => Ok(Note(format!("emulator: {EMULATOR_CAVEAT}; {}", kvm.explain()))),
+    }
+}
+
+fn qemu(settings: &Settings) -> Result<Finding> {
+    let name = settings.qemu.display();
+    Ok(match machine::can_save(settings)? {
+        true => Fine(name.to_string()),
+        false => Note(format!("{name} is old; for fast starts and checkpoints, install QEMU 8.2")),
+    })
+}
+
+fn cache(settings: &Settings) -> Result<Finding> {
+    let name = settings.cache_dir.display();
+    let damaged = snapshot::remove_damaged_templates(settings).map_err(|error| {
+        anyhow!("cannot use {name}: {}; set cache_dir to another folder", one_line(&error))
+    })?;
+    Ok(match damaged {
+        0 => Fine(name.to_string()),
+        _ => Note(format!("{name}: removed damaged templates ({damaged}), which will be rebuilt")),
+    })
+}
+
+fn boot(settings: &Settings) -> Result<Finding> {
+    match proof::boot(settings) {
+        Ok(()) => Ok(Fine("a guest booted and answered".into())),
+        Err(error) => {
+            bail!("{}; try another kernel or backend with `agentvm setup`", one_line(&error))
+        }
+    }
+}
+
+fn restore(settings: &Settings) -> Result<Finding> {
+    match proof::restore(settings) {
+        Ok(true) => Ok(Fine("a guest was restored from a template and answered".into())),
+        Ok(false) if settings.templates => {
+            Ok(Note("this backend cannot, so every start boots".into()))
+        }
+        Ok(false) => Ok(Note("every start boots; for fast starts, set `templates = true`".into())),
+        Err(error) => bail!("{}; {}", one_line(&error), proof::RESTORE_MEND),
+    }
+}
+
+fn registration(engine: &Engine) -> Result<Finding> {
+    let file = engine.file.display();
+    let Some(program) = engine.registered()? else {
+        return Ok(Note(format!("agentvm is not in {file}; run `agentvm setup`")));
+    };
+    // Docker takes a bare name too.
+    let found = super::find_program(&program);
+    let name = program.display();
+    let found = found
+        .with_context(|| format!("{file} names {name}, which is missing; run `agentvm setup`"))?;
+    if found.canonicalize()? != std::env::current_exe()? {
+        return Ok(Note(format!(
+            "{file} names another copy, {name}; to use this one, run `agentvm setup`"
+        )));
+    }
+    Ok(Fine(format!("registered in {file}")))
+}
+
+/// The first two numbers in `text`.
+fn version_in(text: &str) -> Option<[u32; 2]> {
+    let mut numbers = text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
+    Some([numbers.next()?, numbers.next()?])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_compare_as_numbers() {
+        assert!(version_in("10.0.2") > Some(OLDEST_LINUX));
+        assert!(version_in("5.4.0-216-generic") < Some(OLDEST_LINUX));
+        assert_eq!(version_in("none"), None);
+    }
+}

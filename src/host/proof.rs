@@ -1,0 +1,22 @@
+//! Shows that guests work here, by starting one as a container without limits would.
+
+use anyhow::Result;
+
+use crate::machine::Origin;
+use crate::plan::Settings;
+use crate::{container, snapshot};
+
+pub const RESTORE_MEND: &str = "set `templates = false` to boot at every start";
+
+pub fn boot(settings: &Settings) -> Result<()> {
+    snapshot::prove(settings, container::default_shape(settings)?, Origin::Boot)
+}
+
+/// Returns false if guests always boot here. The template stays, for the first container.
+pub fn restore(settings: &Settings) -> Result<bool> {
+    let shape = container::default_shape(settings)?;
+    match snapshot::template(settings, shape)? {
+        Origin::Boot => Ok(false),
+        template => snapshot::prove(settings, shape, template).map(|()| true),
+    }
+}
