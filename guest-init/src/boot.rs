@@ -21,7 +21,9 @@ pub const HOST_TREE: &str = "/host";
 pub const CONTAINER_ROOT: &str = "/container";
 
 /// The kernel sizes these for a small machine, or for one without a distribution's tuning.
-const SYSCTLS: [(&str, &str); 6] = [
+const SYSCTLS: &[(&str, &str)] = &[
+    // Or a mapping that the host would grant is refused for being larger than the VM.
+    ("vm/overcommit_memory", "1"),
     ("kernel/pid_max", "4194304"),
     ("fs/nr_open", "1073741816"),
     ("fs/inotify/max_user_watches", "1048576"),

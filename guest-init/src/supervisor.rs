@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use agentvm_protocol::{
     Attach, Endpoint, FS_TAG, GuestMessage, HostMessage, INIT, Relay, StreamId, Ticket, VERSION,
@@ -118,6 +118,7 @@ impl Supervisor {
         let container = self.container.as_mut().context("there is no container");
         match message {
             HostMessage::Attach(attach) => self.attach(&attach).context("attach"),
+            HostMessage::Clock(now) => set_clock(now),
             HostMessage::Quiesce => self.quiesce().context("quiesce"),
             HostMessage::Create(spec) => {
                 let begun = self.create(*spec);
@@ -198,7 +199,7 @@ impl Supervisor {
     }
 
     fn attach(&mut self, attach: &Attach) -> Result<()> {
-        rustix::time::clock_settime(ClockId::Realtime, attach.clock.try_into()?)?;
+        set_clock(attach.clock)?;
         kernel::reseed(attach.seed)?;
         self.relay.hold(false);
         self.is_quiesced = false;
@@ -213,9 +214,13 @@ impl Supervisor {
 
     fn mark(&mut self, step: &str) -> Result<()> {
         if self.reports_timeline {
-            let at = SystemTime::UNIX_EPOCH.elapsed()?;
-            self.relay.send(&GuestMessage::Timeline { step: step.to_owned(), at })?;
+            self.relay.send(&GuestMessage::Step(step.to_owned()))?;
+            self.relay.flush()?;
         }
         Ok(())
     }
+}
+
+fn set_clock(now: Duration) -> Result<()> {
+    Ok(rustix::time::clock_settime(ClockId::Realtime, now.try_into()?)?)
 }

@@ -20,6 +20,8 @@ pub enum HostMessage {
     Attach(Attach),
     /// Freeze the workload and flush its files. The host then sends nothing until it attaches.
     Quiesce,
+    /// The time since the Unix epoch. That of [`Attach`] grew stale while the guest was restored.
+    Clock(Duration),
     /// Build the container, and leave its process waiting. The answer has the ticket [`INIT`].
     Create(Box<Container>),
     Start {
@@ -65,9 +67,13 @@ impl Attach {
     pub fn now(is_new: bool) -> std::io::Result<Self> {
         let mut seed = [0; 32];
         rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
-        let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Ok(Self { clock, seed, is_new })
+        Ok(Self { clock: wall_clock(), seed, is_new })
     }
+}
+
+/// The time since the Unix epoch.
+pub fn wall_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,9 +104,6 @@ pub enum GuestMessage {
     },
     /// The kernel has killed a process of the workload for lack of memory.
     OutOfMemory,
-    /// A step that was reached, and its time since the Unix epoch. Sent only under `--debug`.
-    Timeline {
-        step: String,
-        at: Duration,
-    },
+    /// A step of the timeline that has just been reached. Sent only under `--debug`.
+    Step(String),
 }

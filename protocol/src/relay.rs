@@ -182,7 +182,7 @@ impl Relay {
     ) -> Result<Vec<bool>, Error> {
         // The owner may be waiting for the very progress that this makes.
         let made_progress = self.fill_outbound();
-        self.write_channel()?;
+        self.flush()?;
         let has_room = self.has_room();
         let is_busy = made_progress || (has_room && self.sources.values().any(Source::can_send));
 
@@ -249,7 +249,8 @@ impl Relay {
         any_read
     }
 
-    fn write_channel(&mut self) -> Result<(), Error> {
+    /// Sends as much of what is queued as the channel takes now.
+    pub fn flush(&mut self) -> Result<(), Error> {
         let mut sent = 0;
         while sent < self.outbound.len() {
             match self.channel.write(&self.outbound[sent..]) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use agentvm_protocol::spec::{Container, Process};
 use agentvm_protocol::{
-    Endpoint, GuestMessage, HostMessage, INIT, Relay, StreamId, Ticket, VERSION,
+    Endpoint, GuestMessage, HostMessage, INIT, Relay, StreamId, Ticket, VERSION, wall_clock,
 };
 use agentvm_sys::process::Child;
 use agentvm_sys::signal::Signals;
@@ -96,6 +96,7 @@ pub fn serve(parts: Parts) -> Result<u8> {
         awaiting_quiesce: Vec::new(),
         awaiting_oom: BTreeSet::new(),
         kill_deadline: None,
+        has_set_clock: false,
         has_run_out_of_memory: false,
     };
     let code = match monitor.open(parts.opening, parts.services).and_then(|()| monitor.run()) {
@@ -136,6 +137,7 @@ struct Monitor {
     awaiting_quiesce: Vec<Ticket>,
     awaiting_oom: BTreeSet<Ticket>,
     kill_deadline: Option<Instant>,
+    has_set_clock: bool,
     has_run_out_of_memory: bool,
 }
 
@@ -216,6 +218,12 @@ impl Monitor {
             GuestMessage::Hello { .. } => {}
             GuestMessage::Quiesced => self.link.hear_quiesced(),
             GuestMessage::Done { ticket } => {
+                if ticket == INIT
+                    && self.link.phase() == Phase::Attached
+                    && !std::mem::replace(&mut self.has_set_clock, true)
+                {
+                    self.link.send(HostMessage::Clock(wall_clock()))?;
+                }
                 self.started(ticket)?;
                 self.reply(ticket, &Reply::Done);
             }
@@ -245,7 +253,7 @@ impl Monitor {
                     self.reply(peer, &Reply::Done);
                 }
             }
-            GuestMessage::Timeline { step, at } => self.reply(INIT, &Reply::Step(step, at)),
+            GuestMessage::Step(step) => self.reply(INIT, &Reply::Step(step, wall_clock())),
         }
         Ok(())
     }

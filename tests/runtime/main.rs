@@ -1,0 +1,11 @@
+//! Runs the binary on bundles, with no engine, on the backend that the configuration names.
+
+mod checkpoint;
+mod exec;
+mod failures;
+mod harness;
+mod hooks;
+mod jail;
+mod lifecycle;
+mod settings;
+mod streams;
