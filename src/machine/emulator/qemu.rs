@@ -58,10 +58,13 @@ fn parse_version(text: &str) -> Option<Version> {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
-/// Gives the kernel each rate that it would otherwise have to calibrate.
 pub fn kernel_parameters(tsc_khz: u32) -> String {
     let loops_per_jiffy = u64::from(tsc_khz) * 1000 / HZ;
-    format!("tsc_early_khz={tsc_khz} lpj={loops_per_jiffy} lapic_timer_khz=1000000")
+    // Each rate that the kernel would otherwise have to calibrate.
+    let rates = format!("tsc_early_khz={tsc_khz} lpj={loops_per_jiffy} lapic_timer_khz=1000000");
+    // QEMU drops translated code when the guest writes over it, but never sees the file server's
+    // writes. Unless cleared first, a page that once held a program would go on running that one.
+    format!("{rates} init_on_alloc=1")
 }
 
 pub fn arguments(
