@@ -65,7 +65,7 @@ def counts(_: Backend) -> Iterator[Row]:
     bundle = Bundle("true")
     report = Path(tempfile.mkdtemp()) / "perf"
     samples: dict[str, dict[str, list[float]]] = {event: {} for event in ours | anyone}
-    for runtime in (SUBJECT, *PEERS) * 3:
+    for runtime in (SUBJECT, SUBJECT, SUBJECT, *PEERS):
         output(
             "perf",
             "stat",
