@@ -34,6 +34,7 @@ impl IoFlags {
             pid_file: given(self.pid_file),
             pidfd_socket: given(self.pidfd_socket),
             preserve_fds: self.preserve_fds,
+            listen_fds: 0,
         }
     }
 }
@@ -62,7 +63,8 @@ impl Create {
 
     fn create(self, globals: &Globals, detach: bool, checkpoint: Option<&Path>) -> Result<Created> {
         let mut io = self.io.into_io(detach);
-        io.preserve_fds = io.preserve_fds.saturating_add(activated_sockets());
+        io.listen_fds = activated_sockets();
+        io.preserve_fds = io.preserve_fds.saturating_add(io.listen_fds);
         let creation = Creation {
             id: self.target.id()?,
             bundle: &self.bundle,

@@ -103,9 +103,7 @@ fn fill_in(given: &oci::Process, first: &Process) -> Result<Process> {
     if given.capabilities().is_none() {
         process.capabilities = first.capabilities;
     }
-    if process.rlimits.is_empty() {
-        process.rlimits.clone_from(&first.rlimits);
-    }
+    process::inherit_rlimits(&mut process, &first.rlimits);
     Ok(Process {
         no_new_privileges: process.no_new_privileges || first.no_new_privileges,
         umask: process.umask.or(first.umask),

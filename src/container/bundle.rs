@@ -6,9 +6,11 @@ use std::io::Read;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use agentvm_protocol::spec::Rlimit;
 use agentvm_sys::errors::host_fault;
 use anyhow::{Context, Result, anyhow, ensure};
 use oci_spec::runtime::{LinuxResources, Spec};
+use rustix::process::Resource;
 use serde::de::DeserializeOwned;
 
 use crate::jail::profile;
@@ -107,6 +109,21 @@ impl plan::Host for ThisHost {
 
     fn cpus(&self) -> usize {
         rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize)
+    }
+
+    fn rlimits(&self) -> Vec<Rlimit> {
+        use Resource::*;
+        let all = [
+            As, Core, Cpu, Data, Fsize, Locks, Memlock, Msgqueue, Nice, Nofile, Nproc, Rss, Rtprio,
+            Rttime, Sigpending, Stack,
+        ];
+        let read = |resource| {
+            let limit = rustix::process::getrlimit(resource);
+            let [soft, hard] =
+                [limit.current, limit.maximum].map(|value| value.unwrap_or(u64::MAX));
+            Rlimit { resource: resource as u32, soft, hard }
+        };
+        all.map(read).to_vec()
     }
 
     fn inspect(&self, source: &Path) -> Source {

@@ -90,6 +90,9 @@ fn launch(
     let oom_score_adj = plan.guest.process.oom_score_adj;
     let hostname = plan.guest.hostname.clone();
     plan.guest.process.descriptors = streams.descriptors();
+    if let count @ 1.. = creation.io.listen_fds {
+        plan.guest.process.env.extend([format!("LISTEN_FDS={count}"), "LISTEN_PID=1".into()]);
+    }
     plan.guest.hook_state = record.hook_state(Status::Created, Some(1))?;
     plan.guest.report_timeline = log::log_enabled!(log::Level::Debug);
     let (opening, streams) = match creation.checkpoint {

@@ -20,6 +20,8 @@ pub struct Io {
     pub pid_file: Option<PathBuf>,
     pub pidfd_socket: Option<PathBuf>,
     pub preserve_fds: u32,
+    /// How many of those are from socket activation, which the process is told.
+    pub listen_fds: u32,
 }
 
 impl Io {

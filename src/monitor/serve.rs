@@ -285,6 +285,8 @@ impl Monitor {
             }
             self.processes.remove(&ticket);
             self.reply(ticket, &Reply::Exited(code));
+            // Or a signal that the stand-in is just passing on would go to the first process.
+            self.drop_peer(ticket);
         }
         // Either the guest could not create the container, or nobody is left to start it.
         let is_orphaned = |init: &Tracked| {

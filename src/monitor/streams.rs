@@ -219,9 +219,7 @@ fn classify(fd: OwnedFd) -> Result<(Descriptor, OwnedFd)> {
         }
         _ if access == OFlags::RDONLY => Descriptor::Input,
         _ if access == OFlags::WRONLY => Descriptor::Output,
-        _ => bail!(
-            "it is open for both reading and writing, but can enter a VM only as a pipe; open it one way"
-        ),
+        _ => Descriptor::Duplex,
     };
     Ok((descriptor, private_copy(fd.as_fd(), access)?))
 }

@@ -16,7 +16,7 @@ mod settings;
 
 use std::path::{Path, PathBuf};
 
-use agentvm_protocol::spec::Container;
+use agentvm_protocol::spec::{Container, Rlimit};
 use anyhow::{Context, Result, bail, ensure};
 use oci_spec::runtime::{Linux, LinuxPersonalityDomain, LinuxResources, Spec};
 use rustix::thread::CapabilitySet;
@@ -34,6 +34,8 @@ pub const OCI_VERSION: &str = "1.2.1";
 pub trait Host {
     fn memory_mib(&self) -> u32;
     fn cpus(&self) -> usize;
+    /// The runtime's own, which a container inherits where its spec is silent.
+    fn rlimits(&self) -> Vec<Rlimit>;
     /// What the source of a bind mount is.
     fn inspect(&self, source: &Path) -> Source;
     fn has_device(&self, device: DeviceNumber) -> bool;
@@ -75,7 +77,8 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
     let root =
         spec.root().as_ref().context("config.json has no root; name the rootfs in root.path")?;
     let process = spec.process().as_ref().context("process property must not be empty")?;
-    let process = process::translate(process)?;
+    let mut process = process::translate(process)?;
+    process::inherit_rlimits(&mut process, &host.rlimits());
     refuse_what_a_vm_lacks(linux)?;
 
     let capabilities = CapabilitySet::from_bits_retain(process.capabilities.bounding);

@@ -44,6 +44,15 @@ pub fn translate(process: &oci::Process) -> Result<Process> {
     })
 }
 
+/// Adds each of `inherited` that the process has no limit of its own for.
+pub fn inherit_rlimits(process: &mut Process, inherited: &[Rlimit]) {
+    for limit in inherited {
+        if process.rlimits.iter().all(|own| own.resource != limit.resource) {
+            process.rlimits.push(*limit);
+        }
+    }
+}
+
 /// Values are never quoted, since they may be secrets.
 pub fn check_variable(pair: &str) -> Result<()> {
     match pair.split_once('=') {

@@ -20,6 +20,12 @@ impl Host for Laptop {
         12
     }
 
+    fn rlimits(&self) -> Vec<Rlimit> {
+        [libc::RLIMIT_CORE, libc::RLIMIT_NOFILE]
+            .map(|resource| Rlimit { resource, soft: 7, hard: 7 })
+            .to_vec()
+    }
+
     fn inspect(&self, source: &Path) -> Source {
         match source.to_str() {
             Some("/engine/shm" | "/dev/shm") => Source::Tmpfs { bytes: 4096 },
@@ -141,6 +147,14 @@ fn every_capability_of_the_spec_has_its_bit() {
         CapabilitySet::all().iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
     let plan = plan_with(&[("process.capabilities.bounding", json!(names))]).unwrap();
     assert_eq!(plan.guest.process.capabilities.bounding, (1 << 41) - 1);
+}
+
+#[test]
+fn limits_that_the_spec_leaves_out_are_the_runtimes() {
+    let own = json!([{"type": "RLIMIT_NOFILE", "soft": 1, "hard": 2}]);
+    let limits = plan_with(&[("process.rlimits", own)]).unwrap().guest.process.rlimits;
+    let limits: Vec<_> = limits.iter().map(|limit| (limit.resource, limit.hard)).collect();
+    assert_eq!(limits, [(libc::RLIMIT_NOFILE, 2), (libc::RLIMIT_CORE, 7)]);
 }
 
 #[test]
