@@ -1,16 +1,16 @@
 //! All that can be done before any container is known, and so is paid for once in a template.
 
 use std::fs::{self, File};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use agentvm_sys::mount::{self, Tree};
 use anyhow::{Context, Result};
-use nix::sched::CloneFlags;
 use rustix::event::PollFlags;
 use rustix::mount::MountAttrFlags;
 
 use crate::cgroup::Workload;
+use crate::network::Network;
 
 const OWN_MOUNTS: [(&str, &str); 4] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", "/sys/fs/cgroup")];
@@ -37,8 +37,7 @@ const SYSCTLS: &[(&str, &str)] = &[
 pub struct Booted {
     pub channel: File,
     pub workload: Workload,
-    /// The container's network namespace. The virtio device stays in ours.
-    pub network: OwnedFd,
+    pub network: Network,
 }
 
 pub fn boot() -> Result<Booted> {
@@ -48,7 +47,7 @@ pub fn boot() -> Result<Booted> {
     }
     Ok(Booted {
         workload: Workload::create().context("make the workload's cgroup")?,
-        network: make_network_namespace().context("make the network namespace")?,
+        network: Network::create().context("make the network namespace")?,
         channel: open_channel().context("open the control channel")?,
     })
 }
@@ -64,15 +63,6 @@ fn mount_own_root() -> Result<()> {
         mount::attach(new(kind)?, Tree::new(root.as_fd()).make(path.as_ref(), true)?)?;
     }
     Ok([HOST_TREE, CONTAINER_ROOT].iter().try_for_each(fs::create_dir)?)
-}
-
-fn make_network_namespace() -> Result<OwnedFd> {
-    let own = File::open("/proc/self/ns/net")?;
-    nix::sched::unshare(CloneFlags::CLONE_NEWNET)?;
-    agentvm_sys::net::bring_up_loopback()?;
-    let made = File::open("/proc/self/ns/net")?;
-    nix::sched::setns(own, CloneFlags::CLONE_NEWNET)?;
-    Ok(made.into())
 }
 
 /// The host adds the port, and then connects it, while we boot.

@@ -137,6 +137,10 @@ impl Container {
         Ok(())
     }
 
+    pub fn is_init(&self, pid: Pid) -> bool {
+        self.members.get(&INIT).is_some_and(|init| init.child.pid() == pid)
+    }
+
     /// Notes that a child was reaped, if it is one of the container's.
     pub fn reaped(&mut self, pid: Pid, code: u8, relay: &mut Relay) -> Result<()> {
         let is_it =

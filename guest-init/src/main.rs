@@ -8,6 +8,7 @@ mod credentials;
 mod descriptors;
 mod files;
 mod kernel;
+mod network;
 mod program;
 mod rootfs;
 mod services;

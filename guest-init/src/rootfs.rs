@@ -15,6 +15,7 @@ use rustix::mount::MountAttrFlags;
 
 use crate::boot::{CONTAINER_ROOT, HOST_TREE};
 use crate::files::storage;
+use crate::network;
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -102,6 +103,10 @@ fn add_mount(
             let mounted = storage::disk_for(container, spec, &mounted)?.unwrap_or(mounted);
             let target = tree.make(&spec.destination, mount::is_directory(&mounted)?)?;
             (mounted, target)
+        }
+        &MountSource::HostSocket { number } => {
+            let mounted = mount::clone(CWD, network::unix_socket_path(number), false)?;
+            (mounted, tree.make(&spec.destination, false)?)
         }
         MountSource::Guest { kind, options, copy_up } => {
             let hidden = tree.find(&spec.destination).ok();

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use agentvm_protocol::{
@@ -20,6 +20,7 @@ use rustix::time::ClockId;
 use crate::boot::{Booted, HOST_TREE};
 use crate::cgroup::Workload;
 use crate::container::Container;
+use crate::network::Network;
 use crate::services::Service;
 use crate::{files, kernel};
 
@@ -27,7 +28,7 @@ pub struct Supervisor {
     relay: Relay,
     signals: Signals,
     workload: Workload,
-    network: OwnedFd,
+    network: Network,
     /// The root of the host's tree, once there is a container.
     host_tree: Option<File>,
     container: Option<Container>,
@@ -86,7 +87,11 @@ impl Supervisor {
                 fds.push(PollFd::new(socket, PollFlags::IN));
             }
         }
+        fds.extend(self.network.service().map(|service| PollFd::new(service, PollFlags::IN)));
         let ready = self.relay.wait(&fds, None)?;
+        if ready.get(2 + reporters.len()) == Some(&true) {
+            self.network.hear_broker()?;
+        }
         let (signalled, memory_event) = (ready[0], ready[1]);
 
         for (ticket, _) in reporters.into_iter().zip(&ready[2..]).filter(|&(_, &ready)| ready) {
@@ -107,6 +112,10 @@ impl Supervisor {
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             self.mark("a process was reaped")?;
             let code = agentvm_sys::process::exit_code(status).try_into()?;
+            // Whoever kills a container does not want to wait for its peers.
+            if status.exited() && self.container.as_ref().is_some_and(|it| it.is_init(pid)) {
+                self.network.drain()?;
+            }
             self.container
                 .as_mut()
                 .map_or(Ok(()), |container| container.reaped(pid, code, &mut self.relay))?;
@@ -176,7 +185,8 @@ impl Supervisor {
             kernel::attach_device_filter(self.workload.directory(), &spec.device_filter)
                 .context("apply the device rules")?;
         }
-        self.container = Some(Container::create(spec, self.network.as_fd(), &self.workload)?);
+        self.network.relay_unix_sockets(&spec.mounts)?;
+        self.container = Some(Container::create(spec, self.network.namespace(), &self.workload)?);
         self.start_services()?;
         self.mark("the first process is forked")
     }
@@ -186,6 +196,7 @@ impl Supervisor {
         let tree = self.host_tree.as_ref().context("there is no container")?.as_fd();
         let serve = |stream| files::serve(stream, tree);
         self.services.push(Service::start(&mut self.relay, StreamId::FILES, &[tree], serve)?);
+        self.network.meet_broker(&mut self.relay)?;
         Ok(())
     }
 

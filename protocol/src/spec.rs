@@ -50,6 +50,8 @@ pub struct Mount {
 pub enum MountSource {
     /// What the host has mounted at the same path of the tree that it serves.
     Host,
+    /// Likewise, but a Unix socket, which the broker knows by this number.
+    HostSocket { number: u16 },
     /// A file system of the guest's own.
     Guest {
         kind: String,

@@ -182,7 +182,10 @@ impl Stack {
     fn on_port_message(&mut self, mut message: PortMessage) {
         let outcome = match message.operation {
             PortMessage::CLAIM => self.claim(&message),
-            PortMessage::RELEASE => self.release(message.id.get()),
+            PortMessage::RELEASE => {
+                self.release(message.id.get());
+                Ok(())
+            }
             _ => Err(Errno::INVAL),
         };
         let errno = outcome.err().map_or(0, Errno::raw_os_error);
@@ -211,13 +214,13 @@ impl Stack {
         Ok(())
     }
 
-    fn release(&mut self, id: u64) -> Result<(), Errno> {
-        match self.claims.remove(&id).ok_or(Errno::NOENT)? {
-            Token::Listener(id) => self.tcp.stop_listening(id),
-            Token::Port(id) => self.datagrams.close(&mut self.cx, id),
+    /// The guest also releases a claim that it never made, to learn that we have caught up.
+    fn release(&mut self, id: u64) {
+        match self.claims.remove(&id) {
+            Some(Token::Listener(id)) => self.tcp.stop_listening(id),
+            Some(Token::Port(id)) => self.datagrams.close(&mut self.cx, id),
             _ => {}
         }
-        Ok(())
     }
 
     fn finish_round(&mut self) {

@@ -1,7 +1,7 @@
 //! The broker's process, and its jail.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -12,11 +12,12 @@ use libc::c_long;
 use nix::unistd::Gid;
 use rustix::fs::FileType;
 use rustix::mount::MountAttrFlags;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::Resource;
 use rustix::thread::CapabilitySet;
 
 use super::{Broker, Limits};
 use crate::jail::{self, Syscalls};
+use crate::plan::Network;
 
 /// Enough for the bytes of a busy connection.
 const RETAINED_HEAP: i32 = 4 << 20;
@@ -40,24 +41,22 @@ const SYSCALLS: &[c_long] = &[
 
 /// All that the broker is given.
 #[derive(Debug)]
-pub struct Wiring {
+pub struct Wiring<'a> {
     /// The guest's NIC.
     pub frames: UnixStream,
     /// The `network` service.
     pub service: UnixStream,
     /// Where a [`Remote`](super::Remote) connects.
     pub commands: UnixListener,
-    /// Its standard error, which says why it ended.
-    pub log: OwnedFd,
     /// The container's. The broker keeps only those that sockets need.
     pub capabilities: CapabilitySet,
-    pub view: PathBuf,
-    /// The Unix sockets mounted in the view: the guest's number for each, and its path there.
-    pub unix_sockets: Vec<(u16, PathBuf)>,
+    pub view: &'a Path,
+    pub plan: &'a Network,
 }
 
-/// Forks the broker into a jail, in our network namespace.
-pub fn spawn(wiring: Wiring) -> Result<Child> {
+/// Forks the broker into a jail, in our network namespace. It keeps our standard error, and says
+/// there why it ended.
+pub fn spawn(wiring: Wiring<'_>) -> Result<Child> {
     let child = agentvm_sys::process::fork(move || {
         serve(wiring).context("the network broker failed")?;
         Ok(0)
@@ -65,38 +64,30 @@ pub fn spawn(wiring: Wiring) -> Result<Child> {
     child.context("start the network broker")
 }
 
-fn serve(wiring: Wiring) -> Result<()> {
-    let Wiring { frames, service, commands, log, capabilities, view, unix_sockets } = wiring;
-    // The container's own standard streams must not stay open here.
-    let null = File::open("/dev/null").context("open /dev/null")?;
-    rustix::stdio::dup2_stdin(&null)?;
-    rustix::stdio::dup2_stdout(&null)?;
-    rustix::stdio::dup2_stderr(&log)?;
-    drop((null, log));
+fn serve(Wiring { frames, service, commands, capabilities, view, plan }: Wiring<'_>) -> Result<()> {
     rustix::thread::set_name(c"agentvm-broker")?;
     agentvm_sys::heap::retain(RETAINED_HEAP);
-    let limits = Limits::within(raise_descriptor_limit()?);
+    let descriptors = rustix::process::getrlimit(Resource::Nofile).current;
+    let limits = Limits::within(descriptors.map_or(Ok(usize::MAX), usize::try_from)?);
+    for (name, value) in &plan.sysctls {
+        std::fs::write(Path::new("/proc/sys").join(name), value)
+            .with_context(|| format!("set {name} to {value:?}"))?;
+    }
     join_ping_group();
 
     let mut capabilities =
         capabilities & (CapabilitySet::NET_BIND_SERVICE | CapabilitySet::NET_RAW);
     let mut families = vec![libc::AF_INET.cast_unsigned(), libc::AF_INET6.cast_unsigned()];
-    if !unix_sockets.is_empty() {
+    if !plan.unix_sockets.is_empty() {
         // The guest checks who may connect, and our root holds nothing else to use this on.
         capabilities |= CapabilitySet::DAC_OVERRIDE;
         families.push(libc::AF_UNIX.cast_unsigned());
     }
-    enter_root(&view, &unix_sockets).context("make the broker's root")?;
+    enter_root(view, &plan.unix_sockets).context("make the broker's root")?;
     let broker = Broker::new(frames, service, commands, "/".into(), limits)?;
     let syscalls = Syscalls::basic().allow(SYSCALLS).allow_when(libc::SYS_socket, 0, &families);
     jail::seal(&broker.descriptors(), capabilities, syscalls)?;
     broker.run()
-}
-
-fn raise_descriptor_limit() -> Result<usize> {
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-    Ok(maximum.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX))
 }
 
 /// Swaps our supplementary groups for one that may ping in this namespace, if there is one.

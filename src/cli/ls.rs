@@ -35,6 +35,7 @@ struct Row<'a> {
     guest_memory_mib: u32,
     vcpus: u8,
     root: &'a Path,
+    has_engine_socket: bool,
 }
 
 impl Ls {
@@ -47,7 +48,7 @@ impl Ls {
         if self.json {
             return print(serde_json::to_string_pretty(&rows)?);
         }
-        let header = ["NAME", "ID", "ENGINE", "BACKEND", "STATE", "MEMORY", "UPTIME"];
+        let header = ["NAME", "ID", "ENGINE", "BACKEND", "STATE", "MEMORY", "UPTIME", "WARNING"];
         print(table::render(header, rows.iter().map(Row::cells)))
     }
 }
@@ -68,10 +69,11 @@ impl<'a> Row<'a> {
             guest_memory_mib: record.shape.memory_mib,
             vcpus: record.shape.vcpus,
             root: &sandbox.root,
+            has_engine_socket: record.has_engine_socket,
         }
     }
 
-    fn cells(&self) -> [String; 7] {
+    fn cells(&self) -> [String; 8] {
         let is_generated = self.id.len() == 64 && self.id.bytes().all(|c| c.is_ascii_hexdigit());
         let id = if is_generated { &self.id[..SHORT_ID_LEN] } else { self.id };
         [
@@ -82,6 +84,8 @@ impl<'a> Row<'a> {
             Some(self.state.to_string()),
             self.memory_bytes.map(size),
             self.uptime_seconds.map(duration),
+            self.has_engine_socket
+                .then(|| "can control the host through an engine's socket".to_owned()),
         ]
         .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
     }

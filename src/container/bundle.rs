@@ -133,6 +133,9 @@ impl plan::Host for ThisHost {
             let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
             return Source::Device(DeviceNumber { is_block: kind.is_block_device(), major, minor });
         }
+        if kind.is_socket() {
+            return Source::Socket;
+        }
         match rustix::fs::statfs(source) {
             Ok(system) if kind.is_dir() && system.f_type == libc::TMPFS_MAGIC => Source::Tmpfs {
                 bytes: system.f_blocks.saturating_mul(system.f_bsize.unsigned_abs()),

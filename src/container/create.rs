@@ -122,6 +122,8 @@ fn launch(
         terminal: terminal.as_ref(),
         monitor_listener: container.listen(Socket::Monitor)?,
         machine_listener: container.listen(Socket::Machine)?,
+        broker_listener: container.listen(Socket::Broker)?,
+        network: &plan.network,
         memory_limit: memory_limit.filter(|_| record.cgroup.directory("memory").is_some()),
     };
 
@@ -141,6 +143,9 @@ fn launch(
     let client =
         guide(container, &process, ours.context("the child took the parent's socket")?, id_maps)
             .and_then(|client| {
+                if creation.checkpoint.is_some() {
+                    container.sync_network()?;
+                }
                 container.set_status(if creation.checkpoint.is_some() {
                     Status::Running
                 } else {

@@ -10,6 +10,7 @@ use oci_spec::runtime::{LinuxMemory, LinuxResources};
 
 use super::store::Socket;
 use super::{Container, Status};
+use crate::broker;
 use crate::machine::Remote;
 use crate::monitor::Request;
 use crate::plan::resources;
@@ -33,6 +34,7 @@ impl Container {
     }
 
     fn release(&mut self) -> Result<()> {
+        self.sync_network()?;
         self.monitor()?.ask(&Request::Start)?;
         self.set_status(Status::Running)?;
         let state = self.record.hook_state(Status::Running, None)?;
@@ -152,6 +154,13 @@ impl Container {
 
     fn attach(&self) -> Result<()> {
         self.monitor()?.ask(&Request::Attach)
+    }
+
+    /// Some engines fill the network namespace only after `create`.
+    pub(super) fn sync_network(&self) -> Result<()> {
+        broker::Remote::new(self.connect(Socket::Broker)?).sync()?;
+        log::debug!(target: "timeline", "the guest has its network");
+        Ok(())
     }
 
     pub(super) fn machine(&self) -> Result<Remote> {

@@ -36,6 +36,8 @@ pub struct Record {
     pub hooks: Hooks,
     /// The first process, which is the template for execs.
     pub process: Process,
+    /// A mounted engine socket hands the host to the guest.
+    pub has_engine_socket: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,6 +123,7 @@ impl Record {
             shape: bundle.plan.shape,
             hooks: bundle.plan.hooks.clone(),
             process: bundle.plan.guest.process.clone(),
+            has_engine_socket: bundle.plan.network.has_engine_socket,
         }
     }
 

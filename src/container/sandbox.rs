@@ -17,12 +17,12 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 
-use crate::fs;
 use crate::jail::namespaces::Opened;
 use crate::jail::{self, view};
 use crate::machine::{Prepared, Wiring};
 use crate::monitor::{self, Opening, Parts, Reply, Streams, Terminal};
-use crate::plan::View;
+use crate::plan::{Network, View};
+use crate::{broker, fs};
 
 /// The file server has these only if the container may.
 const FILE_SERVER_EXTRAS: CapabilitySet = CapabilitySet::MKNOD.union(CapabilitySet::SETFCAP);
@@ -45,6 +45,8 @@ pub struct Sandbox<'a> {
     pub terminal: Option<&'a Terminal>,
     pub monitor_listener: UnixListener,
     pub machine_listener: UnixListener,
+    pub broker_listener: UnixListener,
+    pub network: &'a Network,
     pub memory_limit: Option<u64>,
 }
 
@@ -109,7 +111,7 @@ impl Sandbox<'_> {
         }
         let (control, machine_control) = UnixStream::pair()?;
         let (files, file_service) = UnixStream::pair()?;
-        let (_frames, network) = UnixStream::pair()?;
+        let (frames, network) = UnixStream::pair()?;
         let wiring = Wiring {
             control: machine_control,
             network,
@@ -119,7 +121,19 @@ impl Sandbox<'_> {
             file_service,
             capabilities: fs::CAPABILITIES | self.capabilities & FILE_SERVER_EXTRAS,
         };
-        let children = self.machine.spawn(wiring).map_err(host_fault)?;
+        let mut children = self.machine.spawn(wiring).map_err(host_fault)?;
+        let (links, service) = UnixStream::pair()?;
+        let wiring = broker::Wiring {
+            frames,
+            service,
+            commands: self.broker_listener,
+            capabilities: self.capabilities,
+            view: ".".as_ref(),
+            plan: self.network,
+        };
+        let broker = broker::spawn(wiring).map_err(host_fault)?;
+        let broker_pid = broker.pid();
+        children.push(broker);
         if self.hooks.is_empty() {
             wait_for(&command)?;
         }
@@ -130,8 +144,9 @@ impl Sandbox<'_> {
             listener: self.monitor_listener,
             signals: Signals::catch_all()?,
             streams: self.streams,
-            services: vec![(StreamId::FILES, files)],
+            services: vec![(StreamId::FILES, files), (StreamId::NETWORK, links)],
             children,
+            broker: broker_pid,
             log: log.into(),
             memory_limit: self.memory_limit,
         };

@@ -23,15 +23,17 @@ const MAX_RECORD_LEN: u64 = 64 << 20;
 pub(super) enum Socket {
     Monitor,
     Machine,
+    Broker,
 }
 
 impl Socket {
-    const ALL: [Self; 2] = [Self::Monitor, Self::Machine];
+    const ALL: [Self; 3] = [Self::Monitor, Self::Machine, Self::Broker];
 
     fn name(self) -> &'static str {
         match self {
             Self::Monitor => "agentvm-monitor.sock",
             Self::Machine => "agentvm-machine.sock",
+            Self::Broker => "agentvm-broker.sock",
         }
     }
 }

@@ -14,6 +14,7 @@ use agentvm_sys::signal::Signals;
 use agentvm_sys::{errors, socket};
 use anyhow::{Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags};
+use rustix::process::Pid;
 
 use super::last_words::LastWords;
 use super::link::{Link, Phase};
@@ -51,6 +52,8 @@ pub struct Parts {
     pub services: Vec<(StreamId, UnixStream)>,
     /// The end of any of these is the end of the sandbox.
     pub children: Vec<Child>,
+    /// Which of them is the broker.
+    pub broker: Pid,
     /// The pipe that they and the guest's kernel log to. Does not block. Our own stderr
     /// leads to it too, so it never ends.
     pub log: OwnedFd,
@@ -89,6 +92,7 @@ pub fn serve(parts: Parts) -> Result<u8> {
         listener: parts.listener,
         signals: parts.signals,
         children: parts.children,
+        broker: parts.broker,
         log: LastWords::new(parts.log),
         peers: [(INIT, parts.creator)].into(),
         last_ticket: INIT,
@@ -130,6 +134,7 @@ struct Monitor {
     listener: UnixListener,
     signals: Signals,
     children: Vec<Child>,
+    broker: Pid,
     log: LastWords,
     peers: BTreeMap<Ticket, UnixStream>,
     last_ticket: Ticket,
@@ -427,11 +432,15 @@ impl Monitor {
             .children
             .iter()
             .filter(|child| child.ends_within(Duration::ZERO).unwrap_or_default());
-        let codes: Vec<i32> = ended.filter_map(|child| child.wait().ok()).collect();
-        let was_killed = codes.contains(&KILLED.into());
+        let codes: Vec<_> =
+            ended.filter_map(|child| Some((child.pid(), child.wait().ok()?))).collect();
+        let was_killed = codes.iter().any(|&(_, code)| code == i32::from(KILLED));
 
         let words = self.log.reason().filter(|_| !codes.is_empty());
         let reason = match words {
+            _ if codes.contains(&(self.broker, KILLED.into())) => {
+                "the network broker was killed".to_owned()
+            }
             _ if was_killed => "one of its processes on the host was killed".to_owned(),
             Some(words) => errors::printable(&words),
             None => errors::one_line(error),

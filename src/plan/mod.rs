@@ -8,6 +8,7 @@ mod hooks;
 mod mount_options;
 mod mounts;
 mod namespaces;
+mod network;
 mod nodes;
 pub mod parse;
 pub mod process;
@@ -25,6 +26,7 @@ pub use hooks::Hooks;
 pub use mount_options::names as mount_option_names;
 pub use mounts::{View, ViewMount, ViewSource};
 pub use namespaces::{IdMaps, Namespace, Namespaces};
+pub use network::Network;
 pub use settings::{BackendKind, Settings, Shape};
 
 /// The newest runtime spec that we implement.
@@ -45,6 +47,7 @@ pub trait Host {
 pub enum Source {
     Tmpfs { bytes: u64 },
     Device(DeviceNumber),
+    Socket,
     Other,
 }
 
@@ -60,6 +63,7 @@ pub struct Plan {
     pub shape: Shape,
     pub view: View,
     pub namespaces: Namespaces,
+    pub network: Network,
     /// For the host's cgroup.
     pub resources: LinuxResources,
     /// All that the container could ever hold, and so the most that is used on its behalf.
@@ -95,40 +99,41 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
     let shape = resources::shape(&resources, settings, host)?;
     let hooks = Hooks::translate(spec.hooks().as_ref())?;
     let read_only_root = root.readonly().unwrap_or_default();
+    let working_directory = process.cwd.clone();
+    let guest = Container {
+        process,
+        hostname: spec.hostname().clone().unwrap_or_default(),
+        domainname: spec.domainname().clone().filter(|name| !name.is_empty()),
+        read_only_root,
+        root_propagation: mount_options::root_propagation(linux.rootfs_propagation().as_deref())?,
+        mounts: guest_mounts,
+        devices: nodes::translate(
+            linux.devices().as_deref().unwrap_or_default(),
+            is_privileged,
+            host,
+        )?,
+        masked_paths,
+        read_only_paths: paths(linux.readonly_paths()),
+        sysctls: namespaces::sysctls(linux)?,
+        limits: resources::for_guest(&resources)?,
+        device_filter: devices::program(resources.devices().as_deref().unwrap_or_default())?,
+        personality: personality(linux)?,
+        time_offsets: namespaces::time_offsets(linux)?,
+        start_hooks: hooks.start_container.clone(),
+        ..Container::default()
+    };
     Ok(Plan {
         shape,
+        network: network::translate(&guest, &view_mounts, &namespaces),
         view: View {
             root: bundle.join(root.path()),
             read_only: read_only_root,
             mounts: view_mounts,
-            working_directory: process.cwd.clone(),
+            working_directory,
         },
         resources: resources::for_new_host_group(&resources, shape, settings.backend)?,
         capabilities,
-        guest: Container {
-            process,
-            hostname: spec.hostname().clone().unwrap_or_default(),
-            domainname: spec.domainname().clone().filter(|name| !name.is_empty()),
-            read_only_root,
-            root_propagation: mount_options::root_propagation(
-                linux.rootfs_propagation().as_deref(),
-            )?,
-            mounts: guest_mounts,
-            devices: nodes::translate(
-                linux.devices().as_deref().unwrap_or_default(),
-                is_privileged,
-                host,
-            )?,
-            masked_paths,
-            read_only_paths: paths(linux.readonly_paths()),
-            sysctls: namespaces::sysctls(linux)?,
-            limits: resources::for_guest(&resources)?,
-            device_filter: devices::program(resources.devices().as_deref().unwrap_or_default())?,
-            personality: personality(linux)?,
-            time_offsets: namespaces::time_offsets(linux)?,
-            start_hooks: hooks.start_container.clone(),
-            ..Container::default()
-        },
+        guest,
         namespaces,
         hooks,
     })

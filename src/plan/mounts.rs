@@ -97,7 +97,7 @@ pub fn translate(
         }
         let options = Options::parse(mount.options().as_deref().unwrap_or_default());
         let (attributes, propagation) = (options.attributes, options.propagation);
-        let sources = sources(mount, destination, options, context)
+        let sources = sources(mount, index.try_into()?, destination, options, context)
             .with_context(|| format!("mount {destination:?}"))?;
         let Some((on_host, source)) = sources else { continue };
 
@@ -115,6 +115,7 @@ pub fn translate(
 /// What each side mounts, or `None` for one of the host's devices that `--privileged` brought along.
 fn sources(
     mount: &oci::Mount,
+    number: u16,
     destination: &Path,
     options: Options,
     context: &Context<'_, impl Host>,
@@ -146,7 +147,8 @@ fn sources(
     {
         return Ok(Some(in_guest(kind, kind, Vec::new(), false)));
     }
-    match context.host.inspect(&path) {
+    let found = context.host.inspect(&path);
+    match found {
         // Shared memory has to be memory.
         Source::Tmpfs { bytes }
             if destination == Path::new("/dev/shm")
@@ -175,7 +177,8 @@ fn sources(
         follows_host: options.propagation & (libc::MS_PRIVATE | libc::MS_UNBINDABLE) == 0,
         id_maps,
     };
-    Ok(Some((bind, MountSource::Host)))
+    let is_socket = found == Source::Socket;
+    Ok(Some((bind, if is_socket { MountSource::HostSocket { number } } else { MountSource::Host })))
 }
 
 fn in_guest(kind: &str, name: &str, data: Vec<String>, copy_up: bool) -> (ViewSource, MountSource) {

@@ -30,6 +30,7 @@ impl Host for Laptop {
         match source.to_str() {
             Some("/engine/shm" | "/dev/shm") => Source::Tmpfs { bytes: 4096 },
             Some("/dev/sda") => Source::Device(DISK),
+            Some("/run/docker.sock" | "/tmp/agent.sock") => Source::Socket,
             _ => Source::Other,
         }
     }
@@ -113,6 +114,7 @@ fn the_view_has_each_visible_bind_and_one_blank_for_nested_guest_mounts() {
 
     let describe = |mount: &agentvm_protocol::spec::Mount| match &mount.source {
         MountSource::Host => "host".to_owned(),
+        MountSource::HostSocket { .. } => "socket".to_owned(),
         MountSource::Guest { options, .. } => options.join(","),
     };
     let guest: Vec<_> = plan.guest.mounts.iter().map(describe).collect();
@@ -229,4 +231,27 @@ proptest! {
         prop_assert_eq!(parsed.attributes & libc::MOUNT_ATTR_RDONLY != 0, last.is_some_and(|last| last.ends_with("ro")));
         prop_assert!(parsed.data.is_empty());
     }
+}
+
+#[test]
+fn mounted_sockets_go_to_the_broker_and_an_engines_is_flagged() {
+    let network = |source| {
+        let mounts = json!([bind("/data", "/data"), bind(source, "/socket")]);
+        plan_with(&[("mounts", mounts)]).unwrap().network
+    };
+    assert_eq!(network("/tmp/agent.sock").unix_sockets, [(1, "/socket".into())]);
+    assert!(!network("/tmp/agent.sock").has_engine_socket);
+    assert!(network("/run/docker.sock").has_engine_socket);
+}
+
+#[test]
+fn no_sysctl_is_set_in_another_processes_network_namespace() {
+    let set_on_host = |path| {
+        let namespaces = json!([{"type": "pid"}, {"type": "network", "path": path}]);
+        let sysctls = json!({"net.ipv4.ping_group_range": "0 0", "net.ipv4.ip_forward": "1"});
+        let plan = plan_with(&[("linux.namespaces", namespaces), ("linux.sysctl", sysctls)]);
+        plan.unwrap().network.sysctls.into_keys().collect::<Vec<_>>()
+    };
+    assert_eq!(set_on_host("/run/netns/own"), ["net/ipv4/ping_group_range"]);
+    assert!(set_on_host("/proc/42/ns/net").is_empty());
 }

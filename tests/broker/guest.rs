@@ -123,7 +123,7 @@ impl Guest {
 
     /// Returns once the broker has dealt with all that was sent before.
     pub fn release(&self, id: u64) {
-        self.ask(PortMessage::RELEASE, id, IpProtocol::Tcp, at("0.0.0.0", 0));
+        assert_eq!(self.ask(PortMessage::RELEASE, id, IpProtocol::Tcp, at("0.0.0.0", 0)), 0);
     }
 
     pub fn send(&self, link: Link, from: IpAddr, to: IpAddr, protocol: IpProtocol, payload: &[u8]) {

@@ -21,8 +21,8 @@ const OUTGOING: usize = 1;
 const HEADER: [u8; 12] = [2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];
 /// On the socket, each frame follows its length.
 const PREFIX_LEN: usize = 4;
-/// With an Ethernet header and a VLAN tag.
-const MAX_FRAME: usize = Net::MTU as usize + 18;
+/// The longest IPv6 packet, after an Ethernet header. The guest's driver does not keep to the MTU.
+const MAX_FRAME: usize = 14 + 40 + 65535;
 /// How many frames go in one write.
 const BATCH: usize = 32;
 

@@ -1,0 +1,139 @@
+//! The guest's half of the network. Packets and ports pass between the kernel's agentvm driver and
+//! the broker without us; what is left is to apply the broker's links, addresses and routes.
+//!
+//! That is a system call now and then, so the supervisor makes it, and no process is spent on it.
+
+mod unix_sockets;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use agentvm_protocol::network::MAX_BATCH_LEN;
+use agentvm_protocol::spec::Mount;
+use agentvm_protocol::{Endpoint, Relay, StreamId};
+use anyhow::{Context, Result, ensure};
+use nix::sched::CloneFlags;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+use self::unix_sockets::UnixSockets;
+pub use self::unix_sockets::path as unix_socket_path;
+
+/// The first call gives the NIC to the socket's namespace. A later one removes the links that the
+/// last broker asked for, and tells the new one of the ports in use.
+const ATTACH: libc::Ioctl = 0x89ee;
+/// Waits until the broker has what closed sockets still hold, or for two seconds.
+const DRAIN: libc::Ioctl = 0x89ef;
+
+/// What a request gets when the kernel has done the same unasked, as with an address's own route.
+const ALREADY_SO: [Errno; 4] = [Errno::EXIST, Errno::SRCH, Errno::NODEV, Errno::ADDRNOTAVAIL];
+
+pub struct Network {
+    /// The container's. The virtio device stays in ours.
+    namespace: OwnedFd,
+    /// Sockets in that namespace.
+    driver: OwnedFd,
+    netlink: OwnedFd,
+    service: Option<UnixStream>,
+    /// What has come so far of a batch.
+    received: Vec<u8>,
+    unix_sockets: Option<UnixSockets>,
+}
+
+impl Network {
+    /// Makes the container's namespace, with only a loopback.
+    pub fn create() -> Result<Self> {
+        let own = File::open("/proc/self/ns/net")?;
+        nix::sched::unshare(CloneFlags::CLONE_NEWNET)?;
+        agentvm_sys::net::bring_up_loopback()?;
+        let open = |family| {
+            rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+        };
+        let network = Self {
+            namespace: File::open("/proc/self/ns/net")?.into(),
+            driver: open(AddressFamily::INET)?,
+            netlink: open(AddressFamily::NETLINK)?,
+            service: None,
+            received: Vec::new(),
+            unix_sockets: None,
+        };
+        nix::sched::setns(own, CloneFlags::CLONE_NEWNET)?;
+        network.ask_driver(ATTACH).context("this kernel lacks agentvm's network patch")?;
+        Ok(network)
+    }
+
+    pub fn namespace(&self) -> BorrowedFd<'_> {
+        self.namespace.as_fd()
+    }
+
+    /// Begins to listen to a broker, which knows nothing of any before it.
+    pub fn meet_broker(&mut self, relay: &mut Relay) -> Result<()> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        relay.open_duplex(StreamId::NETWORK, Endpoint::new(theirs)?)?;
+        self.received.clear();
+        if self.service.replace(ours).is_some() {
+            self.ask_driver(ATTACH).context("hand the network to a new broker")?;
+        }
+        Ok(())
+    }
+
+    /// Makes the sockets that stand for the host's, at [`unix_socket_path`].
+    pub fn relay_unix_sockets(&mut self, mounts: &[Mount]) -> Result<()> {
+        self.unix_sockets = UnixSockets::start(mounts).context("relay mounted sockets")?;
+        Ok(())
+    }
+
+    /// When this is readable, call [`Network::hear_broker`].
+    pub fn service(&self) -> Option<&UnixStream> {
+        self.service.as_ref()
+    }
+
+    pub fn hear_broker(&mut self) -> Result<()> {
+        let Some(mut service) = self.service.as_ref() else { return Ok(()) };
+        let has_ended = service.read_to_end(&mut self.received).is_ok();
+        ensure!(
+            !has_ended && self.received.len() <= 4 + MAX_BATCH_LEN,
+            "the network broker failed"
+        );
+        if let Some((len, batch)) = self.received.split_first_chunk()
+            && u32::from_le_bytes(*len) as usize == batch.len()
+        {
+            let errno = self.apply(batch).err().map_or(0, Errno::raw_os_error);
+            service.write_all(&errno.to_le_bytes())?;
+            self.received = Vec::new();
+        }
+        Ok(())
+    }
+
+    /// The kernel has tried every request when `send` returns, and answers only those that failed.
+    fn apply(&self, requests: &[u8]) -> Result<(), Errno> {
+        rustix::net::send(&self.netlink, requests, SendFlags::empty())?;
+        let mut outcome = Ok(());
+        // A message's header, and then its negated error number.
+        let mut answer = [0; 20];
+        while rustix::net::recv(&self.netlink, &mut answer, RecvFlags::DONTWAIT)
+            != Err(Errno::AGAIN)
+        {
+            let [.., a, b, c, d] = answer;
+            let errno = -i32::from_ne_bytes([a, b, c, d]);
+            if errno > 0 && !ALREADY_SO.map(Errno::raw_os_error).contains(&errno) {
+                outcome = outcome.and(Err(Errno::from_raw_os_error(errno)));
+            }
+        }
+        outcome
+    }
+
+    /// The VM ends with the container, so what its processes last wrote must leave first.
+    pub fn drain(&mut self) -> io::Result<()> {
+        self.unix_sockets.take().map_or(Ok(()), UnixSockets::finish)?;
+        self.ask_driver(DRAIN)
+    }
+
+    fn ask_driver(&self, request: libc::Ioctl) -> io::Result<()> {
+        // SAFETY: the driver's requests take no argument.
+        agentvm_sys::check(unsafe { libc::ioctl(self.driver.as_raw_fd(), request) }).map(drop)
+    }
+}

@@ -1,0 +1,56 @@
+//! What the broker is told of the spec.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use agentvm_protocol::spec::{Container, MountSource};
+use agentvm_sys::process::CloneFlags;
+
+use super::{Namespaces, ViewMount, ViewSource};
+
+/// These decide who may ping and listen, which the broker does in the namespace.
+const SHARED_SYSCTLS: [&str; 2] =
+    ["net/ipv4/ip_unprivileged_port_start", "net/ipv4/ping_group_range"];
+
+/// Whoever can connect to one of these can run a privileged container on the host.
+const ENGINE_SOCKETS: [&str; 6] = [
+    "buildkitd.sock",
+    "containerd.sock",
+    "cri-dockerd.sock",
+    "crio.sock",
+    "docker.sock",
+    "podman.sock",
+];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Network {
+    /// To set in the namespace as well as in the guest.
+    pub sysctls: BTreeMap<String, String>,
+    /// The guest's number for each mounted Unix socket, and its path in the view.
+    pub unix_sockets: Vec<(u16, PathBuf)>,
+    /// Whether one of those is named as a container engine's is.
+    pub has_engine_socket: bool,
+}
+
+pub fn translate(guest: &Container, view: &[ViewMount], namespaces: &Namespaces) -> Network {
+    // That is how engines name the namespace of another container, or of the host.
+    let is_borrowed = namespaces
+        .joined
+        .iter()
+        .any(|joined| joined.kind == CloneFlags::CLONE_NEWNET && joined.path.starts_with("/proc"));
+    let mut sysctls = guest.sysctls.clone();
+    sysctls.retain(|name, _| !is_borrowed && SHARED_SYSCTLS.contains(&name.as_str()));
+
+    let unix_sockets: Vec<_> = (guest.mounts.iter())
+        .filter_map(|mount| match mount.source {
+            MountSource::HostSocket { number } => Some((number, mount.destination.clone())),
+            _ => None,
+        })
+        .collect();
+    let has_engine_socket = view.iter().any(|ViewMount { destination, source }| {
+        matches!(source, ViewSource::Bind { path, .. }
+            if ENGINE_SOCKETS.iter().any(|name| path.ends_with(name)))
+            && unix_sockets.iter().any(|(_, socket)| socket == destination)
+    });
+    Network { sysctls, unix_sockets, has_engine_socket }
+}
