@@ -15,3 +15,6 @@ cpu_limit() { cat "$1/cpu.max" 2>/dev/null || cat "$1"/cpu.cfs_{quota,period}_us
 
 # at_least NUMBER COMMAND...: the command prints a number that large.
 at_least() { (($("${@:2}") >= $1)); }
+
+# remove CONTAINER: at once. Podman's `rm --force` alone would wait for SIGTERM to work.
+remove() { quiet engine kill "$1" && quiet engine rm --force "$1"; }

@@ -120,8 +120,16 @@ pub fn main() -> i32 {
         Err(code) => return code,
     };
     let failure = if matches!(cli.command, Some(Command::Exec(_))) { 255 } else { 1 };
+    // No engine runs these, so their errors need not be in runc's format.
+    let is_for_people =
+        matches!(cli.command, Some(Command::Doctor | Command::Ls(_) | Command::Setup(_)));
     logger::install(&cli.globals).and_then(|()| run(cli)).unwrap_or_else(|error| {
-        logger::fatal(&error);
+        if is_for_people {
+            let _ =
+                writeln!(std::io::stderr(), "agentvm: {}", agentvm_sys::errors::one_line(&error));
+        } else {
+            logger::fatal(&error);
+        }
         failure
     })
 }

@@ -135,10 +135,13 @@ impl Config {
             }
         };
         match key {
-            "version" => ensure!(
-                item.as_integer() == Some(VERSION),
-                "this agentvm reads only `version = {VERSION}`; a newer file needs a newer agentvm"
-            ),
+            "version" => {
+                let version = item.as_integer().with_context(|| must_be("a number, unquoted"))?;
+                ensure!(
+                    version == VERSION,
+                    "this agentvm reads only `version = {VERSION}`; a newer file needs a newer agentvm"
+                );
+            }
             "backend" => {
                 let backend = item.as_str().and_then(parse_backend);
                 self.backend = Some(backend.with_context(|| must_be(r#""kvm" or "emulator""#))?);
@@ -258,6 +261,11 @@ mod tests {
             ("# a\n[engine]\nx = 1", "line 2: unknown key \"engine\""),
             ("future = 1\nversion = 2", "line 2: this agentvm reads only `version = 1`"),
             ("\nbackend = kvm", "line 2: this is not TOML"),
+            ("version = '1'", "line 1: version must be a number"),
+            (
+                "backend\u{a0}= 'kvm'",
+                "line 1: this is not TOML: it has the invisible character U+00A0",
+            ),
             ("backend = 'xen'", "line 1: backend must be"),
             ("max_vcpus = 0", "line 1: max_vcpus must be"),
             ("default_memory = 2048", "line 1: default_memory must be"),

@@ -42,10 +42,14 @@ pub fn check(path: &Path) -> Result<()> {
     Ok(())
 }
 
+pub fn build_folder(cache_dir: &Path) -> PathBuf {
+    cache_dir.join("built-kernel")
+}
+
 /// Returns the new kernel's path. The build's own messages go to standard error.
 pub fn build(cache_dir: &Path, source: &Path) -> Result<PathBuf> {
     check_prerequisites(source)?;
-    let folder = cache_dir.join("built-kernel");
+    let folder = build_folder(cache_dir);
     let lock = DirBuilder::new()
         .recursive(true)
         .mode(0o755)
@@ -119,7 +123,7 @@ mod tests {
         let source = cache.path().join("linux.tar");
         fs::write(&source, "not an archive").unwrap();
         assert!(build(cache.path(), &source).unwrap_err().to_string().contains("did not build"));
-        let left = fs::read_dir(cache.path().join("built-kernel")).unwrap();
+        let left = fs::read_dir(build_folder(cache.path())).unwrap();
         assert!(left.flatten().all(|entry| !entry.path().is_dir()));
     }
 

@@ -75,7 +75,11 @@ fn find_qemu(configured: &Path) -> Result<PathBuf> {
 }
 
 fn get_kernel(choices: &Choices<'_>, settings: &Settings, out: &mut impl Write) -> Result<PathBuf> {
-    let mut present = [&settings.kernel, Path::new(config::INSTALLED_KERNEL)].into_iter();
+    // One that an older agentvm built may lack this one's patches. If it does not, it is reused.
+    let may_be_stale = settings.kernel.starts_with(kernel::build_folder(&settings.cache_dir))
+        && Path::new(kernel::DEBIAN_SOURCE).exists();
+    let configured = Some(&*settings.kernel).filter(|_| !may_be_stale);
+    let mut present = configured.into_iter().chain([Path::new(config::INSTALLED_KERNEL)]);
     let path = match (choices.kernel, choices.kernel_source, present.find(|path| path.exists())) {
         (Some(path), _, _) | (None, None, Some(path)) => absolute(path)?,
         (None, source, _) => {

@@ -7,8 +7,14 @@ use toml_edit::{Document, DocumentMut, Item, TableLike, Value};
 
 pub fn parse(text: &str) -> Result<Document<&str>> {
     Document::parse(text).map_err(|error| {
-        let reason = error.message().replace('\n', ", ");
-        anyhow!("line {}: this is not TOML: {reason}", line_of(text, error.span()))
+        let line = line_of(text, error.span());
+        // Text that was copied from a web page looks right with one of these in it.
+        let is_invisible = |c: &char| (c.is_whitespace() && !c.is_ascii()) || *c == '\u{200b}';
+        let reason = match text.lines().nth(line - 1).and_then(|it| it.chars().find(is_invisible)) {
+            Some(c) => format!("it has the invisible character U+{:04X}; retype it", u32::from(c)),
+            None => error.message().replace('\n', ", "),
+        };
+        anyhow!("line {line}: this is not TOML: {reason}")
     })
 }
 

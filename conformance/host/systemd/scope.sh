@@ -12,6 +12,6 @@ systemctl $manager daemon-reload
 systemctl $manager show --property CPUQuotaPerSecUSec "${folder##*/}"
 cpu_limit "$folder"
 engine exec "$c" echo exec
-quiet engine rm --force "$c"
+remove "$c"
 await prints inactive systemctl $manager is-active "${folder##*/}"
 [[ -e $folder ]] || echo removed

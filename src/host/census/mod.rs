@@ -33,7 +33,7 @@ fn root_in(command_line: &[u8]) -> Option<PathBuf> {
     let program = Path::new(OsStr::from_bytes(words.next()?)).file_name()?;
     program.as_bytes().starts_with(b"agentvm").then_some(())?;
     let root = match words
-        .find_map(|word| word.strip_prefix(b"--root").filter(|rest| *rest != b"less"))?
+        .find_map(|word| word.strip_prefix(b"--root").filter(|rest| !rest.starts_with(b"less")))?
     {
         b"" => words.next()?,
         joined => joined.strip_prefix(b"=")?,
