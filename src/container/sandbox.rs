@@ -20,7 +20,7 @@ use rustix::thread::CapabilitySet;
 use crate::jail::namespaces::Opened;
 use crate::jail::{self, view};
 use crate::machine::{Prepared, Wiring};
-use crate::monitor::{self, Opening, Parts, Reply, Streams, Terminal};
+use crate::monitor::{self, Crew, Opening, Parts, Reply, Streams, Terminal};
 use crate::plan::{Network, View};
 use crate::{broker, fs};
 
@@ -66,11 +66,7 @@ impl Sandbox<'_> {
         match parts {
             Ok(parts) => {
                 drop(for_errors);
-                jail::seal(
-                    &monitor::descriptors(&parts),
-                    CapabilitySet::empty(),
-                    monitor::syscalls(),
-                )?;
+                jail::seal(&parts.descriptors(), CapabilitySet::empty(), monitor::syscalls())?;
                 monitor::serve(parts).map(i32::from)
             }
             Err(error) => {
@@ -121,7 +117,8 @@ impl Sandbox<'_> {
             file_service,
             capabilities: fs::CAPABILITIES | self.capabilities & FILE_SERVER_EXTRAS,
         };
-        let mut children = self.machine.spawn(wiring).map_err(host_fault)?;
+        let mut crew = Crew::new(log.into());
+        crew.add("the machine", self.machine.spawn(wiring).map_err(host_fault)?);
         let (links, service) = UnixStream::pair()?;
         let wiring = broker::Wiring {
             frames,
@@ -131,9 +128,7 @@ impl Sandbox<'_> {
             view: ".".as_ref(),
             plan: self.network,
         };
-        let broker = broker::spawn(wiring).map_err(host_fault)?;
-        let broker_pid = broker.pid();
-        children.push(broker);
+        crew.add("the network broker", [broker::spawn(wiring).map_err(host_fault)?]);
         if self.hooks.is_empty() {
             wait_for(&command)?;
         }
@@ -145,9 +140,7 @@ impl Sandbox<'_> {
             signals: Signals::catch_all()?,
             streams: self.streams,
             services: vec![(StreamId::FILES, files), (StreamId::NETWORK, links)],
-            children,
-            broker: broker_pid,
-            log: log.into(),
+            crew,
             memory_limit: self.memory_limit,
         };
         Ok((parts, proc))

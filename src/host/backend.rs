@@ -1,6 +1,6 @@
 //! What this host offers each backend, and which one to use.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::ErrorKind;
 
 use anyhow::{Result, bail};
@@ -22,7 +22,7 @@ pub enum Kvm {
 
 impl Kvm {
     pub fn probe() -> Self {
-        if !has_virtualization(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()) {
+        if !crate::machine::has_virtualization() {
             return Self::NoHardware;
         }
         match File::options().read(true).write(true).open("/dev/kvm") {
@@ -47,11 +47,6 @@ impl Kvm {
             }
         }
     }
-}
-
-fn has_virtualization(cpuinfo: &str) -> bool {
-    let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
-    flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
 }
 
 /// The backend and the reason for it. One that was `asked` for or `recorded` is never replaced.
@@ -93,11 +88,5 @@ mod tests {
             let chosen = choose(asked, recorded, host).ok().map(|(backend, _)| backend);
             assert_eq!(chosen, expected, "{asked:?}, {recorded:?}, {host:?}");
         }
-    }
-
-    #[test]
-    fn only_a_whole_flag_counts() {
-        assert!(has_virtualization("model : 1\nflags\t\t: fpu svm sse\n"));
-        assert!(!has_virtualization("model name : vmx\nflags\t\t: fpu svm_lock\n"));
     }
 }

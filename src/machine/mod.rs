@@ -29,7 +29,7 @@ pub use emulator::locate as locate_qemu;
 pub use image::Image;
 pub use ram::Ram;
 pub use remote::Remote;
-pub use x86::host::{TscMeter, cpu_features};
+pub use x86::host::{TscMeter, cpu_features, has_virtualization};
 
 /// Where a guest comes from.
 #[derive(Debug)]

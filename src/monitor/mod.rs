@@ -4,16 +4,24 @@
 //! that it takes for an exec. Commands reach the monitor through a [`Client`].
 
 mod client;
+mod crew;
 mod last_words;
 mod link;
 mod oom;
+mod parts;
+mod peers;
+mod processes;
 mod serve;
 pub mod stand_in;
 mod streams;
 
 pub use client::{Client, Reply, Request};
-pub use serve::{Opening, Parts, descriptors, serve, syscalls};
+pub use crew::Crew;
+pub use parts::{Opening, Parts, syscalls};
+pub use serve::serve;
 pub use streams::{Streams, Terminal};
 
 /// The exit code of a process that SIGKILL ended.
 const KILLED: u8 = 137;
+/// The exit code when the sandbox, and not the workload, has failed.
+const BROKEN: u8 = 255;

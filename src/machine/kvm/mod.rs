@@ -40,6 +40,10 @@ struct Vmm {
 
 pub fn open() -> Result<Kvm> {
     const MEND: &str = "`agentvm doctor` says how to mend it";
+    ensure!(
+        x86::host::has_virtualization(),
+        "the kvm backend needs a CPU with vmx or svm; run `agentvm setup` to choose another"
+    );
     let kvm = Kvm::new().map_err(std::io::Error::from);
     let kvm = kvm.with_context(|| format!("the kvm backend cannot open /dev/kvm; {MEND}"))?;
     for capability in [Cap::Irqchip, Cap::TscDeadlineTimer, Cap::ImmediateExit] {

@@ -19,6 +19,11 @@ pub fn cpu_features() -> Vec<u32> {
     .concat()
 }
 
+/// Whether the CPU has VMX or SVM. Without, `/dev/kvm` may open and yet be unable to run Linux.
+pub fn has_virtualization() -> bool {
+    __cpuid_count(1, 0).ecx & 1 << 5 != 0 || __cpuid_count(0x8000_0001, 0).ecx & 1 << 2 != 0
+}
+
 /// Measures the rate of the host's time-stamp counter, which guests read, while other work goes on.
 #[derive(Clone, Copy, Debug)]
 pub struct TscMeter(Reading);
