@@ -1,0 +1,60 @@
+//! The sandbox's other processes. The end of any is the end of the sandbox.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use agentvm_sys::errors;
+use agentvm_sys::process::Child;
+use rustix::event::{PollFd, PollFlags};
+
+use super::last_words::LastWords;
+use super::{BROKEN, KILLED};
+
+/// The control channel closes a moment before its process has finished ending.
+const ENDING_TIME: Duration = Duration::from_millis(500);
+
+pub struct Crew {
+    members: Vec<(&'static str, Child)>,
+    pub(super) log: LastWords,
+}
+
+impl Crew {
+    /// `log` is the pipe that they and the guest's kernel write to. It must not block, and our own
+    /// stderr must lead to it so that it never ends.
+    pub fn new(log: OwnedFd) -> Self {
+        Self { members: Vec::new(), log: LastWords::new(log) }
+    }
+
+    pub fn add(&mut self, name: &'static str, processes: impl IntoIterator<Item = Child>) {
+        self.members.extend(processes.into_iter().map(|process| (name, process)));
+    }
+
+    /// Each is readable once its process has ended.
+    pub(super) fn pidfds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.members.iter().map(|(_, process)| process.as_fd())
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.ended().next().is_none()
+    }
+
+    fn ended(&self) -> impl Iterator<Item = &(&'static str, Child)> {
+        self.members
+            .iter()
+            .filter(|(_, process)| process.ends_within(Duration::ZERO).unwrap_or(true))
+    }
+
+    /// Why the sandbox has failed, given what the monitor noticed, and the code to exit with.
+    pub(super) fn explain(&mut self, noticed: &anyhow::Error) -> (String, u8) {
+        let mut fds: Vec<_> =
+            self.pidfds().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let _ = agentvm_sys::fd::poll_until(&mut fds, Some(Instant::now() + ENDING_TIME));
+        let was_killed =
+            |process: &Child| process.wait().is_ok_and(|code| code == i32::from(KILLED));
+        if let Some((name, _)) = self.ended().find(|(_, process)| was_killed(process)) {
+            return (format!("{name} was killed"), KILLED);
+        }
+        let words = self.log.reason().filter(|_| !self.is_whole());
+        (words.map_or_else(|| errors::one_line(noticed), |words| errors::printable(&words)), BROKEN)
+    }
+}

@@ -1,0 +1,57 @@
+//! What a monitor is made from, and what its jail must let it keep.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use agentvm_protocol::StreamId;
+use agentvm_protocol::spec::Container;
+use agentvm_sys::signal::Signals;
+
+use super::{Crew, Streams, stand_in};
+use crate::jail::Syscalls;
+
+/// How the conversation with the guest begins.
+pub enum Opening {
+    Create {
+        container: Box<Container>,
+        is_booting: bool,
+    },
+    /// The guest comes from a checkpoint, with its container running.
+    Restore,
+}
+
+pub struct Parts {
+    pub opening: Opening,
+    pub control: UnixStream,
+    /// The command that made the sandbox, which waits to hear that the container exists.
+    pub creator: UnixStream,
+    pub listener: UnixListener,
+    pub signals: Signals,
+    pub streams: Streams,
+    /// The sockets of the file server and the broker, which lead to their agents in the guest.
+    pub services: Vec<(StreamId, UnixStream)>,
+    pub crew: Crew,
+    /// The memory limit of our cgroup, if it has one.
+    pub memory_limit: Option<u64>,
+}
+
+impl Parts {
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        let Self { control, creator, listener, signals, streams, services, crew, .. } = self;
+        let own =
+            [control.as_fd(), creator.as_fd(), listener.as_fd(), signals.as_fd(), crew.log.as_fd()];
+        let services = services.iter().map(|(_, socket)| socket.as_fd());
+        let all = own.into_iter().chain(streams.as_fds()).chain(services).chain(crew.pidfds());
+        all.map(|fd| fd.as_raw_fd()).collect()
+    }
+}
+
+/// Nothing here takes a path, so the view that the monitor is pivoted into is out of its reach.
+pub fn syscalls() -> Syscalls {
+    #[expect(clippy::cast_possible_truncation, reason = "a request's number has 32 bits")]
+    let window_size = libc::TIOCGWINSZ as u32;
+    stand_in::syscalls()
+        .allow(&[libc::SYS_accept4, libc::SYS_fcntl, libc::SYS_fstat, libc::SYS_setsockopt])
+        .allow(&[libc::SYS_shutdown, libc::SYS_wait4])
+        .allow_when(libc::SYS_ioctl, 1, &[window_size])
+}

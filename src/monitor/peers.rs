@@ -1,0 +1,114 @@
+//! The commands and stand-ins that are connected to the monitor. Each has a ticket of its own.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
+
+use agentvm_protocol::{INIT, StreamId, Ticket};
+use agentvm_sys::socket;
+
+use super::{Reply, Request};
+
+/// A peer that has stopped in the middle of a message is dropped after this.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Something that the guest does in its own time, for which a peer can wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Quiesced,
+    OutOfMemory,
+}
+
+struct Peer {
+    socket: UnixStream,
+    awaits: Option<Event>,
+}
+
+pub struct Peers {
+    listener: UnixListener,
+    connected: BTreeMap<Ticket, Peer>,
+    last_ticket: Ticket,
+    departed: Vec<Ticket>,
+}
+
+impl Peers {
+    /// The command that made the sandbox has the first process's ticket.
+    pub fn new(listener: UnixListener, creator: UnixStream) -> Self {
+        let mut peers =
+            Self { listener, connected: BTreeMap::new(), last_ticket: INIT, departed: Vec::new() };
+        peers.admit(INIT, creator);
+        peers
+    }
+
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = (Ticket, BorrowedFd<'_>)> {
+        self.connected.iter().map(|(&ticket, peer)| (ticket, peer.socket.as_fd()))
+    }
+
+    pub fn accept(&mut self) {
+        let Ok((socket, _)) = self.listener.accept() else { return };
+        if self.last_ticket + 1 < StreamId::FILES.owner {
+            self.last_ticket += 1;
+            self.admit(self.last_ticket, socket);
+        }
+    }
+
+    fn admit(&mut self, ticket: Ticket, socket: UnixStream) {
+        let is_bounded = socket
+            .set_read_timeout(Some(PATIENCE))
+            .and(socket.set_write_timeout(Some(PATIENCE)))
+            .is_ok();
+        self.connected.insert(ticket, Peer { socket, awaits: None });
+        if !is_bounded {
+            self.dismiss(ticket);
+        }
+    }
+
+    /// The peer's next request, unless it has gone.
+    pub fn hear(&mut self, ticket: Ticket) -> Option<(Request, Vec<OwnedFd>)> {
+        let heard = socket::receive_with(&self.connected.get(&ticket)?.socket).unwrap_or_default();
+        if heard.is_none() {
+            self.dismiss(ticket);
+        }
+        heard
+    }
+
+    pub fn reply(&mut self, ticket: Ticket, reply: &Reply) {
+        if self
+            .connected
+            .get(&ticket)
+            .is_some_and(|peer| socket::send(&peer.socket, reply).is_err())
+        {
+            self.dismiss(ticket);
+        }
+    }
+
+    pub fn reply_to_all(&mut self, reply: &Reply) {
+        self.connected.retain(|_, peer| socket::send(&peer.socket, reply).is_ok());
+    }
+
+    pub fn make_await(&mut self, ticket: Ticket, event: Event) {
+        self.connected.entry(ticket).and_modify(|peer| peer.awaits = Some(event));
+    }
+
+    /// Answers all who wait for the event.
+    pub fn announce(&mut self, event: Event) {
+        let waiting = self.connected.iter_mut().filter_map(|(&ticket, peer)| {
+            peer.awaits.take_if(|awaited| *awaited == event).map(|_| ticket)
+        });
+        waiting.collect::<Vec<_>>().into_iter().for_each(|ticket| self.reply(ticket, &Reply::Done));
+    }
+
+    pub fn dismiss(&mut self, ticket: Ticket) {
+        self.departed.extend(self.connected.remove(&ticket).map(|_| ticket));
+    }
+
+    /// Those who have gone since this was last called.
+    pub fn take_departed(&mut self) -> Vec<Ticket> {
+        std::mem::take(&mut self.departed)
+    }
+}

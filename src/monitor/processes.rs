@@ -1,0 +1,95 @@
+//! The guest's processes, as the monitor knows them. Whatever the guest says may be a lie, but it
+//! can name only those that we asked for.
+
+use std::collections::BTreeMap;
+
+use agentvm_protocol::spec::WindowSize;
+use agentvm_protocol::{Relay, StreamId, Ticket};
+use anyhow::{Result, ensure};
+
+use super::{Streams, streams};
+
+const MAX_EXECS: usize = 1024;
+
+enum Stage {
+    /// The guest has yet to say that it started.
+    Requested(Streams),
+    Running,
+    /// Its output is still being written.
+    Ended(u8),
+}
+
+struct Process {
+    stage: Stage,
+    has_terminal: bool,
+}
+
+/// An exec has the ticket of its stand-in's connection.
+#[derive(Default)]
+pub struct Processes(BTreeMap<Ticket, Process>);
+
+impl Processes {
+    pub fn request(&mut self, ticket: Ticket, streams: Streams) -> Result<()> {
+        ensure!(
+            self.0.len() <= MAX_EXECS,
+            "the container has {MAX_EXECS} execs already; wait for some to end"
+        );
+        self.0.insert(
+            ticket,
+            Process { has_terminal: streams.is_terminal(), stage: Stage::Requested(streams) },
+        );
+        Ok(())
+    }
+
+    pub fn contains(&self, ticket: Ticket) -> bool {
+        self.0.contains_key(&ticket)
+    }
+
+    pub fn is_requested(&self, ticket: Ticket) -> bool {
+        self.0.get(&ticket).is_some_and(|process| matches!(process.stage, Stage::Requested(_)))
+    }
+
+    pub fn has_terminal(&self, ticket: Ticket) -> bool {
+        self.0.get(&ticket).is_some_and(|process| process.has_terminal)
+    }
+
+    /// Forgets a process that could not be started.
+    pub fn cancel(&mut self, ticket: Ticket) {
+        if self.is_requested(ticket) {
+            self.0.remove(&ticket);
+        }
+    }
+
+    pub fn started(&mut self, ticket: Ticket, relay: &mut Relay) -> Result<()> {
+        let Some(process) = self.0.get_mut(&ticket) else { return Ok(()) };
+        match std::mem::replace(&mut process.stage, Stage::Running) {
+            Stage::Requested(streams) => streams.open(ticket, relay)?,
+            later => process.stage = later,
+        }
+        Ok(())
+    }
+
+    pub fn ended(&mut self, ticket: Ticket, code: u8, relay: &mut Relay) {
+        if let Some(process) = self.0.get_mut(&ticket) {
+            process.stage = Stage::Ended(code);
+            // Its input may be a terminal that others go on to read.
+            relay.end_sources(|stream| stream.owner == ticket);
+            relay.catch_up(ticket);
+        }
+    }
+
+    /// Takes a process that has ended and whose output is all written. The first comes last.
+    pub fn take_finished(&mut self, relay: &Relay) -> Option<(Ticket, u8)> {
+        let finished = self.0.iter().rev().find_map(|(&ticket, process)| match process.stage {
+            Stage::Ended(code) if relay.has_written(ticket) => Some((ticket, code)),
+            _ => None,
+        });
+        finished.inspect(|(ticket, _)| drop(self.0.remove(ticket)))
+    }
+
+    /// The size of the host's terminal behind the process's own.
+    pub fn window_size(&self, ticket: Ticket, relay: &Relay) -> Option<WindowSize> {
+        let mut descriptors = relay.descriptors(StreamId { owner: ticket, slot: 0 });
+        self.has_terminal(ticket).then(|| descriptors.find_map(streams::window_size))?
+    }
+}
