@@ -1,4 +1,4 @@
-//! The guest sees one device, so its inode numbers must be unique across the view's file systems.
+//! The guest mounts one file system, so its inode numbers must be unique across the view's file systems.
 //!
 //! A number keeps the host's low bits, so that a git index, which stores 32 of them, holds on both
 //! sides. The rest is a prefix that stands for the device and the host's high bits.
@@ -31,6 +31,12 @@ impl InodeNumbers {
             }
         };
         prefix << KEPT_BITS | file.inode & KEPT
+    }
+
+    /// A small number, never 0, that stands for the file's device.
+    pub fn device(&mut self, file: Identity) -> u32 {
+        let prefix = self.of(Identity { inode: 0, ..file }) >> KEPT_BITS;
+        u32::try_from(prefix + 1).unwrap_or(1)
     }
 
     /// Records that the guest knew `file` as `number` before a restore. If the file has kept its

@@ -84,6 +84,8 @@ pub mod set {
 
 /// Ours: what `Attr::flags` lets the patched kernel skip.
 pub mod hint {
+    /// From this bit on, 17 bits stand for the host's device. They are 0 in the root file system.
+    pub const DEVICE_SHIFT: u32 = 8;
     /// The file has no extended attributes, so no ACL and no capabilities.
     pub const NO_XATTRS: u32 = 1 << 29;
     /// The file is the container's own: locks stay in the guest, and reading needs no `OPEN`.

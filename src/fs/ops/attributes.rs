@@ -55,9 +55,12 @@ impl Session {
 
     fn describe(&mut self, id: NodeId, status: &Status, has_no_xattrs: bool) -> Result<AttrOut> {
         let node = self.tree.nodes.get(id)?;
+        let is_private = self.tree.mounts.is_private(node.identity());
+        let device = if is_private { 0 } else { self.tree.numbers.device(node.identity()) };
         let hints = [
+            (device << hint::DEVICE_SHIFT, true),
             (hint::NO_XATTRS, has_no_xattrs),
-            (hint::PRIVATE, self.tree.mounts.is_private(node.identity())),
+            (hint::PRIVATE, is_private),
             (hint::PAGES_VALID, node.stamp == status.stamp()),
         ];
         let hints = hints.iter().filter(|hint| self.is_patched && hint.1).map(|hint| hint.0).sum();
