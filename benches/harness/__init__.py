@@ -2,11 +2,12 @@
 
 from harness.model import Backend, Row, Target, benchmark
 from harness.sandbox import MIB, PEERS, SUBJECT, Bundle, Sandbox, kibibytes
-from harness.timing import interleave, output, timed
+from harness.timing import ROUNDS, interleave, output, timed
 
 __all__ = [
     "MIB",
     "PEERS",
+    "ROUNDS",
     "SUBJECT",
     "Backend",
     "Bundle",

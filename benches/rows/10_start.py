@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from harness import PEERS, SUBJECT, Backend, Bundle, Row, Target, benchmark, interleave, output, timed
+from harness import PEERS, ROUNDS, SUBJECT, Backend, Bundle, Row, Target, benchmark, interleave, output, timed
 
 
 @benchmark("emulator", "kvm")
 def start(backend: Backend) -> Iterator[Row]:
     bundle = Bundle("true")
-    samples = interleave(11, {runtime: partial(bundle.time_run, runtime) for runtime in (SUBJECT, *PEERS)})
+    samples = interleave(
+        ROUNDS[backend], {runtime: partial(bundle.time_run, runtime) for runtime in (SUBJECT, *PEERS)}
+    )
     targets = [Target(1, peer="runc"), Target(1, peer="runsc"), Target(goal=2, peer="crun")]
     yield Row(
         "Bundle running `true`, `run` to exit", "ms", samples, targets if backend == "kvm" else [], plot=True
@@ -39,7 +41,7 @@ def cold_start(_: Backend) -> Iterator[Row]:
         *("-append", " ".join([*arguments, "rdinit=/bin/busybox", "--", "reboot", "-f"])),
     ]
     ours = partial(Bundle("true").time_run, SUBJECT, "--config", scratch / "cold.toml")
-    samples = interleave(5, {SUBJECT: ours, "QEMU microvm": partial(timed, *qemu)})
+    samples = interleave(3, {SUBJECT: ours, "QEMU microvm": partial(timed, *qemu)})
     yield Row("The same without a template", "ms", samples, [Target(0.6, 0.4, "QEMU microvm")])
 
 

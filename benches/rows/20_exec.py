@@ -7,7 +7,20 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-from harness import MIB, PEERS, SUBJECT, Backend, Bundle, Row, Sandbox, Target, benchmark, interleave, timed
+from harness import (
+    MIB,
+    PEERS,
+    ROUNDS,
+    SUBJECT,
+    Backend,
+    Bundle,
+    Row,
+    Sandbox,
+    Target,
+    benchmark,
+    interleave,
+    timed,
+)
 
 
 @benchmark("emulator", "kvm")
@@ -15,7 +28,8 @@ def exec_true(backend: Backend) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         sandboxes = {runtime: stack.enter_context(Sandbox(runtime)) for runtime in (SUBJECT, *PEERS)}
         samples = interleave(
-            11, {name: partial(timed, *each.exec_command("true")) for name, each in sandboxes.items()}
+            ROUNDS[backend],
+            {name: partial(timed, *each.exec_command("true")) for name, each in sandboxes.items()},
         )
     yield Row("`exec` of `true`", "ms", samples, [Target(1.5, 1, "runc")] if backend == "kvm" else [])
 

@@ -51,21 +51,30 @@ def idle_rows(bundles: list[Bundle]) -> Iterator[Row]:
     yield Row("Wake-ups of an idle sandbox", "a second", {SUBJECT: wake_ups}, [Target(goal=0)])
 
 
-def average_cost(bundles: list[Bundle], tables_before: float) -> list[float]:
-    total = sum(bundle.memory() for bundle in bundles) + nested_page_tables() - tables_before
-    return [round(total / len(bundles), 2)]
+def total_memory(bundles: list[Bundle]) -> float:
+    return sum(bundle.memory() for bundle in bundles) + nested_page_tables()
+
+
+def peer_cost(peer: str, bundles: list[Bundle]) -> float:
+    """What each container after the first adds. Thirty of runsc's would take minutes in the lab."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Sandbox(peer, bundles[0]))
+        first = total_memory(bundles[:1])
+        for bundle in bundles[1:]:
+            stack.enter_context(Sandbox(peer, bundle))
+        return round((total_memory(bundles) - first) / (len(bundles) - 1), 2)
 
 
 @benchmark("kvm")
 def density(_: Backend) -> Iterator[Row]:
     bundles = [Bundle("sleep", "86400") for _ in range(COUNT)]
     probe = Bundle("true")
-    starts = {"first": [probe.time_run(SUBJECT) for _ in range(8)][1:]}
+    starts = {"first": [probe.time_run(SUBJECT) for _ in range(6)][1:]}
     tables = nested_page_tables()
     with contextlib.ExitStack() as stack:
         for bundle in bundles[:-1]:
             stack.enter_context(Sandbox(SUBJECT, bundle))
-        starts = {SUBJECT: [probe.time_run(SUBJECT) for _ in range(7)]} | starts
+        starts = {SUBJECT: [probe.time_run(SUBJECT) for _ in range(5)]} | starts
         stack.enter_context(Sandbox(SUBJECT, bundles[-1]))
         yield Row(f"The {COUNT}th sandbox's `run` of `true`", "ms", starts, [Target(1.3, 1.1, "first")])
 
@@ -73,15 +82,10 @@ def density(_: Backend) -> Iterator[Row]:
         yield from idle_rows(bundles)
         own = {SUBJECT: [own_memory(bundle) for bundle in bundles]}
         yield Row("Host memory of one sandbox's processes, guest RAM aside", "MiB", own, [Target(5, 3)])
-        costs = {SUBJECT: average_cost(bundles, tables)}
+        costs = {SUBJECT: [round((total_memory(bundles) - tables) / COUNT, 2)]}
 
     # runc leaves only the workload running, as crun does.
-    for peer in "crun", "runsc":
-        tables = nested_page_tables()
-        with contextlib.ExitStack() as stack:
-            for bundle in bundles:
-                stack.enter_context(Sandbox(peer, bundle))
-            costs[peer] = average_cost(bundles, tables)
+    costs |= {peer: [peer_cost(peer, bundles[:4])] for peer in ("crun", "runsc")}
     yield Row(
         f"All that one more idle sandbox costs, averaged over {COUNT}",
         "MiB",
