@@ -10,6 +10,7 @@ use rustix::event::PollFlags;
 use rustix::mount::MountAttrFlags;
 
 use crate::cgroup::Workload;
+use crate::kernel;
 use crate::network::Network;
 
 const OWN_MOUNTS: [(&str, &str); 4] =
@@ -42,6 +43,9 @@ pub struct Booted {
 
 pub fn boot() -> Result<Booted> {
     mount_own_root().context("mount the guest's file systems")?;
+    // A start is one step after another. On one CPU it takes fewer interrupts, and uses the same
+    // pages in every clone. Each process is freed again before it runs its program.
+    kernel::use_cpus(|cpu| cpu == 0).context("keep to one CPU")?;
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("set {name}"))?;
     }

@@ -3,7 +3,7 @@
 use agentvm_protocol::spec::{Container, Process};
 use anyhow::{Context, Result};
 use rustix::fs::{Gid, Mode, Uid};
-use rustix::thread::{CapabilitySet, CapabilitySets, CpuSet};
+use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::kernel;
 
@@ -22,11 +22,8 @@ pub fn set_attributes(container: &Container, process: &Process) -> Result<()> {
         kernel::set_rlimit(limit)
             .with_context(|| format!("error setting rlimit type {}", limit.resource))?;
     }
-    if let Some(cpus) = &process.cpu_affinity {
-        let mut set = CpuSet::new();
-        cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
-        rustix::thread::sched_setaffinity(None, &set).context("set the CPU affinity")?;
-    }
+    kernel::use_cpus(|cpu| process.cpu_affinity.as_ref().is_none_or(|cpus| cpus.contains(&cpu)))
+        .context("set the CPU affinity")?;
     process.scheduler.map_or(Ok(()), kernel::set_scheduler).context("error setting scheduler")?;
     process
         .io_priority

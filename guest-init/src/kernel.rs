@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use agentvm_protocol::spec::{Rlimit, Scheduler, SeccompFilter};
 use agentvm_sys::check;
+use rustix::thread::CpuSet;
 
 /// Mixes `seed` into the kernel's pool, and makes its generator start again from that.
 pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
@@ -23,6 +24,13 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
     // SAFETY: this request takes no argument.
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) }).map(drop)
+}
+
+/// Binds this process and its children to the CPUs that are `chosen`.
+pub fn use_cpus(chosen: impl Fn(usize) -> bool) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| chosen(cpu)).for_each(|cpu| set.set(cpu));
+    Ok(rustix::thread::sched_setaffinity(None, &set)?)
 }
 
 pub fn install_seccomp(filter: &SeccompFilter) -> io::Result<()> {

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use serde_json::{Value, json};
+use rustix::process::{getegid, geteuid};
 
-use crate::plan::OCI_VERSION;
+use crate::plan;
 
 #[derive(Debug, Args)]
 pub struct Spec {
@@ -23,7 +23,8 @@ pub struct Spec {
 impl Spec {
     pub fn run(self) -> Result<()> {
         let path = self.bundle.join("config.json");
-        let json = serde_json::to_string_pretty(&sample(self.rootless))? + "\n";
+        let ids = self.rootless.then(|| (geteuid().as_raw(), getegid().as_raw()));
+        let json = serde_json::to_string_pretty(&plan::sample(ids))? + "\n";
         match File::create_new(&path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 bail!("File config.json exists. Remove it first")
@@ -33,53 +34,4 @@ impl Spec {
                 .with_context(|| format!("write {}", path.display())),
         }
     }
-}
-
-fn sample(rootless: bool) -> Value {
-    let capabilities = ["CAP_AUDIT_WRITE", "CAP_KILL", "CAP_NET_BIND_SERVICE"];
-    let mount = |destination: &str, kind: &str, source: &str, options: &str| {
-        let options: Vec<_> = options.split_whitespace().collect();
-        json!({"destination": destination, "type": kind, "source": source, "options": options})
-    };
-    // An ordinary user has no way to connect a network namespace.
-    let kinds = ["pid", if rootless { "user" } else { "network" }, "ipc", "uts", "mount"];
-    let mut spec = json!({
-        "ociVersion": OCI_VERSION,
-        "process": {
-            "terminal": true,
-            "user": {"uid": 0, "gid": 0},
-            "args": ["sh"],
-            "env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "TERM=xterm"],
-            "cwd": "/",
-            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-            "rlimits": [{"type": "RLIMIT_NOFILE", "hard": 1024, "soft": 1024}],
-            "noNewPrivileges": true,
-        },
-        "root": {"path": "rootfs", "readonly": true},
-        "hostname": "agentvm",
-        "mounts": [
-            mount("/proc", "proc", "proc", ""),
-            mount("/dev", "tmpfs", "tmpfs", "nosuid strictatime mode=755 size=65536k"),
-            mount("/dev/pts", "devpts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
-            mount("/dev/shm", "tmpfs", "shm", "nosuid noexec nodev mode=1777 size=65536k"),
-            mount("/dev/mqueue", "mqueue", "mqueue", "nosuid noexec nodev"),
-            mount("/sys", "sysfs", "sysfs", "nosuid noexec nodev ro"),
-            mount("/sys/fs/cgroup", "cgroup", "cgroup", "nosuid noexec nodev relatime ro"),
-        ],
-        "linux": {
-            "resources": {"devices": [{"allow": false, "access": "rwm"}]},
-            "namespaces": kinds.map(|kind| json!({"type": kind})),
-            "maskedPaths": [
-                "/proc/acpi", "/proc/asound", "/proc/kcore", "/proc/keys", "/proc/latency_stats",
-                "/proc/timer_list", "/proc/timer_stats", "/proc/sched_debug", "/sys/firmware", "/proc/scsi",
-            ],
-            "readonlyPaths": ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"],
-        },
-    });
-    if rootless {
-        let map = |id: u32| json!([{"containerID": 0, "hostID": id, "size": 1}]);
-        spec["linux"]["uidMappings"] = map(rustix::process::geteuid().as_raw());
-        spec["linux"]["gidMappings"] = map(rustix::process::getegid().as_raw());
-    }
-    spec
 }

@@ -25,11 +25,21 @@ const MAX_INDEX_LEN: u32 = 512 << 20;
 const MAX_EXTENTS: usize = 16_384;
 /// A run of zero pages up to this long is cheaper as a hole in the file than as one more extent.
 const MIN_GAP: usize = 128 << 10;
+const MAX_WORKING_SET: usize = 64 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Index {
     extents: Vec<Extent>,
     state: Vec<u8>,
+    working_set: WorkingSet,
+}
+
+/// The pages that a guest is expected to use as soon as it is restored. It is only a hint.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WorkingSet {
+    pub touched: Vec<Extent>,
+    /// Those among them that it changes.
+    pub written: Vec<Extent>,
 }
 
 #[derive(Debug)]
@@ -57,6 +67,10 @@ impl Image {
         let index: Index = postcard::from_bytes(&bytes).context("its index is malformed")?;
         let stored = check_extents(&index.extents, layout::ram_size(shape))?;
         ensure!((Self::HEADER_LEN + stored) as u64 == index_at, "its pages do not match its index");
+        for extents in [&index.working_set.touched, &index.working_set.written] {
+            let size = check_extents(extents, layout::ram_size(shape))?;
+            ensure!(size <= MAX_WORKING_SET, "its working set is too large");
+        }
         Ok(Self { file, index })
     }
 
@@ -66,6 +80,16 @@ impl Image {
 
     pub(super) fn extents(&self) -> &[Extent] {
         &self.index.extents
+    }
+
+    pub(super) fn working_set(&self) -> &WorkingSet {
+        &self.index.working_set
+    }
+
+    /// Adds a working set to an image that has none, in a file that may be written.
+    pub(super) fn add_working_set(self, working_set: WorkingSet) -> Result<()> {
+        let stored: usize = self.index.extents.iter().map(Extent::len).sum();
+        Index { working_set, ..self.index }.write(&self.file, Self::HEADER_LEN + stored)
     }
 
     /// Each extent, and where its pages are in the file.
@@ -118,13 +142,19 @@ impl Image {
             }
         }
 
-        let index =
-            Index { extents: pages.extents, state: postcard::to_extend(state, Vec::new())? };
-        let mut bytes = postcard::to_extend(&index, Vec::new())?;
+        let state = postcard::to_extend(state, Vec::new())?;
+        let index = Index { extents: pages.extents, state, working_set: WorkingSet::default() };
+        index.write(file, pages.end)
+    }
+}
+
+impl Index {
+    fn write(&self, file: &File, offset: usize) -> Result<()> {
+        let mut bytes = postcard::to_extend(self, Vec::new())?;
         let len = u32::try_from(bytes.len()).ok().filter(|&len| len <= MAX_INDEX_LEN);
         let footer = [len.context("the guest has too much state")?, crc32fast::hash(&bytes)];
         bytes.extend(footer.map(u32::to_le_bytes).as_flattened());
-        file.write_all_at(&bytes, pages.end as u64).context("write the guest's state")
+        file.write_all_at(&bytes, offset as u64).context("write the guest's state")
     }
 }
 
@@ -216,6 +246,20 @@ mod tests {
         ] {
             assert!(check_extents(&extents, SIZE).is_err(), "{extents:?}");
         }
+    }
+
+    #[test]
+    fn a_working_set_is_kept_and_checked() {
+        let (_, file) = saved(&[0]);
+        let open = || Image::open(file.try_clone().unwrap(), SHAPE);
+        let touched = vec![0..PAGE, 2 * PAGE..SIZE];
+        let sound = WorkingSet { touched: touched.clone(), written: vec![] };
+        open().unwrap().add_working_set(sound.clone()).unwrap();
+        assert_eq!(open().unwrap().working_set(), &sound);
+
+        let outside = WorkingSet { touched, written: vec![0..PAGE, SIZE..SIZE + PAGE] };
+        open().unwrap().add_working_set(outside).unwrap();
+        assert!(open().unwrap_err().to_string().contains("do not fit"));
     }
 
     proptest! {

@@ -30,6 +30,7 @@ pub use image::Image;
 pub use ram::Ram;
 pub use remote::Remote;
 pub use x86::host::{TscMeter, cpu_features, has_virtualization};
+pub use x86::program::smallest_program;
 
 /// Where a guest comes from.
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use agentvm_sys::{errors, mount, socket};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::SigSet;
 use rustix::event::epoll::EventFlags;
 use rustix::fs::CWD;
@@ -30,6 +30,10 @@ pub trait Backend {
     fn resume(&mut self) -> Result<()>;
     /// Pauses, and writes an [`Image`](super::Image).
     fn save(&mut self, file: &File) -> Result<()>;
+
+    fn note_working_set(&mut self, _image: File) -> Result<()> {
+        bail!("this backend copies all of a snapshot")
+    }
 }
 
 /// Lets a forked child go of its parent's standard streams, other descriptors and signals.
@@ -122,10 +126,12 @@ impl Clients {
 /// Carries out one request. An error means that the client is gone.
 fn obey(client: &UnixStream, backend: &mut impl Backend) -> Result<()> {
     let (request, mut descriptors) = socket::receive_with(client)?.context("hung up")?;
+    let mut file = || descriptors.pop().map(File::from).context("no file");
     let outcome = match request {
         Request::Pause => backend.pause(),
         Request::Resume => backend.resume(),
-        Request::Save => backend.save(&descriptors.pop().context("no file")?.into()),
+        Request::Save => backend.save(&file()?),
+        Request::NoteWorkingSet => backend.note_working_set(file()?),
     };
     let reply: Reply = outcome.map_err(|error| errors::one_line(&error));
     Ok(socket::send(client, &reply)?)

@@ -82,6 +82,12 @@ impl Ram {
         })
     }
 
+    /// The guest's address for the start of `extent`.
+    pub fn guest_address(&self, extent: &Extent) -> Option<u64> {
+        let bank = self.banks.iter().find(|bank| bank.extent.contains(&extent.start))?;
+        Some(bank.address + (extent.start - bank.extent.start) as u64)
+    }
+
     /// # Panics
     /// If the extent is not RAM. What a guest or a snapshot names is checked before it gets here.
     pub fn slice(&self, extent: Extent) -> VolatileSlice<'_> {
@@ -105,6 +111,11 @@ impl Ram {
         let _ = self.advise(extent, advice);
     }
 
+    /// Gives `extent` pages of its own now. Before Linux 5.14, that is left to the first write.
+    pub fn populate(&self, extent: Extent) {
+        let _ = self.advise(extent, Advice::LinuxPopulateWrite);
+    }
+
     pub fn omit_from_core_dumps(&self) -> io::Result<()> {
         self.advise(0..self.size, Advice::LinuxDontDump)
     }
@@ -125,13 +136,12 @@ impl Ram {
         Ok(unsafe { rustix::mm::madvise(start, len, advice) }?)
     }
 
-    /// The pages that have memory or swap behind them, according to this process's `pagemap`.
-    pub fn touched(&self, pagemap: &File) -> io::Result<Vec<Extent>> {
-        const ENTRY: usize = size_of::<u64>();
-        const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+    /// The pages whose entries in this process's `pagemap` are `chosen`.
+    pub fn pages(&self, pagemap: &File, chosen: fn(PageEntry) -> bool) -> io::Result<Vec<Extent>> {
+        const ENTRY: usize = size_of::<PageEntry>();
         const STRIDE: usize = 32 << 20;
 
-        let mut touched = Vec::new();
+        let mut pages = Vec::new();
         let mut buffer = vec![0; STRIDE / PAGE * ENTRY];
         for start in (0..self.size).step_by(STRIDE) {
             let stride = start..self.size.min(start + STRIDE);
@@ -139,12 +149,30 @@ impl Ram {
             let first_page = self.host_address(stride.clone()).addr() / PAGE;
             pagemap.read_exact_at(entries, (first_page * ENTRY) as u64)?;
             for (page, entry) in stride.step_by(PAGE).zip(entries.as_chunks().0) {
-                if u64::from_ne_bytes(*entry) & PRESENT_OR_SWAPPED != 0 {
-                    extend(&mut touched, page..page + PAGE, 0);
+                if chosen(PageEntry(u64::from_ne_bytes(*entry))) {
+                    extend(&mut pages, page..page + PAGE, 0);
                 }
             }
         }
-        Ok(touched)
+        Ok(pages)
+    }
+}
+
+/// What `/proc/PID/pagemap` says about a page.
+#[derive(Clone, Copy, Debug)]
+pub struct PageEntry(u64);
+
+impl PageEntry {
+    /// It has memory or swap behind it.
+    pub fn is_touched(self) -> bool {
+        self.0 >> 62 != 0
+    }
+
+    /// It is neither a file's page nor the shared page of zeros.
+    pub fn is_written(self) -> bool {
+        const EXCLUSIVE: u64 = 1 << 56;
+        const OF_FILE: u64 = 1 << 61;
+        self.0 & (EXCLUSIVE | OF_FILE) == EXCLUSIVE
     }
 }
 
@@ -181,7 +209,8 @@ mod tests {
 
         ram.discard(1..4 * PAGE - 1).unwrap();
 
-        let touched = ram.touched(&File::open("/proc/self/pagemap").unwrap()).unwrap();
+        let touched =
+            ram.pages(&File::open("/proc/self/pagemap").unwrap(), PageEntry::is_touched).unwrap();
         assert_eq!(touched, [0..PAGE, 3 * PAGE..4 * PAGE]);
     }
 }

@@ -19,6 +19,8 @@ pub(super) enum Request {
     Resume,
     /// Comes with the file to write.
     Save,
+    /// Comes with the image that the machine was restored from.
+    NoteWorkingSet,
 }
 
 pub(super) type Reply = Result<(), String>;
@@ -44,6 +46,12 @@ impl Remote {
     /// Pauses the machine, which writes an [`Image`](super::Image) to the empty `file`.
     pub fn save(&mut self, file: &File) -> Result<()> {
         self.call(Request::Save, &[file.as_fd()], PATIENCE_TO_SAVE).context("save the machine")
+    }
+
+    /// Notes in the image that the machine was restored from which pages it has used since, so that
+    /// later machines can fetch those in bulk. Only the `kvm` backend can.
+    pub fn note_working_set(&mut self, image: &File) -> Result<()> {
+        self.call(Request::NoteWorkingSet, &[image.as_fd()], PATIENCE).context("note a working set")
     }
 
     fn call(&mut self, request: Request, fds: &[BorrowedFd<'_>], limit: Duration) -> Result<()> {

@@ -13,6 +13,7 @@ mod nodes;
 pub mod parse;
 pub mod process;
 pub mod resources;
+mod sample;
 mod settings;
 
 use std::path::{Path, PathBuf};
@@ -27,6 +28,7 @@ pub use mount_options::names as mount_option_names;
 pub use mounts::{View, ViewMount, ViewSource};
 pub use namespaces::{IdMaps, Namespace, Namespaces};
 pub use network::Network;
+pub use sample::sample;
 pub use settings::{BackendKind, Settings, Shape};
 
 /// The newest runtime spec that we implement.

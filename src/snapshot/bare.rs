@@ -1,13 +1,14 @@
-//! A guest with no container, no files and no network, which lives only as long as one call.
+//! A guest with none of the host's files and no network, which lives only as long as one call.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, PipeWriter, Read};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
-use agentvm_protocol::{Endpoint, GuestMessage, HostMessage, Relay, VERSION};
+use agentvm_protocol::{Endpoint, GuestMessage, HostMessage, INIT, Relay, StreamId, VERSION};
 use agentvm_sys::errors::{one_line, printable};
 use agentvm_sys::mount;
 use agentvm_sys::process::{CloneFlags, fork_into};
@@ -17,26 +18,40 @@ use rustix::process::{Gid, Signal, Uid, getegid, geteuid};
 use rustix::thread::CapabilitySet;
 
 use crate::jail;
-use crate::machine::{Prepared, Remote, Wiring};
+use crate::machine::{self, Prepared, Remote, Wiring};
 
 /// Enough for the emulator on a crowded host.
 const PATIENCE: Duration = Duration::from_secs(120);
-/// A folder that every host has and no machine needs, to cover with the empty view.
+/// A folder that every host has and no machine needs, to cover with the view.
 const VIEW: &str = "/dev";
+/// The only file in the view. It exits at once.
+pub const PROGRAM: &str = "/true";
 const MAX_LOG: u64 = 64 << 10;
-/// The exit code for a guest that worked but could not be saved.
-const NOT_SAVED: i32 = 2;
+/// The exit code for a guest that worked, but whose machine could not write.
+const NOT_WRITTEN: i32 = 2;
 
 /// The backend, the kernel or guest-init does not work.
 #[derive(Debug, thiserror::Error)]
 #[error("the guest did not start: {0}")]
 pub struct GuestFailed(String);
 
+/// A command that has a machine write to a file.
+type Write = fn(&mut Remote, &File) -> Result<()>;
+
 pub struct Guest(Relay);
 
 impl Guest {
     pub fn send(&mut self, message: &HostMessage) -> Result<()> {
         Ok(self.0.send(message)?)
+    }
+
+    /// Takes the output of the container's first process, which does not end until someone has.
+    pub fn discard_output(&mut self) -> Result<()> {
+        for slot in [1, 2] {
+            let (_, closed) = UnixStream::pair()?;
+            self.0.open_sink(StreamId { owner: INIT, slot }, Endpoint::new(closed)?);
+        }
+        Ok(())
     }
 
     pub fn await_hello(&mut self) -> Result<()> {
@@ -48,20 +63,20 @@ impl Guest {
         self.expect(&GuestMessage::Quiesced)
     }
 
-    fn expect(&mut self, expected: &GuestMessage) -> Result<()> {
+    pub fn expect(&mut self, expected: &GuestMessage) -> Result<()> {
         let message: GuestMessage = self.0.receive_within(PATIENCE)?;
         ensure!(message == *expected, "the guest said {message:?} instead of {expected:?}");
         Ok(())
     }
 }
 
-/// Starts the machine, lets `talk` speak to its guest, and then perhaps saves it.
+/// Starts the machine, lets `talk` speak to its guest, and then perhaps has it write to a file.
 ///
 /// All this happens in a child that is PID 1 of its own namespaces, and that dies with the caller.
 /// So no process is left, none holds the caller's descriptors, and nothing is printed.
 pub fn run(
     machine: Prepared,
-    save_to: Option<&File>,
+    output: Option<(&File, Write)>,
     talk: impl FnOnce(&mut Guest) -> Result<()>,
 ) -> Result<()> {
     let mut namespaces =
@@ -74,16 +89,16 @@ pub fn run(
     let (log, log_writer) = io::pipe()?;
     let child = fork_into(namespaces, None, move || {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        isolate(&machine, save_to, &log_writer)?;
+        isolate(&machine, output.map(|(file, _)| file), &log_writer)?;
         if !may_mount {
             become_root(ids).context("map our ids in a user namespace")?;
         }
         let (mut guest, mut remote, _ends) = start(machine, log_writer)?;
         talk(&mut guest)?;
-        Ok(save_to.map_or(Ok(()), |file| remote.save(file)).map_or_else(
+        Ok(output.map_or(Ok(()), |(file, write)| write(&mut remote, file)).map_or_else(
             |error| {
                 eprintln!("{}", one_line(&error));
-                NOT_SAVED
+                NOT_WRITTEN
             },
             |()| 0,
         ))
@@ -93,17 +108,17 @@ pub fn run(
     let reason = first_reason(BufReader::new(log));
     match child.wait()? {
         0 => Ok(()),
-        NOT_SAVED => Err(anyhow!(reason)),
+        NOT_WRITTEN => Err(anyhow!(reason)),
         _ => Err(GuestFailed(reason).into()),
     }
 }
 
-fn isolate(machine: &Prepared, save_to: Option<&File>, log: &PipeWriter) -> Result<()> {
+fn isolate(machine: &Prepared, output: Option<&File>, log: &PipeWriter) -> Result<()> {
     rustix::stdio::dup2_stdin(io::pipe()?.0)?;
     rustix::stdio::dup2_stdout(log)?;
     rustix::stdio::dup2_stderr(log)?;
     let mut keep = machine.descriptors();
-    keep.extend(save_to.map(File::as_raw_fd).into_iter().chain([log.as_raw_fd()]));
+    keep.extend(output.map(File::as_raw_fd).into_iter().chain([log.as_raw_fd()]));
     Ok(agentvm_sys::fd::close_all_except(&keep)?)
 }
 
@@ -116,8 +131,11 @@ fn become_root((uid, gid): (Uid, Gid)) -> io::Result<()> {
 /// Also returns our ends of the guest's other streams, which must stay open.
 fn start(machine: Prepared, log: PipeWriter) -> Result<(Guest, Remote, [UnixStream; 2])> {
     jail::enter_mount_namespace()?;
-    let empty = mount::create("tmpfs", &["mode=555"], MountAttrFlags::MOUNT_ATTR_RDONLY)?;
-    mount::attach(empty, mount::locate(VIEW)?)?;
+    let view = mount::create("tmpfs", &["mode=755", "size=1m"], MountAttrFlags::empty())?;
+    mount::attach(view, mount::locate(VIEW)?)?;
+    let program = format!("{VIEW}{PROGRAM}");
+    fs::write(&program, machine::smallest_program())?;
+    fs::set_permissions(&program, Permissions::from_mode(0o755))?;
 
     // Nobody else is in our network namespace to find this name.
     let address = SocketAddr::from_abstract_name("commands")?;
@@ -126,7 +144,7 @@ fn start(machine: Prepared, log: PipeWriter) -> Result<(Guest, Remote, [UnixStre
     let (channel, control) = UnixStream::pair()?;
     let (frames, network) = UnixStream::pair()?;
     let (notices, file_service) = UnixStream::pair()?;
-    let (log, view, capabilities) = (log.into(), VIEW.into(), CapabilitySet::empty());
+    let (log, view, capabilities) = (log.into(), VIEW.into(), crate::fs::CAPABILITIES);
     machine.spawn(Wiring { control, network, log, commands, view, file_service, capabilities })?;
     Ok((Guest(Relay::new(Endpoint::new(channel)?)), remote, [frames, notices]))
 }

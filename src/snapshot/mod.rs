@@ -2,6 +2,7 @@
 
 mod bare;
 mod format;
+mod rehearsal;
 mod template;
 
 use std::fs;

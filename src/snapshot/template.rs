@@ -11,8 +11,9 @@ use sha2::{Digest, Sha256};
 
 use super::bare;
 use super::format::{Draft, Host, Snapshot};
-use crate::machine::{self, Origin};
-use crate::plan::{Settings, Shape};
+use super::rehearsal::rehearse;
+use crate::machine::{self, Origin, Remote};
+use crate::plan::{BackendKind, Settings, Shape};
 
 /// Past this many, the one that was used longest ago makes room.
 const MAX_TEMPLATES: usize = 12;
@@ -42,10 +43,15 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<Origin> {
             log::debug!("building a template, since {}", one_line(&reason));
             make_room(&folder(settings))?;
             let draft = Draft::create(path.clone())?;
-            bare::run(machine, Some(draft.file()), |guest| {
+            bare::run(machine, Some((draft.file(), Remote::save)), |guest| {
                 guest.await_hello()?;
                 guest.quiesce()
             })?;
+            if settings.backend == BackendKind::Kvm
+                && let Err(error) = rehearse(settings, shape, draft.file())
+            {
+                log::warn!("starts will be slower, since a rehearsal failed: {}", one_line(&error));
+            }
             draft.publish(host.clone(), shape)?;
             open(&path, &host, shape)
         })

@@ -7,5 +7,7 @@ mod harness;
 mod hooks;
 mod jail;
 mod lifecycle;
+mod memory;
 mod settings;
 mod streams;
+mod templates;

@@ -1,6 +1,7 @@
 //! Guest RAM under KVM: anonymous memory, with a snapshot's pages mapped privately over it.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -9,7 +10,8 @@ use kvm_ioctls::VmFd;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::machine::Source;
-use crate::machine::ram::{self, Extent, Ram};
+use crate::machine::image::WorkingSet;
+use crate::machine::ram::{self, Extent, PageEntry, Ram};
 use crate::machine::x86::layout;
 use crate::plan::Shape;
 
@@ -25,7 +27,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(vm: &VmFd, shape: Shape, source: &Source) -> Result<Self> {
+    pub fn new(shape: Shape, source: &Source) -> Result<Self> {
         let ram = Arc::new(Ram::private(layout::ram_size(shape))?);
         ram.prefer_huge_pages(0..ram.size(), true);
         let mut restored = Vec::new();
@@ -35,8 +37,14 @@ impl Memory {
                 ram.prefer_huge_pages(margin, false);
             }
             image.map_over(&ram)?;
+            image.working_set().written.iter().for_each(|extent| ram.populate(extent.clone()));
         }
         ram.omit_from_core_dumps()?;
+        Ok(Self { ram, restored, pagemap: open_pagemap()? })
+    }
+
+    pub fn give_to(&self, vm: &VmFd) -> Result<()> {
+        let ram = &self.ram;
         for (slot, bank) in (0..).zip(ram.banks()) {
             let region = kvm_userspace_memory_region {
                 slot,
@@ -48,14 +56,32 @@ impl Memory {
             // SAFETY: the banks do not overlap, and stay mapped for as long as a vCPU can run.
             unsafe { vm.set_user_memory_region(region) }.context("give the VM its memory")?;
         }
-        Ok(Self { ram, restored, pagemap: open_pagemap()? })
+        Ok(())
+    }
+
+    /// The guest's addresses for a snapshot's working set.
+    pub fn soon_touched(&self, source: &Source) -> Vec<Range<u64>> {
+        let Source::Image(image) = source else { return Vec::new() };
+        let addresses = |extent: &Extent| {
+            self.ram.guest_address(extent).map(|start| start..start + extent.len() as u64)
+        };
+        image.working_set().touched.iter().filter_map(addresses).collect()
+    }
+
+    /// What the guest has used since it was restored.
+    pub fn working_set(&self) -> Result<WorkingSet> {
+        let pagemap = self.pagemap.as_ref().context("this host has no pagemap")?;
+        Ok(WorkingSet {
+            touched: self.ram.pages(pagemap, PageEntry::is_touched)?,
+            written: self.ram.pages(pagemap, PageEntry::is_written)?,
+        })
     }
 
     /// The extents outside which all pages are zero.
     pub fn in_use(&self) -> Result<Vec<Extent>> {
         let mut extents = self.restored.clone();
         match &self.pagemap {
-            Some(pagemap) => extents.extend(self.ram.touched(pagemap).context("read pagemap")?),
+            Some(pagemap) => extents.extend(self.ram.pages(pagemap, PageEntry::is_touched)?),
             None => extents.push(0..self.ram.size()),
         }
         Ok(extents)

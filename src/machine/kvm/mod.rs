@@ -32,6 +32,7 @@ struct State {
 }
 
 struct Vmm {
+    shape: Shape,
     bus: Arc<Bus>,
     vcpus: Vcpus,
     model: x86::kvm::Model,
@@ -58,9 +59,11 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: Wiring) -> Result<C
         let Wiring { control, network, log, commands, view, file_service, capabilities } = wiring;
         process::detach(log, &keep)?;
 
+        // RAM comes first. Once there is a VM, KVM must hear of each change to the mappings; and
+        // once it has devices, adding memory waits for a grace period.
+        let memory = Memory::new(shape, &source)?;
         let vm = kvm.create_vm().context("create a VM")?;
-        // RAM comes first: once the VM has devices, adding it waits for a grace period.
-        let memory = Memory::new(&vm, shape, &source)?;
+        memory.give_to(&vm)?;
         let saved = match &source {
             Source::Image(image) => Some(image.state::<State>()?),
             Source::Kernel(kernel) => {
@@ -77,21 +80,23 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: Wiring) -> Result<C
             Some(state) => state.processors.restore(&vm, &vcpus).context("restore the vCPUs")?,
             None => x86::kvm::prepare_boot(&vcpus)?,
         }
+        let soon_touched = memory.soon_touched(&source);
         drop((kvm, source));
 
         let events = Events::new()?;
         let server = process::enter_view(&view, file_service)?;
         let bus = Arc::new(Bus::new(vm, &memory.ram, &events, control, network, server)?);
-        let vcpus = Vcpus::new(vcpus, &bus)?;
+        let vcpus = Vcpus::new(vcpus, &bus, soon_touched)?;
         let syscalls = process::syscalls()
             .allow_when(libc::SYS_ioctl, 1, x86::kvm::IOCTLS)
+            .allow_when(libc::SYS_ioctl, 1, &[vcpu::PRE_FAULT_MEMORY])
             .allow_when(libc::SYS_tgkill, 0, &[std::process::id()]);
         jail::restrict(capabilities, syscalls)?;
 
         if let Some(state) = saved {
             bus.restore(state.devices)?;
         }
-        let mut vmm = Vmm { bus, vcpus, model, memory };
+        let mut vmm = Vmm { shape, bus, vcpus, model, memory };
         vmm.resume()?;
         process::serve(&mut vmm, &events, &commands)
     });
@@ -118,5 +123,9 @@ impl Backend for Vmm {
         let devices = self.bus.save()?;
         let processors = x86::kvm::State::save(self.bus.vm(), vcpus, &self.model)?;
         Image::write(file, &self.memory.ram, self.memory.in_use()?, &State { processors, devices })
+    }
+
+    fn note_working_set(&mut self, image: File) -> Result<()> {
+        Image::open(image, self.shape)?.add_working_set(self.memory.working_set()?)
     }
 }

@@ -1,12 +1,17 @@
 //! The vCPUs' threads. A paused vCPU has none: pausing joins them, and resuming starts new ones.
 
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::thread::JoinHandleExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::thread::JoinHandle;
 
+use agentvm_sys::check;
 use anyhow::{Context, Result, bail};
+use kvm_bindings::kvm_pre_fault_memory;
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 
@@ -16,11 +21,15 @@ use crate::machine::process;
 /// Brings a thread out of the guest.
 const KICK: Signal = Signal::SIGUSR1;
 const STACK_SIZE: usize = 512 << 10;
+pub const PRE_FAULT_MEMORY: u32 =
+    rustix::ioctl::opcode::read_write::<kvm_pre_fault_memory>(0xae, 0xd5);
 
 pub struct Vcpus {
     bus: Arc<Bus>,
     stopped: Vec<VcpuFd>,
     running: Vec<(JoinHandle<VcpuFd>, StopFlag)>,
+    /// Guest addresses for the threads to map before they first run.
+    soon_touched: Vec<Range<u64>>,
 }
 
 /// The `immediate_exit` byte that a vCPU shares with KVM. While it is set, KVM finishes the access
@@ -39,22 +48,25 @@ impl StopFlag {
 }
 
 impl Vcpus {
-    pub fn new(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>) -> Result<Self> {
+    pub fn new(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>, soon_touched: Vec<Range<u64>>) -> Result<Self> {
         extern "C" fn interrupt_only(_: libc::c_int) {}
         // SAFETY: the handler does nothing.
         unsafe { nix::sys::signal::signal(KICK, SigHandler::Handler(interrupt_only)) }?;
         SigSet::from(KICK).thread_unblock()?;
-        Ok(Self { bus: bus.clone(), stopped: vcpus, running: Vec::new() })
+        Ok(Self { bus: bus.clone(), stopped: vcpus, running: Vec::new(), soon_touched })
     }
 
     pub fn start(&mut self) -> Result<()> {
+        let (soon_touched, count) = (std::mem::take(&mut self.soon_touched), self.stopped.len());
         for (id, mut vcpu) in self.stopped.drain(..).enumerate() {
             let (flag, bus) = (StopFlag::of(&mut vcpu), self.bus.clone());
             flag.get().store(0, Ordering::SeqCst);
+            let share: Vec<_> = soon_touched.iter().skip(id).step_by(count).cloned().collect();
             let builder = std::thread::Builder::new().name(format!("vcpu{id}"));
-            let thread = builder.stack_size(STACK_SIZE).spawn(move || match run(&mut vcpu, &bus) {
-                Ok(()) => vcpu,
-                Err(error) => process::fail(&error),
+            let thread = builder.stack_size(STACK_SIZE).spawn(move || {
+                // This only saves time, and takes Linux 6.11.
+                let _ = share.into_iter().try_for_each(|addresses| pre_fault(&vcpu, addresses));
+                run(&mut vcpu, &bus).map_or_else(|error| process::fail(&error), |()| vcpu)
             });
             // A guest that has lost a vCPU cannot go on.
             let thread = thread.context("start a vCPU's thread");
@@ -80,6 +92,14 @@ impl Vcpus {
     }
 }
 
+/// Maps guest memory in bulk, where the guest would take an exit for each page.
+fn pre_fault(vcpu: &VcpuFd, Range { start, end }: Range<u64>) -> io::Result<()> {
+    let mut range = kvm_pre_fault_memory { gpa: start, size: end - start, ..Default::default() };
+    // SAFETY: the request reads and updates one structure of this type.
+    check(unsafe { libc::ioctl(vcpu.as_raw_fd(), PRE_FAULT_MEMORY.into(), &raw mut range) })
+        .map(drop)
+}
+
 /// Runs the guest until it is asked to stop.
 fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Result<()> {
     let flag = StopFlag::of(vcpu);
@@ -98,7 +118,7 @@ fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Result<()> {
             }
             // A vCPU that was waiting to be started has been woken.
             Err(error) if error.errno() == libc::EAGAIN => {}
-            Err(error) => return Err(std::io::Error::from(error)).context("run the guest"),
+            Err(error) => return Err(io::Error::from(error)).context("run the guest"),
         }
     }
 }

@@ -24,6 +24,8 @@ const COMMAND_LINE: &[&str] = &[
     "tsc=reliable no_timer_check noirqdebug cpu_init_udelay=0",
     // The host sets the time, and devices can reach all of RAM without bounce buffers.
     "no_rtc swiotlb=noforce",
+    // Mounts, cgroups and links wait for RCU, and an ordinary grace period is several ticks.
+    "rcupdate.rcu_expedited=1",
     // Each entry in a table sized for RAM would cost a clone a page of its own.
     "dhash_entries=32768 ihash_entries=8192 mhash_entries=512 mphash_entries=512",
     "thash_entries=8192 uhash_entries=256",

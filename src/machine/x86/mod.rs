@@ -6,4 +6,5 @@ pub mod host;
 pub mod kvm;
 pub mod layout;
 mod mptable;
+pub mod program;
 pub mod serial;

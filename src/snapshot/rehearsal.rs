@@ -1,0 +1,67 @@
+//! Learns which of a template's pages a start uses, by running a container in a clone of it.
+//!
+//! Under KVM, each page that a clone first touches costs an exit, and each that it then writes to
+//! costs another. With the list, a machine maps those pages in bulk before the guest runs.
+
+use std::fs::File;
+use std::path::Path;
+
+use agentvm_protocol::spec::{Container, Descriptor, Rlimit, SeccompFilter};
+use agentvm_protocol::{Attach, GuestMessage, HostMessage, INIT};
+use anyhow::Result;
+
+use super::bare;
+use crate::machine::{self, Image, Origin, Remote};
+use crate::plan::{self, DeviceNumber, Settings, Shape, Source};
+
+/// Notes the working set in `image`. The guest that is saved there stays as it was.
+pub fn rehearse(settings: &Settings, shape: Shape, image: &File) -> Result<()> {
+    let origin = Origin::Snapshot(Image::open(image.try_clone()?, shape)?);
+    let container = Box::new(typical_container(settings, shape)?);
+    let machine = machine::prepare(settings, shape, origin)?;
+    bare::run(machine, Some((image, Remote::note_working_set)), |guest| {
+        guest.send(&HostMessage::Attach(Attach::now(true)?))?;
+        guest.send(&HostMessage::Create(container))?;
+        guest.expect(&GuestMessage::Done { ticket: INIT })?;
+        guest.discard_output()?;
+        guest.send(&HostMessage::Start { ticket: INIT + 1 })?;
+        guest.expect(&GuestMessage::Done { ticket: INIT + 1 })?;
+        guest.expect(&GuestMessage::Exited { process: INIT, code: 0 })
+    })
+}
+
+fn typical_container(settings: &Settings, shape: Shape) -> Result<Container> {
+    /// One instruction: allow the call.
+    const ALLOW_ALL: u64 = (libc::SECCOMP_RET_ALLOW as u64) << 32 | 6;
+    let spec = serde_json::from_value(plan::sample(None))?;
+    let mut container = plan::plan(&spec, Path::new("/"), settings, &NoHost(shape))?.guest;
+    container.seccomp = Some(SeccompFilter { program: vec![ALLOW_ALL], flags: 0 });
+    container.process.args = vec![bare::PROGRAM.into()];
+    container.process.descriptors = vec![Descriptor::Null, Descriptor::Output, Descriptor::Output];
+    Ok(container)
+}
+
+/// The sample takes nothing from the host.
+struct NoHost(Shape);
+
+impl plan::Host for NoHost {
+    fn memory_mib(&self) -> u32 {
+        self.0.memory_mib
+    }
+
+    fn cpus(&self) -> usize {
+        self.0.vcpus.into()
+    }
+
+    fn rlimits(&self) -> Vec<Rlimit> {
+        Vec::new()
+    }
+
+    fn inspect(&self, _: &Path) -> Source {
+        Source::Other
+    }
+
+    fn has_device(&self, _: DeviceNumber) -> bool {
+        false
+    }
+}
