@@ -43,4 +43,5 @@ conformance: test-oci
 
 # Some rows only: make bench ROWS="start exec"
 bench: test-tools build
+	@conformance/files/prepare packages >/dev/null
 	@benches/run $(ROWS)
