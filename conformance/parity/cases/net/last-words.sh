@@ -9,6 +9,7 @@ for server in unix, tcp:
     print(len(server.accept()[0].makefile("rb").read()))
 print(udp.recv(100).decode())' &
 await test -s ports
+read -r tcp udp <ports
 run --network host -v "$PWD/host.sock:/host.sock" "$DEV" python3 -c '
 import os, socket, sys
 with socket.socket(socket.AF_UNIX) as unix:
@@ -16,5 +17,5 @@ with socket.socket(socket.AF_UNIX) as unix:
     unix.sendall(bytes(2_000_000))
 socket.create_connection(("127.0.0.1", sys.argv[1])).sendall(bytes(3_000_000))
 socket.socket(type=socket.SOCK_DGRAM).sendto(b"goodbye", ("127.0.0.1", int(sys.argv[2])))
-os._exit(0)' $(cat ports)
+os._exit(0)' "$tcp" "$udp"
 wait $!
