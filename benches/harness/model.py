@@ -19,6 +19,8 @@ class Target:
     must: float | None = None
     goal: float | None = None
     peer: str | None = None
+    # Makes them lower bounds, for a rate.
+    at_least: bool = False
 
 
 @dataclass
@@ -92,16 +94,22 @@ class Benchmark:
     measure: Measure
     backends: tuple[Backend, ...]
     engine: str
+    prepare: Callable[[], object] | None
 
 
 _registry: dict[str, Benchmark] = {}
 
 
-def benchmark(*backends: Backend, engine: str = "none") -> Callable[[Measure], Measure]:
-    """Registers a function, which runs once for each backend under `conformance/with-engine ENGINE`."""
+def benchmark(
+    *backends: Backend, engine: str = "none", prepare: Callable[[], object] | None = None
+) -> Callable[[Measure], Measure]:
+    """Registers a function, which runs once for each backend under `conformance/with-engine ENGINE`.
+
+    `prepare` runs first, outside the lab, where there is a compiler.
+    """
 
     def register(measure: Measure) -> Measure:
-        _registry[measure.__name__.replace("_", "-")] = Benchmark(measure, backends, engine)
+        _registry[measure.__name__.replace("_", "-")] = Benchmark(measure, backends, engine, prepare)
         return measure
 
     return register

@@ -60,14 +60,16 @@ def _join_bridge(name: str, number: int) -> str:
 class Bundle:
     """busybox running `args`, in runc's sample configuration, on a bridge network and with no limits."""
 
-    def __init__(self, *args: str) -> None:
+    def __init__(self, *args: str, open_files: int = 1024) -> None:
         self.rootfs, sample = _shared()
         number = next(_numbers)
         self.name = f"bench{number}"
+        self.address = f"192.0.2.{number}"
         self.path = Path(tempfile.mkdtemp())
         config: dict[str, Any] = json.loads(sample)
         config["root"]["path"] = str(self.rootfs)
         config["process"] |= {"terminal": False, "args": args}
+        config["process"]["rlimits"] = [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}]
         config["linux"]["cgroupsPath"] = f"/{self.name}"
         for namespace in config["linux"]["namespaces"]:
             if namespace["type"] == "network":

@@ -1,5 +1,7 @@
 """Rows as a Markdown table."""
 
+import operator
+
 from harness.model import Row, Target
 
 
@@ -23,8 +25,9 @@ def verdict(row: Row, target: Target) -> str:
     scale = row.median(target.peer) if target.peer else 1
     unit = f"x {target.peer}" if target.peer else f" {row.unit}".rstrip()
     bounds = {"must": target.must, "goal": target.goal}
+    meets = operator.ge if target.at_least else operator.le
     return ", ".join(
-        f"{kind} {bound:g}{unit}: {'met' if row.median(row.ours) <= bound * scale else '**missed**'}"
+        f"{kind} {bound:g}{unit}: {'met' if meets(row.median(row.ours), bound * scale) else '**missed**'}"
         for kind, bound in bounds.items()
         if bound is not None
     )
