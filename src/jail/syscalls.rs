@@ -117,13 +117,14 @@ impl Syscalls {
 mod tests {
     use super::*;
     use rustix::io::Errno;
-    use rustix::process::{Pid, getpgid, getsid};
+    use rustix::process::{Pid, getpriority_process, getsid};
 
     #[test]
     fn only_listed_calls_and_arguments_pass() {
         let confined = std::thread::spawn(|| {
-            Syscalls::basic().allow_when(libc::SYS_getpgid, 0, &[0]).enforce().unwrap();
-            (getpgid(None).is_ok(), getpgid(Some(Pid::INIT)).err(), getsid(None).err())
+            Syscalls::basic().allow_when(libc::SYS_getpriority, 1, &[0]).enforce().unwrap();
+            let [own, other] = [None, Some(Pid::INIT)].map(getpriority_process);
+            (own.is_ok(), other.err(), getsid(None).err())
         });
         assert_eq!(confined.join().unwrap(), (true, Some(Errno::NOSYS), Some(Errno::NOSYS)));
     }
