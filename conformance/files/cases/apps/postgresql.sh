@@ -4,7 +4,8 @@
 postgres=$(awk -F: '$1 == "postgres" { print $3 }' "$FILES/root/etc/passwd")
 install -d -m 700 -o "$postgres" data
 serve() {
-    c=$(start "${TOOLS[@]}" -v "$PWD/data:/data" -u "$postgres" -e PGDATA=/data -e PGHOST=/tmp "$DEV" sh -ec '
+    c=$(start "${TOOLS[@]}" -v "$PWD/data:/data" -u "$postgres" \
+        -e PGDATA=/data -e PGHOST=/tmp -e TZ=UTC "$DEV" sh -ec '
         PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
         test -e /data/PG_VERSION || initdb --data-checksums
         exec postgres -k /tmp')

@@ -5,14 +5,14 @@ cp -a "$FILES/vite/." .
 echo '<script type="module" src="/main.js"></script>' >index.html
 echo 'console.log("first")' >main.js
 cat >browser.cjs <<'END'
-const load = async () => console.log("loaded", await (await fetch("http://127.0.0.1:5173/main.js")).text());
+const load = () => require("http").get("http://127.0.0.1:5173/main.js", (reply) =>
+    reply.once("data", (text) => console.log("loaded", `${text}`.split("\n")[0])));
 const socket = new (require("ws"))("ws://127.0.0.1:5173/", "vite-hmr");
 socket.on("message", (text) => ["connected", "full-reload"].includes(JSON.parse(text).type) && load());
 END
-c=$(start -v "$PWD:/app" -w /app "$DEV" sh -c '
-    node node_modules/vite/bin/vite.js --host 127.0.0.1 &
-    until curl -so /dev/null http://127.0.0.1:5173/; do sleep 1; done
-    exec node browser.cjs')
+c=$(start -v "$PWD:/app" -w /app "$DEV" node --no-opt node_modules/vite/bin/vite.js --host 127.0.0.1)
+await logged "$c" Local:
+quiet engine exec --detach "$c" sh -c 'node browser.cjs >/proc/1/fd/1 2>&1'
 shows() { await logged "$c" "^loaded.*\"$1\"" && echo "$1"; }
 trap 'engine logs "$c" >&2' EXIT
 quiet shows first

@@ -3,7 +3,7 @@
 . "$FILES_LIB"
 mkdir store context
 printf '%s\n' 'FROM localhost/base' 'RUN mkdir /www && echo built inside >/www/index.html' \
-    'RUN yes | head -c 104857600 >/ballast' >context/Dockerfile
+    'RUN dd if=/dev/zero of=/ballast bs=1M count=100' >context/Dockerfile
 serve() {
     c=$(start --privileged "${TOOLS[@]}" -v "$PWD/store:/var/lib/docker" -v "$PWD/context:/context" \
         -v "$AGENTVM_TEST_IMAGES/busybox:/base:ro" -p 127.0.0.1::8080 "$DEV" sh -ec '
