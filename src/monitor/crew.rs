@@ -54,7 +54,7 @@ impl Crew {
         if let Some((name, _)) = self.ended().find(|(_, process)| was_killed(process)) {
             return (format!("{name} was killed"), KILLED);
         }
-        let words = self.log.reason().filter(|_| !self.is_whole());
+        let words = self.log.reason().filter(|_| !self.is_whole() || self.log.tell_of_panic());
         (words.map_or_else(|| errors::one_line(noticed), |words| errors::printable(&words)), BROKEN)
     }
 }

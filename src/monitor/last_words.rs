@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 const KEPT: usize = 8 << 10;
 const MAX_QUOTED: usize = 400;
 /// A panic's own line says more than the trace that follows it, and guest-init's more than that.
-const MARKS: [&str; 2] = ["guest-init: ", "Kernel panic"];
+const MARKS: [&str; 2] = ["guest-init: ", PANIC];
+const PANIC: &str = "Kernel panic - not syncing";
 
 pub struct LastWords {
     /// Does not block.
@@ -28,11 +29,20 @@ impl LastWords {
         }
     }
 
+    /// Whether the guest's kernel has said all of why it gave up. It may fail to stop by itself.
+    pub fn tell_of_panic(&self) -> bool {
+        has_panic(&String::from_utf8_lossy(&self.tail))
+    }
+
     /// The line that best says why the sandbox ended.
     pub fn reason(&mut self) -> Option<String> {
         self.listen();
         choose(&String::from_utf8_lossy(&self.tail))
     }
+}
+
+fn has_panic(log: &str) -> bool {
+    log.split_once(PANIC).is_some_and(|(_, rest)| rest.contains('\n'))
 }
 
 fn choose(log: &str) -> Option<String> {
@@ -59,5 +69,11 @@ mod tests {
         assert_eq!(choose(log).unwrap(), "Kernel panic - not syncing: sysrq");
         assert_eq!(choose("first\nlast\n\n").unwrap(), "last");
         assert_eq!(choose(" \n"), None);
+    }
+
+    #[test]
+    fn a_panic_counts_once_its_line_is_whole() {
+        assert!(!has_panic("noise\nKernel panic - not syncing: sys"));
+        assert!(has_panic("noise\nKernel panic - not syncing: sysrq\n"));
     }
 }

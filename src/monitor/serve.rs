@@ -138,6 +138,7 @@ impl Monitor {
         }
         if has_logged {
             self.crew.log.listen();
+            ensure!(!self.crew.log.tell_of_panic(), "the guest's kernel has panicked");
         }
         for peer in speakers {
             if let Some((request, fds)) = self.peers.hear(peer)
