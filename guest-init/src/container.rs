@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use agentvm_protocol::spec::{self, WindowSize};
 use agentvm_protocol::{GuestMessage, INIT, Relay, StreamId, Ticket};
@@ -13,6 +14,7 @@ use rustix::process::Pid;
 
 use crate::cgroup::Workload;
 use crate::descriptors::Outer;
+use crate::early_signals::EarlySignals;
 use crate::spawn::{self, Entry, Report, Spawned};
 
 /// These end runc's init while it waits for `start`, although it is PID 1.
@@ -38,6 +40,7 @@ struct Member {
 pub struct Container {
     spec: spec::Container,
     members: BTreeMap<Ticket, Member>,
+    early_signals: EarlySignals,
 }
 
 impl Container {
@@ -48,7 +51,11 @@ impl Container {
     ) -> Result<Self> {
         let spawned =
             spawn::spawn(&spec, &spec.process, Entry::First { network }, workload.directory())?;
-        Ok(Self { spec, members: [(INIT, spawned.into())].into() })
+        Ok(Self {
+            spec,
+            members: [(INIT, spawned.into())].into(),
+            early_signals: EarlySignals::default(),
+        })
     }
 
     pub fn start(&mut self, ticket: Ticket) -> Result<()> {
@@ -76,13 +83,19 @@ impl Container {
         Ok(())
     }
 
-    pub fn signal(&self, ticket: Ticket, number: i32) {
-        if let Some(member) = self.members.get(&ticket) {
-            let ends =
-                matches!(member.phase, Phase::Waiting(_)) && ENDS_A_WAITING_INIT.contains(&number);
+    pub fn signal(&mut self, ticket: Ticket, number: i32) {
+        let Some(Member { child, phase }) = self.members.get(&ticket) else { return };
+        match phase {
+            Phase::Waiting(_) if ENDS_A_WAITING_INIT.contains(&number) => child.kill(),
+            Phase::Running if ticket == INIT => self.early_signals.send(child, number),
             // It may just have ended, which the host will hear.
-            let _ = member.child.signal(if ends { libc::SIGKILL } else { number });
+            _ => drop(child.signal(number)),
         }
+    }
+
+    /// Returns when to call this again.
+    pub fn retry_signals(&mut self) -> Option<Instant> {
+        self.early_signals.retry(&self.members.get(&INIT)?.child)
     }
 
     pub fn resize(&self, ticket: Ticket, size: WindowSize, relay: &Relay) {
@@ -130,7 +143,10 @@ impl Container {
             },
             Phase::Starting(reports, ticket) => relay.send(&match receive(&reports) {
                 Some((Report::Failed(reason), _)) => GuestMessage::Failed { ticket, reason },
-                _ => GuestMessage::Done { ticket },
+                _ => {
+                    self.early_signals.program_started();
+                    GuestMessage::Done { ticket }
+                }
             })?,
             other => member.phase = other,
         }

@@ -79,16 +79,17 @@ impl Supervisor {
     fn attend(&mut self) -> Result<()> {
         let mut fds =
             vec![PollFd::new(&self.signals, PollFlags::IN), self.workload.memory_events()];
-        let mut reporters = Vec::new();
+        let (mut reporters, mut deadline) = (Vec::new(), None);
         if let Some(container) = &mut self.container {
             container.announce_exits(&mut self.relay)?;
+            deadline = container.retry_signals();
             for (ticket, socket) in container.reporters() {
                 reporters.push(ticket);
                 fds.push(PollFd::new(socket, PollFlags::IN));
             }
         }
         fds.extend(self.network.service().map(|service| PollFd::new(service, PollFlags::IN)));
-        let ready = self.relay.wait(&fds, None)?;
+        let ready = self.relay.wait(&fds, deadline)?;
         if ready.get(2 + reporters.len()) == Some(&true) {
             self.network.hear_broker()?;
         }
@@ -143,7 +144,7 @@ impl Supervisor {
                 self.report_failure(ticket, begun)
             }
             HostMessage::Signal { process, number } => {
-                container.iter().for_each(|container| container.signal(process, number));
+                container.into_iter().for_each(|container| container.signal(process, number));
                 Ok(())
             }
             HostMessage::SignalAll { number } => {

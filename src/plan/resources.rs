@@ -2,7 +2,7 @@
 //! bind the whole sandbox, on the host. Engines send 0 for what they leave unset.
 
 use agentvm_protocol::spec::Limits;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use oci_spec::runtime::{LinuxMemory, LinuxResources};
 
 use super::{BackendKind, Host, Settings, Shape, process};
@@ -110,12 +110,14 @@ pub fn for_guest(resources: &LinuxResources) -> Result<Limits> {
 
 /// Refuses a memory limit that the VM is too small to honour.
 pub fn check_update(resources: &LinuxResources, shape: Shape) -> Result<()> {
-    ensure!(
-        memory_limit(resources)?.is_none_or(|limit| guest_memory_for(limit) <= shape.memory_mib),
-        "linux.resources.memory.limit does not fit this container's VM, whose {} MiB are fixed; \
-         create the container again with the larger limit",
-        shape.memory_mib
-    );
+    let fits = |limit: u64| guest_memory_for(limit) <= shape.memory_mib;
+    if memory_limit(resources)?.is_some_and(|limit| !fits(limit)) {
+        let most = (0..shape.memory_mib).rfind(|&mib| fits(u64::from(mib) * MIB)).unwrap_or(0);
+        bail!(
+            "linux.resources.memory.limit can be at most {most} MiB in this container's VM, whose \
+             size is fixed; create the container again with the larger limit"
+        );
+    }
     Ok(())
 }
 

@@ -100,6 +100,13 @@ fn a_paused_container_holds_its_signals_and_updates_until_it_is_resumed() {
 }
 
 #[test]
+fn a_signal_straight_after_the_start_finds_its_handler() {
+    let bundle = Bundle::new("trap 'echo got TERM; exit' TERM; sleep 86400 & wait");
+    succeed(&mut bundle.start().command("kill"));
+    bundle.await_log("got TERM");
+}
+
+#[test]
 fn kill_all_reaches_every_process() {
     let bundle = Bundle::new("sh -c 'echo ready; exec sleep 86400'; echo the child gave $?");
     bundle.start().await_log("ready");
@@ -111,7 +118,10 @@ fn kill_all_reaches_every_process() {
 fn an_update_past_the_vms_memory_is_refused_by_name() {
     let mut bundle = Bundle::idle();
     bundle.set("linux.resources.memory.limit", 128 << 20).start();
-    assert_has(&fail(&mut bundle.command("update --memory 8g")), "linux.resources.memory.limit");
+    assert_has(
+        &fail(&mut bundle.command("update --memory 8g")),
+        "memory.limit can be at most 156 MiB",
+    );
     succeed(&mut bundle.command("update --memory 64m"));
     assert_eq!(succeed(&mut bundle.exec("", "cat /sys/fs/cgroup/memory.max")), "67108864\n");
 }
