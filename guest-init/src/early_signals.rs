@@ -1,7 +1,7 @@
 //! Signals that reach the first process while it is still setting its handlers.
 //!
-//! Linux drops a signal that PID 1 does not handle. On a host, a program sets its handlers before
-//! anyone can react to its start; a guest can be slower, so such a signal waits a little.
+//! Linux drops a signal that PID 1 does not handle. On a host, a small program has set its handlers
+//! and begun to wait before anyone can react to its start. A guest can be slower, so we wait for that.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -47,14 +47,17 @@ impl EarlySignals {
     }
 }
 
-/// Whether the process whose `/proc/PID/status` this is catches or blocks the signal.
+/// Whether the process whose `/proc/PID/status` this is sleeps, and catches or blocks the signal.
 fn expects(status: &str, number: i32) -> bool {
     let masks = status
         .lines()
         .filter_map(|line| line.strip_prefix("SigCgt:").or(line.strip_prefix("SigBlk:")));
     let bit =
         u32::try_from(number - 1).ok().and_then(|shift| 1_u64.checked_shl(shift)).unwrap_or(0);
-    masks.filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok()).any(|mask| mask & bit != 0)
+    status.contains("\nState:\tS")
+        && masks
+            .filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+            .any(|mask| mask & bit != 0)
 }
 
 #[cfg(test)]
@@ -62,12 +65,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_signal_is_expected_if_it_is_caught_or_blocked() {
-        let status =
-            "SigBlk:\t0000000000000001\nSigIgn:\t0000000000000002\nSigCgt:\t8000000000004000\n";
+    fn a_signal_is_expected_by_a_sleeper_that_catches_or_blocks_it() {
+        let status = "Name:\tsh\nState:\tS (sleeping)\nSigBlk:\t0000000000000001\nSigIgn:\t0000000000000002\nSigCgt:\t8000000000004000\n";
         assert_eq!(
             [1, 2, 15, 64, 0].map(|number| expects(status, number)),
             [true, false, true, true, false]
         );
+        assert!(!expects(&status.replace("S (sleeping)", "R (running)"), 15));
     }
 }
