@@ -1,14 +1,12 @@
 //! Asks Docker or Podman, through its own client, for what a runtime cannot do by itself.
 
-use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::docker_api;
 use crate::container::Label;
-
-const MAX_ANSWER_LEN: u64 = 1 << 20;
 
 /// One container, as its engine knows it.
 pub struct Client {
@@ -177,21 +175,10 @@ fn post(path: &str, body: &Value) -> Result<Value> {
     let mut client = Command::new("docker");
     client.args(["system", "dial-stdio"]).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut client = client.stderr(Stdio::null()).spawn().context("run docker")?;
-    let (mut input, output) = client.stdin.take().zip(client.stdout.take()).context("no pipes")?;
-    let (body, mut answer) = (body.to_string(), String::new());
-    let head =
-        format!("Host: docker\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
-    let talked = input
-        .write_all(format!("POST {path} HTTP/1.0\r\n{head}\r\n\r\n{body}").as_bytes())
-        .and_then(|()| output.take(MAX_ANSWER_LEN).read_to_string(&mut answer));
-    drop(input);
+    let (input, output) = client.stdin.take().zip(client.stdout.take()).context("no pipes")?;
+    let answer = docker_api::post(input, output, path, body);
     client.wait()?;
-    let answer = talked.ok().and(answer.split_once("\r\n\r\n")).context("Docker did not answer")?;
-    let answer: Value = serde_json::from_str(answer.1).context("read Docker's answer")?;
-    match answer["message"].as_str() {
-        Some(complaint) => bail!("Docker: {complaint}"),
-        None => Ok(answer),
-    }
+    answer
 }
 
 fn run(program: &str, arguments: &[&str]) -> Result<String> {

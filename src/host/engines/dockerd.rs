@@ -1,6 +1,5 @@
 //! Has a running Docker daemon read its file again.
 
-use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -10,12 +9,11 @@ use agentvm_sys::process::Child;
 use rustix::process::Pid;
 use serde_json::Value;
 
-use super::is_ours;
+use super::{docker_api, is_ours};
 use crate::jail::caller;
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-const MAX_ANSWER_LEN: u64 = 1 << 20;
 
 /// Leaves its containers running, and returns what the user should know. It waits for the daemon,
 /// or a container that a script starts next could still get the old default runtime.
@@ -49,11 +47,9 @@ fn hang_up(folder: &Path) -> Option<()> {
 
 /// Not through the client, which may be set to reach another daemon.
 fn info(socket: &Path) -> Option<Value> {
-    let (mut stream, mut answer) = (UnixStream::connect(socket).ok()?, String::new());
+    let stream = UnixStream::connect(socket).ok()?;
     stream.set_read_timeout(Some(PATIENCE)).ok()?;
-    stream.write_all(b"GET /info HTTP/1.0\r\nHost: docker\r\n\r\n").ok()?;
-    stream.take(MAX_ANSWER_LEN).read_to_string(&mut answer).ok()?;
-    serde_json::from_str(answer.split_once("\r\n\r\n")?.1).ok()
+    docker_api::get(&stream, &stream, "/info").ok()
 }
 
 fn has_taken_up(info: &Value, file: &Value) -> bool {
@@ -72,7 +68,10 @@ mod tests {
     #[test]
     fn a_daemon_must_know_our_runtimes_and_the_default() {
         let file = json!({"default-runtime": "agentvm", "runtimes": {"agentvm": {"path": "/a"}}});
-        let info = |default: &str, path: &str| json!({"DefaultRuntime": default, "Runtimes": {"agentvm": {"path": path}}});
+        let info = |default: &str, path: &str| {
+            let runtimes = json!({"agentvm": {"path": path}});
+            json!({"DefaultRuntime": default, "Runtimes": runtimes})
+        };
         assert!(has_taken_up(&info("agentvm", "/a"), &file));
         assert!(!has_taken_up(&info("runc", "/a"), &file));
         assert!(!has_taken_up(&info("agentvm", "/old"), &file));

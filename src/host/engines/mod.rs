@@ -4,6 +4,7 @@ pub mod buildkit;
 pub mod client;
 mod containerd;
 mod docker;
+mod docker_api;
 mod dockerd;
 mod podman;
 
