@@ -89,7 +89,7 @@ impl<'a> Row<'a> {
             profile: record.settings.profile.as_ref().map(|profile| &*profile.name),
             backend: Some(record.settings.backend),
             state,
-            memory_bytes: sandbox.memory_bytes(),
+            memory_bytes: sandbox.container.memory_bytes(),
             uptime_seconds: age.filter(|_| state != Status::Stopped),
             guest_memory_mib: Some(record.shape.memory_mib),
             vcpus: Some(record.shape.vcpus),

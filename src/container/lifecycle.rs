@@ -1,6 +1,5 @@
 //! What can be done to a container that exists.
 
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use agentvm_sys::errors::one_line;
@@ -9,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use oci_spec::runtime::{LinuxMemory, LinuxResources};
 
 use super::store::Socket;
-use super::{Container, Status};
+use super::{Container, Status, procfs};
 use crate::broker;
 use crate::machine::Remote;
 use crate::monitor::Request;
@@ -109,8 +108,7 @@ impl Container {
         let Some(monitor) = self.record.monitor.filter(|_| self.status() != Status::Stopped) else {
             return Ok(Vec::new());
         };
-        let namespace =
-            |pid: i32| std::fs::metadata(format!("/proc/{pid}/ns/pid")).ok().map(|link| link.ino());
+        let namespace = |pid: i32| procfs::namespace(pid, "pid").ok();
         let sandbox = namespace(monitor.pid);
         let mut stand_ins = self.record.cgroup.pids()?;
         stand_ins.retain(|&pid| namespace(pid).is_some_and(|other| Some(other) != sandbox));

@@ -10,12 +10,14 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::Id;
 use super::guard::Guard;
+use super::{Id, procfs};
 use crate::jail::cgroup::Cgroup;
 use crate::plan::{Hooks, OCI_VERSION, Settings, Shape};
 
 const VERSION: u32 = 1;
+/// Where the start time is among [`procfs::stat_fields`].
+const STARTED_FIELD: usize = 19;
 
 /// Podman passes no flags to later commands, so this holds all that they need.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -80,10 +82,7 @@ impl Identity {
     pub fn of(pid: Pid) -> Result<Self> {
         let pid = pid.as_raw_nonzero().get();
         let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
-        // The name, in parentheses, may hold anything. The start time is the 20th field after it.
-        let started = stat
-            .rsplit_once(')')
-            .and_then(|(_, rest)| rest.split_whitespace().nth(19)?.parse().ok());
+        let started = procfs::stat_fields(&stat).nth(STARTED_FIELD).and_then(|it| it.parse().ok());
         Ok(Self {
             pid,
             started: started.with_context(|| format!("read the start time of process {pid}"))?,

@@ -1,9 +1,8 @@
 //! Runs part of a command inside a sandbox that exists: in its cgroup, namespaces and view.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use agentvm_sys::errors::one_line;
@@ -14,7 +13,7 @@ use rustix::mount::UnmountFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Container;
+use super::{Container, procfs};
 use crate::jail::{self, users};
 
 /// The user namespace comes last, since the others may belong to its parent.
@@ -74,13 +73,11 @@ fn enter(monitor: &Child, rootfs: &Path) -> Result<()> {
     }
     rustix::process::fchdir(view)?;
 
-    let pid = monitor.pid().as_raw_pid().to_string();
-    let score = fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).unwrap_or_default();
-    super::sandbox::tune_process(score.trim().parse().ok());
-    let namespace =
-        |of: &str, name| fs::metadata(format!("/proc/{of}/ns/{name}")).map(|it| it.ino());
+    let pid = monitor.pid().as_raw_pid();
+    super::sandbox::tune_process(procfs::read(pid, "oom_score_adj").trim().parse().ok());
+
     for (name, kind) in NAMESPACES {
-        if namespace(&pid, name)? != namespace("self", name)? {
+        if procfs::namespace(pid, name)? != procfs::namespace("self", name)? {
             nix::sched::setns(monitor, kind)
                 .with_context(|| format!("join its {name} namespace"))?;
             if kind == CloneFlags::CLONE_NEWUSER {

@@ -4,7 +4,6 @@ mod keeper;
 mod naming;
 mod secret;
 mod trust;
-mod usage;
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -18,7 +17,6 @@ use serde::{Deserialize, Serialize};
 
 pub use self::secret::read_file as read_secret;
 pub use self::trust::read_ca_file;
-pub use self::usage::Resources;
 use super::kept::remove_folder;
 use super::store::Socket;
 use super::{Container, Kept, Status};

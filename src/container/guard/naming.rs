@@ -2,12 +2,11 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::shared_paths;
 use crate::broker::gate::control::Naming;
-use crate::container::Id;
+use crate::container::{Id, procfs};
 use crate::plan::egress::RESOLV_CONF;
 use crate::plan::{View, ViewSource};
 
@@ -40,9 +39,8 @@ pub fn hosts(view: &View, id: &Id) -> Vec<(String, IpAddr)> {
 
 /// `monitor` is a process in the container's network namespace.
 pub fn gather(resolv_conf: Option<&Path>, monitor: i32) -> Naming {
-    let namespace =
-        |process: &str| fs::metadata(format!("/proc/{process}/ns/net")).ok().map(|it| it.ino());
-    let is_hosts_network = namespace(&monitor.to_string()) == namespace("self");
+    let is_hosts_network =
+        procfs::namespace(monitor, "net").ok() == procfs::namespace("self", "net").ok();
     let mut naming = resolv_conf.map(|path| parse_resolv_conf(&read(path))).unwrap_or_default();
     for file in [RESOLV_CONF, SYSTEMD_RESOLV_CONF] {
         if naming.servers.is_empty() {

@@ -93,27 +93,6 @@ fn choose(ids_and_names: &[(&str, &str)], wanted: &str) -> Result<usize> {
     }
 }
 
-impl Sandbox {
-    /// What it holds of the host's memory, if it is running.
-    pub fn memory_bytes(&self) -> Option<u64> {
-        let monitor = self.container.monitor_process().ok()??.pid().as_raw_pid().to_string();
-        let charged = self.container.record.cgroup.stats().memory.usage.usage;
-        Some(if charged > 0 { charged } else { resident_bytes(&monitor) })
-    }
-}
-
-/// Of a process and its descendants, for a sandbox that has no cgroup to count for it.
-fn resident_bytes(pid: &str) -> u64 {
-    let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    let kib = |line: &str| {
-        let figure = line.strip_prefix("RssAnon:").or_else(|| line.strip_prefix("RssShmem:"))?;
-        figure.trim_end_matches("kB").trim().parse::<u64>().ok()
-    };
-    let children = read(&format!("task/{pid}/children"));
-    let own = read("status").lines().filter_map(kib).sum::<u64>() << 10;
-    own + children.split_whitespace().map(resident_bytes).sum::<u64>()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

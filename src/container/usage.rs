@@ -1,12 +1,12 @@
-//! A sandbox's CPU time and peak memory, which are saved beside its audit log when it is deleted.
+//! A sandbox's CPU time and memory. Its totals are saved beside its audit log when it is deleted.
 
-use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::container::{Container, Kept};
+use super::procfs::Family;
+use super::{Container, Kept};
 use crate::snapshot::stored;
 
 const VERSION: u32 = 1;
@@ -43,37 +43,32 @@ impl Container {
     /// Of this run.
     pub fn resources(&self) -> Resources {
         let stats = self.record.cgroup.stats();
-        let monitor = self.monitor_process().ok().flatten();
-        let own = monitor.map(|monitor| of_tree(&monitor.pid().as_raw_pid().to_string()));
+        let family = self.family();
         let cpu = Some(stats.cpu.usage.total as f64 / 1e9).filter(|&seconds| seconds > 0.0);
         let peak = Some(stats.memory.usage.max).filter(|&bytes| bytes > 0);
         Resources {
-            cpu_seconds: cpu.or(own.map(|(ticks, _)| ticks as f64 / 100.0)),
-            peak_memory_bytes: peak.or(own.map(|(_, kib)| kib << 10)),
+            cpu_seconds: cpu.or_else(|| Some(family.as_ref()?.cpu_seconds())),
+            peak_memory_bytes: peak.or_else(|| Some(family.as_ref()?.memory_bytes(&["VmHWM"]))),
         }
     }
 
-    pub(in crate::container) fn save_resources(&self) -> Result<()> {
+    /// What it holds of the host's memory, if it is running.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        let family = self.family()?;
+        let charged = self.record.cgroup.stats().memory.usage.usage;
+        Some(if charged > 0 { charged } else { family.memory_bytes(&["RssAnon", "RssShmem"]) })
+    }
+
+    /// Its host processes, for when it has no cgroup to count for it.
+    fn family(&self) -> Option<Family> {
+        Some(Family::of(self.monitor_process().ok()??.pid().as_raw_pid()))
+    }
+
+    pub(super) fn save_resources(&self) -> Result<()> {
         let kept = self.kept();
         if self.record.guard.is_none() || !kept.audit_folder().exists() {
             return Ok(());
         }
         stored::write(&kept.resources_file(), VERSION, &kept.resources()?.then(self.resources()))
     }
-}
-
-/// The clock ticks and peak KiB of a process and its descendants, for a sandbox with no cgroup.
-fn of_tree(pid: &str) -> (u64, u64) {
-    let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    let (stat, status) = (read("stat"), read("status"));
-    let fields = stat.rsplit_once(')').map_or("", |(_, rest)| rest).split_whitespace();
-    let ticks = fields.skip(11).take(4).flat_map(str::parse::<u64>).sum();
-    let peak =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-    let own = (ticks, peak.and_then(|kib| kib.parse().ok()).unwrap_or(0));
-    let children = read(&format!("task/{pid}/children"));
-    children
-        .split_whitespace()
-        .map(of_tree)
-        .fold(own, |sum, child| (sum.0 + child.0, sum.1 + child.1))
 }

@@ -1,0 +1,71 @@
+//! What the host's `/proc` says of a process.
+
+use std::fmt::Display;
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
+
+/// The unit of CPU time, which is the same on every x86-64 host.
+const TICKS_PER_SECOND: f64 = 100.0;
+
+/// Empty if the process has gone.
+pub fn read(pid: i32, file: &str) -> String {
+    fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default()
+}
+
+/// A number that processes in the same namespace share. `process` is a pid or "self".
+pub fn namespace(process: impl Display, kind: &str) -> io::Result<u64> {
+    Ok(fs::metadata(format!("/proc/{process}/ns/{kind}"))?.ino())
+}
+
+/// The fields of a `stat` file after the process's name, which may hold anything.
+pub fn stat_fields(stat: &str) -> impl Iterator<Item = &str> {
+    stat.rsplit_once(')').map_or("", |(_, rest)| rest).split_whitespace()
+}
+
+/// A process and its descendants, counted as a cgroup would count them.
+pub struct Family(Vec<i32>);
+
+impl Family {
+    pub fn of(pid: i32) -> Self {
+        let mut members = vec![pid];
+        for child in read(pid, &format!("task/{pid}/children")).split_whitespace() {
+            members.extend(child.parse().into_iter().flat_map(|child| Self::of(child).0));
+        }
+        Self(members)
+    }
+
+    /// In user and kernel mode, with that of the children that they have waited for.
+    pub fn cpu_seconds(&self) -> f64 {
+        let ticks = |&pid: &i32| -> u64 {
+            stat_fields(&read(pid, "stat")).skip(11).take(4).flat_map(str::parse::<u64>).sum()
+        };
+        self.0.iter().map(ticks).sum::<u64>() as f64 / TICKS_PER_SECOND
+    }
+
+    /// The sum of these lines of each one's `status` file.
+    pub fn memory_bytes(&self, keys: &[&str]) -> u64 {
+        let kib = |line: &str| {
+            let (_, figure) = line.split_once(':').filter(|(key, _)| keys.contains(key))?;
+            figure.trim_end_matches("kB").trim().parse::<u64>().ok()
+        };
+        let of = |&pid: &i32| read(pid, "status").lines().filter_map(kib).sum::<u64>();
+        self.0.iter().map(of).sum::<u64>() << 10
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_shift_the_fields() {
+        assert_eq!(stat_fields("7 (a) R 9 (b) S 1\n").collect::<Vec<_>>(), ["S", "1"]);
+    }
+
+    #[test]
+    fn only_the_named_figures_count() {
+        let family = Family::of(std::process::id().cast_signed());
+        assert!(family.memory_bytes(&["RssAnon"]) > 0);
+        assert_eq!(family.memory_bytes(&["Rss"]), 0);
+    }
+}
