@@ -22,10 +22,12 @@ pub mod machine;
 
 pub mod fs;
 
+mod stored;
+
 pub mod jail;
 
 pub mod plan;
 
 pub mod policy;
 
-pub mod progress;
+mod progress;

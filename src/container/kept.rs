@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Container, Id, Status, Store};
-use crate::snapshot::stored;
+use crate::stored;
 
 const LABEL: &str = "container.json";
 const VERSION: u32 = 1;

@@ -25,7 +25,7 @@ use crate::fs::{Bases, Guards, Hidden};
 use crate::jail::caller;
 use crate::plan::{Profile, View, ViewMount, ViewSource};
 use crate::review::Review;
-use crate::snapshot::stored;
+use crate::stored;
 
 pub(super) const FOLDER: &str = "review";
 const DESCRIPTION: &str = "mount.json";

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::procfs::Family;
 use super::{Container, Kept};
-use crate::snapshot::stored;
+use crate::stored;
 
 const VERSION: u32 = 1;
 

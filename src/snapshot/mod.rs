@@ -4,7 +4,6 @@ mod bare;
 mod format;
 mod rehearsal;
 mod shelf;
-pub mod stored;
 mod template;
 
 use std::fs;

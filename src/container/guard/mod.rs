@@ -25,7 +25,7 @@ use crate::broker::gate::Charter;
 use crate::broker::gate::control::{Order, Reply};
 use crate::plan::{Plan, View, ViewSource, egress};
 use crate::policy::{Change, Policy, SecretSource};
-use crate::snapshot::stored;
+use crate::stored;
 
 const CHANGES_VERSION: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(60);

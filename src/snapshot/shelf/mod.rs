@@ -18,8 +18,8 @@ use agentvm_protocol::Ticket;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::stored;
 use crate::jail::caller;
+use crate::stored;
 
 const VERSION: u32 = 1;
 const CATALOGUE: &str = "catalogue.json";
