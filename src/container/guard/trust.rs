@@ -16,6 +16,7 @@ use base64::prelude::BASE64_STANDARD;
 use rustix::fs::FileType;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use sha1::{Digest, Sha1};
 
 use crate::jail::caller;
 use crate::plan::{Plan, View, ViewSource, egress};
@@ -142,21 +143,12 @@ fn java_store(roots: &[Certificate]) -> Result<Vec<u8>> {
     for (index, root) in roots.iter().enumerate() {
         let (alias, date) = (text(&format!("root{index}"))?, 0u64.to_be_bytes());
         let len = u32::try_from(root.len())?.to_be_bytes();
-        store.extend(
-            [
-                &TRUSTED_CERTIFICATE.to_be_bytes()[..],
-                &alias[..],
-                &date,
-                &text("X.509")?,
-                &len,
-                root,
-            ]
-            .concat(),
-        );
+        let kind = TRUSTED_CERTIFICATE.to_be_bytes();
+        store.extend([&kind[..], &alias[..], &date, &text("X.509")?, &len, root].concat());
     }
     // A program that gives the customary password checks this.
     let password: Vec<u8> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
-    let signed = [&password[..], b"Mighty Aphrodite", &store].concat();
-    store.extend(ring::digest::digest(&ring::digest::SHA1_FOR_LEGACY_USE_ONLY, &signed).as_ref());
+    let digest = Sha1::new().chain_update(password).chain_update("Mighty Aphrodite");
+    store.extend(digest.chain_update(&store).finalize());
     Ok(store)
 }
