@@ -1,11 +1,10 @@
 //! Finds and reads the configuration file, which `docs/configuration.md` describes.
 
 use std::env;
-use std::ops::Range;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use toml_edit::Item;
+use anyhow::{Context, Result, ensure};
 
 use super::entry::Entry;
 use super::text::Text;
@@ -23,7 +22,7 @@ const SYSTEM_DATA: &str = "/var/lib/agentvm";
 const DEFAULT_SNAPSHOT_LIMIT_MIB: u32 = 32 << 10;
 const DEFAULT_MAX_VCPUS: u8 = 8;
 const MOST_VCPUS: u8 = 64;
-const MEMORY_MIB: Range<u32> = 64..(1 << 20) + 1;
+const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const KEYS: &str = "version, backend, kernel, qemu, cache_dir, data_dir, snapshot_limit, \
     templates, max_vcpus, default_memory and profiles";
@@ -126,61 +125,31 @@ impl Config {
     pub(super) fn parse(text: &str, folder: &Path) -> Result<Self> {
         let document = toml::parse(text)?;
         let mut config = Self::default();
-        let mut entries: Vec<_> = document.iter().collect();
+        let mut entries: Vec<_> = Entry::all_in(document.as_table(), text).collect();
         // A newer file is better explained by its version than by its first unknown key.
-        entries.sort_by_key(|&(key, _)| key != "version");
-        for (key, item) in entries {
-            if let Some(key) = document.key(key).filter(|key| key.get() == "profiles") {
-                config.profiles = profiles::parse(&Entry { text, key, item }, folder)?;
-                continue;
-            }
-            let span = document.key(key).and_then(toml_edit::Key::span);
-            config
-                .set(key, item, folder)
-                .with_context(|| format!("line {}", toml::line_of(text, span)))?;
-        }
+        entries.sort_by_key(|entry| entry.key.get() != "version");
+        entries.iter().try_for_each(|entry| config.set(entry, folder))?;
         Ok(config)
     }
 
-    fn set(&mut self, key: &str, item: &Item, folder: &Path) -> Result<()> {
-        let must_be = |what: &str| format!("{key} must be {what}");
-        let path = || {
-            let text = item.as_str().map(str::trim).filter(|text| !text.is_empty());
-            resolve_path(text.with_context(|| must_be("a path in quotes"))?, folder)
-        };
-        let size = || {
-            let mib = item.as_str().and_then(parse_mib).filter(|mib| MEMORY_MIB.contains(mib));
-            mib.with_context(|| must_be(r#"a size from "64m" to "1t", such as "512m" or "1.5g""#))
-        };
-        match key {
-            "version" => {
-                let version = item.as_integer().with_context(|| must_be("a number, unquoted"))?;
-                ensure!(
-                    version == VERSION,
-                    "this agentvm reads only `version = {VERSION}`; a newer file needs a newer agentvm"
-                );
-            }
+    fn set(&mut self, entry: &Entry<'_>, folder: &Path) -> Result<()> {
+        match entry.key.get() {
+            "version" => check_version(entry)?,
             "backend" => {
-                let backend = item.as_str().and_then(parse_backend);
-                self.backend = Some(backend.with_context(|| must_be(r#""kvm" or "emulator""#))?);
+                let backend = entry.item.as_str().and_then(parse_backend);
+                self.backend =
+                    Some(backend.ok_or_else(|| entry.must_be(r#""kvm" or "emulator""#))?);
             }
-            "kernel" => self.kernel = Some(path()?),
-            "qemu" => self.qemu = Some(path()?),
-            "cache_dir" => self.cache_dir = Some(path()?),
-            "data_dir" => self.data_dir = Some(path()?),
-            "snapshot_limit" => self.snapshot_limit_mib = Some(size()?),
-            "templates" => {
-                let wanted = item.as_bool();
-                self.templates = Some(wanted.with_context(|| must_be("true or false, unquoted"))?);
-            }
-            "max_vcpus" => {
-                let count = item.as_integer().and_then(|count| u8::try_from(count).ok());
-                let count = count.filter(|count| (1..=MOST_VCPUS).contains(count));
-                let range = || must_be(&format!("a number from 1 to {MOST_VCPUS}, unquoted"));
-                self.max_vcpus = Some(count.with_context(range)?);
-            }
-            "default_memory" => self.default_memory_mib = Some(size()?),
-            _ => bail!("unknown key {key:?}; the keys are {KEYS}"),
+            "kernel" => self.kernel = Some(path(entry, folder)?),
+            "qemu" => self.qemu = Some(path(entry, folder)?),
+            "cache_dir" => self.cache_dir = Some(path(entry, folder)?),
+            "data_dir" => self.data_dir = Some(path(entry, folder)?),
+            "snapshot_limit" => self.snapshot_limit_mib = Some(size_mib(entry)?),
+            "templates" => self.templates = Some(entry.flag()?),
+            "max_vcpus" => self.max_vcpus = Some(vcpus(entry)?),
+            "default_memory" => self.default_memory_mib = Some(size_mib(entry)?),
+            "profiles" => self.profiles = profiles::parse(entry, folder)?,
+            key => return Err(entry.error(format!("unknown key {key:?}; the keys are {KEYS}"))),
         }
         Ok(())
     }
@@ -226,6 +195,33 @@ impl Config {
             None => Ok(user_dir("XDG_CACHE_HOME", ".cache")?.join("agentvm")),
         }
     }
+}
+
+fn check_version(entry: &Entry<'_>) -> Result<()> {
+    let version = entry.item.as_integer().ok_or_else(|| entry.must_be("a number, unquoted"))?;
+    if version != VERSION {
+        return Err(entry.error(format!(
+            "this agentvm reads only `version = {VERSION}`; a newer file needs a newer agentvm"
+        )));
+    }
+    Ok(())
+}
+
+fn path(entry: &Entry<'_>, folder: &Path) -> Result<PathBuf> {
+    let text = entry.item.as_str().map(str::trim).filter(|text| !text.is_empty());
+    let text = text.ok_or_else(|| entry.must_be("a path in quotes"))?;
+    resolve_path(text, folder).map_err(|error| entry.error(error))
+}
+
+fn size_mib(entry: &Entry<'_>) -> Result<u32> {
+    let mib = entry.item.as_str().and_then(parse_mib).filter(|mib| MEMORY_MIB.contains(mib));
+    mib.ok_or_else(|| entry.must_be(r#"a size from "64m" to "1t", such as "512m" or "1.5g""#))
+}
+
+fn vcpus(entry: &Entry<'_>) -> Result<u8> {
+    let count = entry.item.as_integer().and_then(|count| u8::try_from(count).ok());
+    let count = count.filter(|count| (1..=MOST_VCPUS).contains(count));
+    count.ok_or_else(|| entry.must_be(&format!("a number from 1 to {MOST_VCPUS}, unquoted")))
 }
 
 pub(super) fn resolve_path(text: &str, folder: &Path) -> Result<PathBuf> {
@@ -331,6 +327,9 @@ mod tests {
         }
     }
 
+    const NEAR_MISSES: &str =
+        "((default_memory|max_vcpus|kernel|.{0,4}) ?= ?['\"]?[-0-9.gé\n]{0,24}['\"]?\n){0,3}";
+
     proptest! {
         #![proptest_config(ProptestConfig {
             rng_seed: proptest::test_runner::RngSeed::Fixed(1),
@@ -338,9 +337,7 @@ mod tests {
         })]
 
         #[test]
-        fn any_error_is_one_line(
-            text in "((default_memory|max_vcpus|kernel|.{0,4}) ?= ?['\"]?[-0-9.gé\n]{0,24}['\"]?\n){0,3}"
-        ) {
+        fn any_error_is_one_line(text in NEAR_MISSES) {
             prop_assert!(!parse(text).err().unwrap_or_default().contains('\n'));
         }
     }

@@ -8,12 +8,18 @@ use toml_edit::{Item, Key, TableLike};
 use super::toml;
 
 pub struct Entry<'a> {
-    pub text: &'a str,
+    text: &'a str,
     pub key: &'a Key,
     pub item: &'a Item,
 }
 
 impl<'a> Entry<'a> {
+    /// `text` is that of the whole file.
+    pub fn all_in(table: &'a dyn TableLike, text: &'a str) -> impl Iterator<Item = Self> {
+        let pairs = table.iter().filter_map(|(name, _)| table.get_key_value(name));
+        pairs.map(move |(key, item)| Self { text, key, item })
+    }
+
     pub fn error(&self, message: impl Display) -> anyhow::Error {
         anyhow!("line {}: {message}", toml::line_of(self.text, self.key.span()))
     }
@@ -23,11 +29,8 @@ impl<'a> Entry<'a> {
     }
 
     pub fn entries(&self) -> Result<impl Iterator<Item = Self>> {
-        let table: &dyn TableLike =
-            self.item.as_table_like().ok_or_else(|| self.must_be("a table"))?;
-        let text = self.text;
-        let pairs = table.iter().filter_map(|(name, _)| table.get_key_value(name));
-        Ok(pairs.map(move |(key, item)| Self { text, key, item }))
+        let table = self.item.as_table_like().ok_or_else(|| self.must_be("a table"))?;
+        Ok(Self::all_in(table, self.text))
     }
 
     /// An error of `parse` names the line of its own string.
