@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 
+use super::figures::{duration, size};
 use super::{Globals, print_json, print_lines, table};
 use crate::container::{Kept, Label, Status};
 use crate::host::census::{self, Sandbox};
@@ -142,31 +143,5 @@ impl<'a> Row<'a> {
             Some(warnings.join("; ")).filter(|text| !text.is_empty()),
         ]
         .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
-    }
-}
-
-pub(super) fn size(bytes: u64) -> String {
-    let mib = bytes as f64 / f64::from(1 << 20);
-    if mib < 1000.0 { format!("{mib:.1} MiB") } else { format!("{:.1} GiB", mib / 1024.0) }
-}
-
-fn duration(seconds: u64) -> String {
-    let (minutes, hours, days) = (seconds / 60, seconds / 3600, seconds / 86400);
-    match (days, hours, minutes) {
-        (1.., ..) => format!("{days}d {}h", hours % 24),
-        (_, 1.., _) => format!("{hours}h {}m", minutes % 60),
-        (.., 1..) => format!("{minutes}m {}s", seconds % 60),
-        _ => format!("{seconds}s"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn figures_are_rounded_for_people() {
-        assert_eq!([0, 61, 3600, 200_000].map(duration), ["0s", "1m 1s", "1h 0m", "2d 7h"]);
-        assert_eq!([3 << 19, 5 << 29].map(size), ["1.5 MiB", "2.5 GiB"]);
     }
 }

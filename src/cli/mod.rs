@@ -7,6 +7,7 @@ mod create;
 mod events;
 mod exec;
 mod features;
+mod figures;
 mod globals;
 mod kill;
 mod list;

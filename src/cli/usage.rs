@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 
+use super::figures::fine_size;
 use super::{Globals, print_json, print_lines, table};
 use crate::audit::{self, Traffic};
 use crate::container::{Container, Resources};
@@ -48,20 +49,12 @@ impl Figures {
     fn describe(self) -> String {
         let cpu =
             self.resources.cpu_seconds.map_or("-".into(), |seconds| format!("{seconds:.2} s"));
-        let memory = self.resources.peak_memory_bytes.map_or("-".into(), size);
-        let row = |it: Traffic| [it.host, size(it.sent_bytes), size(it.received_bytes)];
+        let memory = self.resources.peak_memory_bytes.map_or("-".into(), fine_size);
+        let row = |it: Traffic| [it.host, fine_size(it.sent_bytes), fine_size(it.received_bytes)];
         let hosts = match self.hosts {
             Some(hosts) => table::render(["HOST", "SENT", "RECEIVED"], hosts.into_iter().map(row)),
             None => "Bytes are counted only under a profile.".into(),
         };
         format!("CPU time      {cpu}\nPeak memory   {memory}\n\n{hosts}")
-    }
-}
-
-fn size(bytes: u64) -> String {
-    match bytes {
-        ..1024 => format!("{bytes} B"),
-        1024..0x10_0000 => format!("{:.1} KiB", bytes as f64 / 1024.0),
-        _ => super::ls::size(bytes),
     }
 }

@@ -5,7 +5,7 @@ use clap::Args;
 
 use super::remark;
 use super::subject::Subject;
-use crate::cli::ls::size;
+use crate::cli::figures::size;
 use crate::cli::{Globals, print};
 use crate::container::{Container, Label, Store};
 use crate::host::engines::client::Client;

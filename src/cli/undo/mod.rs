@@ -54,8 +54,3 @@ impl Command {
 fn remark(text: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "{}", agentvm_sys::errors::printable(&text.to_string()));
 }
-
-/// "1 path", "2 paths".
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}

@@ -7,8 +7,9 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
+use super::remark;
 use super::subject::Subject;
-use super::{counted, remark};
+use crate::cli::figures::counted;
 use crate::cli::{Globals, print};
 use crate::container::Kept;
 use crate::fs::TreePath;

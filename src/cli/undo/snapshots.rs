@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
 
+use super::remark;
 use super::subject::Subject;
-use super::{counted, remark};
-use crate::cli::ls::size;
+use crate::cli::figures::{counted, size};
 use crate::cli::{Globals, print, print_json, print_lines, table};
 use crate::container::{Conflicts, Kept};
 use crate::fs::undo::{Action, Survey};
