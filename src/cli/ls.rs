@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::figures::{duration, size};
 use super::{Globals, print_json, print_lines, table};
-use crate::container::{Kept, Label, Status};
+use crate::container::{Id, Kept, Label, Status};
 use crate::host::census::{self, Sandbox};
 use crate::plan::BackendKind;
 
@@ -30,7 +30,7 @@ pub struct Ls {
 #[derive(Serialize)]
 struct Row<'a> {
     name: &'a str,
-    id: &'a str,
+    id: &'a Id,
     engine: Option<&'a str>,
     profile: Option<&'a str>,
     backend: Option<BackendKind>,
@@ -85,7 +85,7 @@ impl<'a> Row<'a> {
         let age = created.map(|created| created.elapsed().unwrap_or_default().as_secs());
         Self {
             name: &sandbox.name,
-            id: record.id.as_str(),
+            id: &record.id,
             engine: sandbox.engine,
             profile: record.settings.profile.as_ref().map(|profile| &*profile.name),
             backend: Some(record.settings.backend),
@@ -104,7 +104,7 @@ impl<'a> Row<'a> {
     fn gone(kept: &Kept, label: &'a Label) -> Self {
         Self {
             name: &label.name,
-            id: label.id.as_str(),
+            id: &label.id,
             engine: label.engine.as_deref(),
             profile: None,
             backend: None,
@@ -121,8 +121,8 @@ impl<'a> Row<'a> {
     }
 
     fn cells(&self) -> [String; 8] {
-        let is_generated = self.id.len() == 64 && self.id.bytes().all(|c| c.is_ascii_hexdigit());
-        let id = if is_generated { &self.id[..SHORT_ID_LEN] } else { self.id };
+        let full_id = self.id.as_str();
+        let id = if self.id.is_generated() { &full_id[..SHORT_ID_LEN] } else { full_id };
         let is_stopped = self.state == Status::Stopped;
         let warnings = [
             (self.has_engine_socket, "can control the host through an engine's socket"),
@@ -133,7 +133,7 @@ impl<'a> Row<'a> {
         ];
         let warnings: Vec<_> = warnings.iter().filter(|it| it.0).map(|it| it.1).collect();
         [
-            Some(if self.name == self.id { id } else { self.name }.to_owned()),
+            Some(if self.name == full_id { id } else { self.name }.to_owned()),
             Some(id.to_owned()),
             self.engine.map(str::to_owned),
             self.backend.map(|backend| backend.to_string()),

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::thread::CapabilitySet;
 
 use super::sandbox::file_server_capabilities;
-use super::snapshots::room;
 use super::store::Socket;
 use super::{Container, Kept, Status};
 use crate::fs::undo::{Rewind, Survey};
@@ -142,7 +141,7 @@ impl Container {
         if point.log.is_some() {
             shelf.sweep()?;
         }
-        let undo_log = shelf.needs_log().then(|| (log, room(shelf, settings)));
+        let undo_log = shelf.needs_log().then(|| (log, shelf.room(settings)));
         let hostname = pending.is_copy.then(|| self.record.hostname.clone());
         let adopt = || {
             let (guards, commands) = (self.guards(undo_log)?, self.listen(Socket::Machine)?);

@@ -7,8 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::hold::Hold;
 use super::kept::remove_folder;
-use super::{Container, Kept, Label, Status, review};
-use crate::plan::Settings;
+use super::{Container, Kept, Label, Status, guard, review};
 use crate::progress::Progress;
 use crate::snapshot::{Pending, Point, Shelf};
 
@@ -24,7 +23,7 @@ impl Container {
         let _hold = self.hold()?;
         let (draft, mut point) = self.freeze(&shelf, label)?;
         let (log, start) = shelf.begin_segment()?;
-        self.machine()?.record(Some(&(log, room(&shelf, &self.record.settings))))?;
+        self.machine()?.record(Some(&(log, shelf.room(&self.record.settings))))?;
         self.go_on()?;
         point.log = Some(start);
         shelf.add(point, None, (draft, self.record.shape), &self.record.settings)
@@ -49,7 +48,7 @@ impl Container {
         let hold = self.hold()?;
         let (draft, point) = self.freeze(&shelf, SUSPENDED.into())?;
         let offspring = Offspring { parent: self, draft, point, nursery, _hold: hold };
-        offspring.nursery.copy_from(&self.kept(), &[review::FOLDER, "policy"])?;
+        offspring.nursery.copy_from(&self.kept(), &[review::FOLDER, guard::POLICY_FOLDER])?;
         let rootfs = copy_rootfs()?;
         self.go_on().map(|()| (offspring, rootfs))
     }
@@ -88,13 +87,9 @@ impl Container {
 
     /// A new segment of the undo log and how large it may grow, if any snapshot needs one.
     pub(super) fn undo_log(&self, shelf: &Shelf) -> Result<Option<(File, u64)>> {
-        let begin = || Ok((shelf.begin_segment()?.0, room(shelf, &self.record.settings)));
+        let begin = || Ok((shelf.begin_segment()?.0, shelf.room(&self.record.settings)));
         shelf.needs_log().then(begin).transpose()
     }
-}
-
-pub(super) fn room(shelf: &Shelf, settings: &Settings) -> u64 {
-    (u64::from(settings.snapshot_limit_mib) << 20).saturating_sub(shelf.size())
 }
 
 /// A copy of a guest that has no container yet.

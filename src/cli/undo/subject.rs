@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::cli::Globals;
 use crate::container::{Container, Kept, Label, Lock, NotFound, Status, Store};
-use crate::host::{census, config};
+use crate::host::census;
 use crate::jail::users;
 
 /// A shorter start of an id could well be meant as the name of a container that has stopped.
@@ -67,17 +67,13 @@ impl Drop for Subject {
 type Found = (Kept, Label, Vec<(Kept, Label)>);
 
 fn identify(globals: &Globals, name: &str, is_wanted: fn(&Kept) -> bool) -> Result<Found> {
-    let fits = |label: &Label| {
-        label.name == name || label.id.as_str() == name || name.len() >= MIN_PREFIX_LEN
-    };
+    let is_exact = |label: &Label| label.name == name || label.id.as_str() == name;
+    let fits = |label: &Label| is_exact(label) || name.len() >= MIN_PREFIX_LEN;
     let live = census::find(globals.sandboxes()?, name);
     let live = live.map(|it| (it.container.kept(), census::kept::label(&it.container, &it.root)));
-    let file = config::find(globals.config.as_deref())?;
-    let data_dir = config::Config::read(&file)?.unwrap_or_default().data_dir()?;
-    let mut kept = census::kept::find(&data_dir, name).unwrap_or_default();
+    let mut kept = census::kept::find(&globals.data_dir()?, name).unwrap_or_default();
     kept.retain(|(_, label)| fits(label));
 
-    let is_exact = |label: &Label| label.name == name || label.id.as_str() == name;
     let newest = kept.iter().rfind(|(it, _)| is_wanted(it)).or(kept.last()).cloned();
     let (folder, label) = match (live, newest) {
         (Ok(live), _) if is_exact(&live.1) => live,

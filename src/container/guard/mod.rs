@@ -27,6 +27,7 @@ use crate::plan::{Plan, View, ViewSource, egress};
 use crate::policy::{Change, Policy, SecretSource};
 use crate::stored;
 
+pub(super) const POLICY_FOLDER: &str = "policy";
 const CHANGES_VERSION: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -51,7 +52,7 @@ impl Kept {
 
     /// Holds the CA's key and the owner's changes, which a restart or a restore must find again.
     pub fn policy_folder(&self) -> PathBuf {
-        self.path().join("policy")
+        self.path().join(POLICY_FOLDER)
     }
 
     pub fn remove_audit(&self) -> Result<()> {

@@ -11,16 +11,14 @@ use crate::container::{Container, Kept, Label};
 /// What a container's folder is to say of it. `root` is its state root.
 pub fn label(container: &Container, root: &Path) -> Label {
     let record = &container.record;
-    let (id, bundle, rootfs) = (record.id.as_str(), &record.bundle, &record.rootfs);
-    let (engine, name) =
-        names::identify(&Clues { id, bundle, rootfs, annotations: &record.annotations });
+    let (engine, name) = names::identify(&Clues::of(record));
     Label {
         id: record.id.clone(),
-        name: name.unwrap_or_else(|| id.to_owned()),
+        name: name.unwrap_or_else(|| record.id.to_string()),
         engine: engine.map(str::to_owned),
         created: record.created.clone(),
-        bundle: bundle.clone(),
-        rootfs: rootfs.clone(),
+        bundle: record.bundle.clone(),
+        rootfs: record.rootfs.clone(),
         root: root.to_owned(),
     }
 }

@@ -52,12 +52,7 @@ pub fn take(roots: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Sandbox>> {
     for root in roots {
         for container in Store::new(root.clone()).list()? {
             let record = &container.record;
-            let (engine, name) = names::identify(&names::Clues {
-                id: record.id.as_str(),
-                bundle: &record.bundle,
-                rootfs: &record.rootfs,
-                annotations: &record.annotations,
-            });
+            let (engine, name) = names::identify(&names::Clues::of(record));
             let name = name.unwrap_or_else(|| record.id.to_string());
             sandboxes.push(Sandbox { container, engine, name, root: root.clone() });
         }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use crate::container::Record;
 use crate::jail::caller;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -14,6 +15,12 @@ pub struct Clues<'a> {
     pub bundle: &'a Path,
     pub rootfs: &'a Path,
     pub annotations: &'a BTreeMap<String, String>,
+}
+
+impl<'a> Clues<'a> {
+    pub fn of(Record { id, bundle, rootfs, annotations, .. }: &'a Record) -> Self {
+        Self { id: id.as_str(), bundle, rootfs, annotations }
+    }
 }
 
 /// The engine is told by the bundle's path alone, since an image can set Podman's annotations.

@@ -108,7 +108,7 @@ impl Shelf {
     ) -> Result<Point> {
         let image = Image::open(draft, shape).context("the machine wrote no sound image")?;
         point.number = self.last_number("index").max(self.last_number("pages")) + 1;
-        let room = (u64::from(settings.snapshot_limit_mib) << 20).saturating_sub(self.size());
+        let room = self.room(settings);
         let pages = self.create(&self.path(point.number, "pages"))?;
         let mut packer = Packer::new(&pages, point.number, room);
         packer.pack(&image, self.lender(settings, shape).as_ref())?;

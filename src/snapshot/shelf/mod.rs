@@ -19,6 +19,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::jail::caller;
+use crate::plan::Settings;
 use crate::stored;
 
 const VERSION: u32 = 1;
@@ -192,6 +193,11 @@ impl Shelf {
     /// What all of it takes of the disk.
     pub fn size(&self) -> u64 {
         self.files().filter_map(|(path, ..)| Some(fs::metadata(path).ok()?.blocks() * 512)).sum()
+    }
+
+    /// How many more bytes it may take.
+    pub fn room(&self, settings: &Settings) -> u64 {
+        (u64::from(settings.snapshot_limit_mib) << 20).saturating_sub(self.size())
     }
 
     pub fn log_size(&self) -> u64 {
