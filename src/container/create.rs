@@ -3,6 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+use agentvm_protocol::spec;
 use agentvm_sys::errors::host_fault;
 use agentvm_sys::hook;
 use agentvm_sys::process::Child;
@@ -15,12 +16,13 @@ use super::record::Identity;
 use super::sandbox::{self, Sandbox};
 use super::store::Socket;
 use super::{Attached, Container, Id, Io, Record, Status, Store};
+use crate::fs::Guards;
 use crate::jail::cgroup::{Cgroup, Driver};
 use crate::jail::namespaces::Opened;
 use crate::jail::{users, view};
-use crate::machine::{self, Origin};
-use crate::monitor::{Client, Opening};
-use crate::plan::Settings;
+use crate::machine::{self, Origin, Prepared};
+use crate::monitor::{Client, Opening, Streams};
+use crate::plan::{IdMaps, Settings, Shape};
 use crate::snapshot;
 
 #[derive(Debug)]
@@ -66,8 +68,8 @@ pub fn create(store: &Store, creation: &Creation<'_>) -> Result<Created> {
         creation.rootless,
     )?;
     let mut record = Record::new(id.clone(), &bundle, settings.clone(), cgroup);
-    (record.reviewed, record.starts_from_snapshot) =
-        (inheritance.reviewed.clone(), origin.is_none());
+    record.reviewed = inheritance.reviewed.clone();
+    record.starts_from_snapshot = origin.is_none();
     let mut container = store.claim(record)?;
 
     match launch(&mut container, bundle, origin, inheritance, creation) {
@@ -93,23 +95,14 @@ fn launch(
     let record = &container.record;
     let (streams, terminal) = creation.io.open(terminal)?;
     let is_booting = matches!(origin, Some(Origin::Boot));
-    let machine = origin.map(|origin| {
-        let undo_log = inheritance.shelf.as_ref().map(|shelf| container.undo_log(shelf));
-        let guards = container.guards(undo_log.transpose()?.flatten())?;
-        Ok((machine::prepare(&record.settings, plan.shape, origin)?, guards))
-    });
+    let machine = origin.map(|origin| prepare_machine(container, plan.shape, origin, &inheritance));
     let machine = machine.transpose().map_err(host_fault)?;
     let namespaces = Opened::open(&plan.namespaces)?;
     let (kinds, is_rootless) = (namespaces.at_fork(), namespaces.is_rootless());
 
     let oom_score_adj = plan.guest.process.oom_score_adj;
     let hostname = plan.guest.hostname.clone();
-    plan.guest.process.descriptors = streams.descriptors();
-    if let count @ 1.. = creation.io.listen_fds {
-        plan.guest.process.env.extend([format!("LISTEN_FDS={count}"), "LISTEN_PID=1".into()]);
-    }
-    plan.guest.hook_state = record.hook_state(Status::Created, Some(1))?;
-    plan.guest.report_timeline = log::log_enabled!(log::Level::Debug);
+    complete_guest(&mut plan.guest, record, &streams, creation.io.listen_fds)?;
     let (opening, streams) = match creation.checkpoint {
         Some(_) => (Opening::Restore, streams.with_all_in_use()),
         None if machine.is_none() => (Opening::Vacant, streams.with_all_in_use()),
@@ -117,15 +110,11 @@ fn launch(
     };
     let memory_limit =
         plan.resources.memory().and_then(|memory| u64::try_from(memory.limit()?).ok());
+    let id_maps = plan.namespaces.id_maps.as_ref();
     let sandbox = Sandbox {
         id_mappings: view::IdMappings::make(&plan.view)?,
         view: &plan.view,
-        owner: plan
-            .namespaces
-            .id_maps
-            .as_ref()
-            .filter(|_| !is_rootless)
-            .and_then(|maps| maps.root()),
+        owner: id_maps.filter(|_| !is_rootless).and_then(IdMaps::root),
         namespaces,
         hostname,
         oom_score_adj,
@@ -156,20 +145,9 @@ fn launch(
     let process = process.map_err(host_fault)?;
     log::debug!(target: "timeline", "the monitor is forked");
 
-    let id_maps = plan.namespaces.id_maps.as_ref().filter(|_| is_rootless);
-    let client =
-        guide(container, &process, ours.context("the child took the parent's socket")?, id_maps)
-            .and_then(|client| {
-                if creation.checkpoint.is_some() {
-                    container.sync_network()?;
-                }
-                container.set_status(if creation.checkpoint.is_some() {
-                    Status::Running
-                } else {
-                    Status::Created
-                })?;
-                creation.io.announce(&process, "standard").map(|()| client)
-            });
+    let ours = ours.context("the child took the parent's socket")?;
+    let client = guide(container, &process, ours, id_maps.filter(|_| is_rootless))
+        .and_then(|client| publish(container, &process, creation).map(|()| client));
     if client.is_err() {
         process.kill();
         process.wait()?;
@@ -177,12 +155,39 @@ fn launch(
     Ok((Attached { process, signals, terminal }, client?))
 }
 
+fn prepare_machine(
+    container: &Container,
+    shape: Shape,
+    origin: Origin,
+    inheritance: &Inheritance,
+) -> Result<(Prepared, Guards)> {
+    let undo_log = inheritance.shelf.as_ref().map(|shelf| container.undo_log(shelf));
+    let guards = container.guards(undo_log.transpose()?.flatten())?;
+    Ok((machine::prepare(&container.record.settings, shape, origin)?, guards))
+}
+
+/// Adds what a plan cannot know, since it depends on how the command was called.
+fn complete_guest(
+    guest: &mut spec::Container,
+    record: &Record,
+    streams: &Streams,
+    listen_fds: u32,
+) -> Result<()> {
+    guest.process.descriptors = streams.descriptors();
+    if listen_fds > 0 {
+        guest.process.env.extend([format!("LISTEN_FDS={listen_fds}"), "LISTEN_PID=1".into()]);
+    }
+    guest.hook_state = record.hook_state(Status::Created, Some(1))?;
+    guest.report_timeline = log::log_enabled!(log::Level::Debug);
+    Ok(())
+}
+
 /// Does the command's part of each step, until the container exists in the guest.
 fn guide(
     container: &mut Container,
     process: &Child,
     socket: UnixStream,
-    id_maps: Option<&crate::plan::IdMaps>,
+    id_maps: Option<&IdMaps>,
 ) -> Result<Client> {
     container.record.monitor = Some(Identity::of(process.pid())?);
     container.save()?;
@@ -204,4 +209,15 @@ fn guide(
     client.confirmation().context("unable to start container process")?;
     log::debug!(target: "timeline", "created");
     Ok(client)
+}
+
+/// Lets other commands, and then the caller, know that the container is there.
+fn publish(container: &mut Container, process: &Child, creation: &Creation<'_>) -> Result<()> {
+    if creation.checkpoint.is_some() {
+        container.sync_network()?;
+        container.set_status(Status::Running)?;
+    } else {
+        container.set_status(Status::Created)?;
+    }
+    creation.io.announce(process, "standard")
 }
