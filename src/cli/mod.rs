@@ -122,6 +122,27 @@ enum Command {
     Usage(usage::Usage),
 }
 
+impl Command {
+    /// No engine runs these, so their errors need not be in runc's format.
+    fn is_for_people(&self) -> bool {
+        matches!(
+            self,
+            Self::Allow(_)
+                | Self::Audit(_)
+                | Self::Completions(_)
+                | Self::Deny(_)
+                | Self::Doctor
+                | Self::Ls(_)
+                | Self::ManPages(_)
+                | Self::Policy(_)
+                | Self::Prune(_)
+                | Self::Setup(_)
+                | Self::Undo(_)
+                | Self::Usage(_)
+        )
+    }
+}
+
 #[derive(Debug, Args)]
 struct Target {
     /// The container's name
@@ -150,24 +171,7 @@ pub fn main() -> i32 {
         Err(code) => return code,
     };
     let failure = if matches!(cli.command, Some(Command::Exec(_))) { 255 } else { 1 };
-    // No engine runs these, so their errors need not be in runc's format.
-    let is_for_people = matches!(
-        cli.command,
-        Some(
-            Command::Allow(_)
-                | Command::Audit(_)
-                | Command::Completions(_)
-                | Command::Deny(_)
-                | Command::Doctor
-                | Command::Ls(_)
-                | Command::ManPages(_)
-                | Command::Policy(_)
-                | Command::Prune(_)
-                | Command::Setup(_)
-                | Command::Undo(_)
-                | Command::Usage(_)
-        )
-    );
+    let is_for_people = cli.command.as_ref().is_some_and(Command::is_for_people);
     logger::install(&cli.globals).and_then(|()| run(cli)).unwrap_or_else(|error| {
         if is_for_people {
             let _ =

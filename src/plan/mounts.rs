@@ -11,10 +11,9 @@ use anyhow::{Context as _, Result, ensure};
 use oci_spec::runtime as oci;
 
 use super::mount_options::Options;
-use super::normal_part;
-use super::{Host, IdMaps, Source, nodes};
+use super::{Host, IdMaps, Source, nodes, normal_part};
 
-pub const MAX_MOUNTS: usize = 4096;
+const MAX_MOUNTS: usize = 4096;
 
 /// File systems that the guest's kernel provides. Any other is mounted on the host.
 const GUEST_KINDS: [&str; 10] = [
@@ -113,7 +112,7 @@ pub fn translate(
     Ok((view, guest))
 }
 
-/// What each side mounts, or `None` for one of the host's devices that `--privileged` brought along.
+/// What each side mounts, or `None` for a device of the host's that `--privileged` brought along.
 fn sources(
     mount: &oci::Mount,
     number: u16,
@@ -128,18 +127,7 @@ fn sources(
     if options.bind.is_none() && kind != "bind" {
         ensure!(!kind.is_empty(), "it has neither a type nor the bind option; add one");
         ensure!(id_maps.is_none(), "only a bind mount can be id-mapped; remove its mappings");
-        let name =
-            if source.as_os_str().is_empty() { kind.into() } else { source.to_string_lossy() };
-        return Ok(Some(match kind {
-            "tmpfs" => in_guest(kind, &name, options.data, options.copy_up),
-            // The guest's is always version 2, whose options are not the container's to set.
-            "cgroup" | "cgroup2" => in_guest("cgroup2", &name, Vec::new(), false),
-            _ if GUEST_KINDS.contains(&kind) => in_guest(kind, &name, options.data, false),
-            _ => {
-                let options = [vec![format!("source={name}")], options.data].concat();
-                (ViewSource::New { kind: kind.to_owned(), options, read_only }, MountSource::Host)
-            }
-        }));
+        return Ok(Some(new_file_system(kind, &source, options, read_only)));
     }
 
     let path = context.bundle.join(source);
@@ -156,12 +144,8 @@ fn sources(
                 && path != destination
                 && path.ends_with("shm") =>
         {
-            return Ok(Some(in_guest(
-                "tmpfs",
-                "shm",
-                vec!["mode=1777".into(), format!("size={bytes}")],
-                false,
-            )));
+            let data = vec!["mode=1777".into(), format!("size={bytes}")];
+            return Ok(Some(in_guest("tmpfs", "shm", data, false)));
         }
         Source::Device(device)
             if !nodes::admit(device, &path, context.is_privileged, context.host)? =>
@@ -180,6 +164,25 @@ fn sources(
     };
     let is_socket = found == Source::Socket;
     Ok(Some((bind, if is_socket { MountSource::HostSocket { number } } else { MountSource::Host })))
+}
+
+fn new_file_system(
+    kind: &str,
+    source: &Path,
+    options: Options,
+    read_only: bool,
+) -> (ViewSource, MountSource) {
+    let name = if source.as_os_str().is_empty() { kind.into() } else { source.to_string_lossy() };
+    match kind {
+        "tmpfs" => in_guest(kind, &name, options.data, options.copy_up),
+        // The guest's is always version 2, whose options are not the container's to set.
+        "cgroup" | "cgroup2" => in_guest("cgroup2", &name, Vec::new(), false),
+        _ if GUEST_KINDS.contains(&kind) => in_guest(kind, &name, options.data, false),
+        _ => {
+            let options = [vec![format!("source={name}")], options.data].concat();
+            (ViewSource::New { kind: kind.to_owned(), options, read_only }, MountSource::Host)
+        }
+    }
 }
 
 fn in_guest(kind: &str, name: &str, data: Vec<String>, copy_up: bool) -> (ViewSource, MountSource) {

@@ -57,7 +57,14 @@ pub fn translate(
         }
     }
 
-    let node = |path: &str, mode, major, minor| Device {
+    let mut implied = implied(is_privileged);
+    implied.retain(|default| devices.iter().all(|listed| listed.path != default.path));
+    Ok([devices, implied].concat())
+}
+
+/// The nodes that a container has without listing them.
+fn implied(is_privileged: bool) -> Vec<Device> {
+    let node = |mode, (path, major, minor): (&str, u32, u32)| Device {
         path: path.into(),
         mode,
         major,
@@ -65,20 +72,14 @@ pub fn translate(
         uid: 0,
         gid: 0,
     };
-    let mut implied = STANDARD
-        .map(|(path, major, minor)| node(path, libc::S_IFCHR | 0o666, major, minor))
-        .to_vec();
+    let mut nodes = STANDARD.map(|device| node(libc::S_IFCHR | 0o666, device)).to_vec();
     if is_privileged {
-        implied.extend(
-            OPTIONAL.map(|(path, major, minor)| node(path, libc::S_IFCHR | 0o660, major, minor)),
-        );
-        implied.extend(
-            (0..LOOP_DEVICES)
-                .map(|n| node(&format!("/dev/loop{n}"), libc::S_IFBLK | 0o660, LOOP_MAJOR, n)),
-        );
+        let loop_device =
+            |n| node(libc::S_IFBLK | 0o660, (&format!("/dev/loop{n}"), LOOP_MAJOR, n));
+        nodes.extend(OPTIONAL.map(|device| node(libc::S_IFCHR | 0o660, device)));
+        nodes.extend((0..LOOP_DEVICES).map(loop_device));
     }
-    implied.retain(|default| devices.iter().all(|listed| listed.path != default.path));
-    Ok([devices, implied].concat())
+    nodes
 }
 
 /// Whether to make the node. Engines list all the host's devices for `--privileged`, and those are

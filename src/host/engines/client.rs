@@ -112,7 +112,7 @@ impl Client {
             return Self::inspect(self.program, &last_line(run(self.program, &clone)?));
         }
         let created =
-            post(&format!("/containers/create?name={name}"), &like(&self.details, image))?;
+            post(&format!("/containers/create?name={name}"), &copy_request(&self.details, image))?;
         let copy =
             Self::inspect(self.program, created["Id"].as_str().context("Docker gave no id")?)?;
         let networks = |it: &Self| it.details["NetworkSettings"]["Networks"].as_object().cloned();
@@ -128,7 +128,7 @@ impl Client {
 }
 
 /// Docker's request for a container like the one described, but for what two cannot both have.
-fn like(details: &Value, image: &str) -> Value {
+fn copy_request(details: &Value, image: &str) -> Value {
     let (mut config, mut host) = (details["Config"].clone(), details["HostConfig"].clone());
     config["Image"] = image.into();
     for key in ["Hostname", "MacAddress"] {
@@ -146,7 +146,14 @@ fn like(details: &Value, image: &str) -> Value {
         bindings.as_array_mut().into_iter().flatten().for_each(|it| it["HostPort"] = "".into());
     }
 
-    // A volume that has no name would be made anew, and lack the files that the guest has open.
+    host["Mounts"] = mounts_with_named_volumes(details).into();
+    config["HostConfig"] = host;
+    config
+}
+
+/// A volume that has no name would be made anew, and lack the files that the guest has open.
+fn mounts_with_named_volumes(details: &Value) -> Vec<Value> {
+    let host = &details["HostConfig"];
     let mut mounts = host["Mounts"].as_array().cloned().unwrap_or_default();
     mounts.retain(|it| {
         it["Type"] != "volume" || it["Source"].as_str().is_some_and(|it| !it.is_empty())
@@ -165,9 +172,7 @@ fn like(details: &Value, image: &str) -> Value {
             );
         }
     }
-    host["Mounts"] = mounts.into();
-    config["HostConfig"] = host;
-    config
+    mounts
 }
 
 /// Docker's client has no command that takes a whole configuration, but lends its connection.
@@ -211,7 +216,7 @@ mod tests {
             },
             "Mounts": [volume("named", "/n"), volume("f00", "/anonymous")],
         });
-        let copy = like(&details, "image");
+        let copy = copy_request(&details, "image");
         let host = &copy["HostConfig"];
         assert_eq!([&copy["Hostname"], &host["Runtime"]], ["", "agentvm-strict"]);
         assert_eq!(copy["Labels"], json!({"com.docker.compose.project": "", "own": "x"}));
