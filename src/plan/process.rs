@@ -67,15 +67,15 @@ pub fn check_variable(pair: &str) -> Result<()> {
 
 /// Parses a list such as "0-3,7".
 pub fn cpu_list(list: &str) -> Result<Vec<usize>> {
-    let mut cpus = std::collections::BTreeSet::new();
+    let mut is_listed = vec![false; MAX_CPU + 1];
     for range in list.split(',').map(str::trim).filter(|range| !range.is_empty()) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let bounds = first.parse::<usize>().ok().zip(last.parse().ok());
         let (first, last) = (bounds.filter(|&(first, last)| first <= last && last <= MAX_CPU))
             .with_context(|| format!("invalid CPU list {list:?}; write it as in 0-3,7"))?;
-        cpus.extend(first..=last);
+        is_listed[first..=last].fill(true);
     }
-    Ok(cpus.into_iter().collect())
+    Ok((0..=MAX_CPU).filter(|&cpu| is_listed[cpu]).collect())
 }
 
 /// A capability's bit, by a name such as "CAP_KILL".
@@ -176,4 +176,16 @@ fn io_priority(priority: &oci::LinuxIOPriority) -> Result<i32> {
     };
     let level = i32::try_from(priority.priority()).ok().filter(|level| (0..=7).contains(level));
     Ok(class << CLASS_SHIFT | level.context("process.ioPriority.priority must be from 0 to 7")?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_counts_once_however_often_it_is_listed() {
+        assert_eq!(cpu_list("7, 0-2,1").unwrap(), [0, 1, 2, 7]);
+        assert_eq!(cpu_list(&"0-8191,".repeat(10_000)).unwrap().len(), MAX_CPU + 1);
+        assert!(cpu_list("0-8192").is_err());
+    }
 }
