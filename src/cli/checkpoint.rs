@@ -8,7 +8,8 @@ use clap::Args;
 use super::create::Run;
 use super::{Globals, Target};
 
-/// The flags of both. Those that let CRIU attempt something ask for what a VM's memory holds anyway.
+/// The flags of both. Those that let CRIU attempt something ask for what a VM's memory holds
+/// anyway.
 #[derive(Debug, Args)]
 struct Image {
     /// The folder of the checkpoint

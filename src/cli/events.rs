@@ -20,7 +20,8 @@ const GUEST_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Debug, Args)]
 pub struct Events {
     /// The time between two reports of figures
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5s")]
+    #[arg(value_parser = humantime::parse_duration)]
     interval: Duration,
     /// Print the figures once, and exit
     #[arg(long)]

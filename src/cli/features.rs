@@ -13,11 +13,15 @@ pub fn run() -> Result<()> {
     let named = |prefix: &str, names: &str| -> Vec<String> {
         names.split(' ').map(|name| format!("{prefix}{name}")).collect()
     };
+    let actions = named("SCMP_ACT_", "ALLOW ERRNO KILL KILL_PROCESS KILL_THREAD LOG TRACE TRAP");
     let flags = named("SECCOMP_FILTER_FLAG_", "LOG SPEC_ALLOW TSYNC");
     let features = json!({
         "ociVersionMin": "1.0.0",
         "ociVersionMax": OCI_VERSION,
-        "hooks": ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"],
+        "hooks": [
+            "prestart", "createRuntime", "createContainer", "startContainer", "poststart",
+            "poststop",
+        ],
         "mountOptions": mount_option_names(),
         "linux": {
             "namespaces": ["cgroup", "ipc", "mount", "network", "pid", "time", "user", "uts"],
@@ -25,7 +29,7 @@ pub fn run() -> Result<()> {
             "cgroup": {"v1": true, "v2": true, "systemd": true, "systemdUser": true, "rdma": false},
             "seccomp": {
                 "enabled": true,
-                "actions": named("SCMP_ACT_", "ALLOW ERRNO KILL KILL_PROCESS KILL_THREAD LOG TRACE TRAP"),
+                "actions": actions,
                 "operators": named("SCMP_CMP_", "EQ GE GT LE LT MASKED_EQ NE"),
                 "archs": named("SCMP_ARCH_", "X32 X86 X86_64"),
                 "knownFlags": flags,

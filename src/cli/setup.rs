@@ -27,7 +27,8 @@ pub struct Setup {
     #[arg(long, conflicts_with = "no_register")]
     default: bool,
     /// Take agentvm out of the engines' configuration again
-    #[arg(long, conflicts_with_all = ["backend", "kernel", "kernel_source", "no_register", "default"])]
+    #[arg(long, conflicts_with_all = ["backend", "kernel", "kernel_source"])]
+    #[arg(conflicts_with_all = ["no_register", "default"])]
     undo: bool,
     /// Show what would change, and change nothing
     #[arg(long)]

@@ -71,7 +71,8 @@ impl Update {
     pub fn run(self, globals: &Globals) -> Result<()> {
         ensure!(
             self.l3_cache_schema.is_none() && self.mem_bw_schema.is_none(),
-            "--l3-cache-schema and --mem-bw-schema are not supported: the guest has no resctrl; drop them"
+            "--l3-cache-schema and --mem-bw-schema are not supported: the guest has no resctrl; \
+             drop them"
         );
         let resources = match &self.resources {
             Some(path) => crate::container::read_json(path, "give part of linux.resources")?,
@@ -82,7 +83,11 @@ impl Update {
 
     fn flagged(&self) -> Result<LinuxResources> {
         Ok(serde_json::from_value(json!({
-            "memory": {"limit": self.memory, "reservation": self.memory_reservation, "swap": self.memory_swap},
+            "memory": {
+                "limit": self.memory,
+                "reservation": self.memory_reservation,
+                "swap": self.memory_swap,
+            },
             "cpu": {
                 "period": self.cpu_period,
                 "quota": self.cpu_quota,

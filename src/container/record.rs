@@ -185,7 +185,12 @@ impl Record {
     /// What a hook reads. One that runs inside the container sees its process as `pid_inside`.
     pub(super) fn hook_state(&self, status: Status, pid_inside: Option<i32>) -> Result<String> {
         let State { oci_version, id, pid, bundle, annotations, .. } = self.state(status);
-        let mut state = serde_json::json!({"ociVersion": oci_version, "id": id, "status": status, "bundle": bundle});
+        let mut state = serde_json::json!({
+            "ociVersion": oci_version,
+            "id": id,
+            "status": status,
+            "bundle": bundle,
+        });
         if status != Status::Stopped {
             state["pid"] = pid_inside.unwrap_or(pid).into();
         }

@@ -97,7 +97,8 @@ impl Store {
         match DirBuilder::new().mode(0o700).create(&path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 bail!(
-                    "container with given ID already exists: delete {id} first, or choose another ID"
+                    "container with given ID already exists: delete {id} first, or choose \
+                     another ID"
                 )
             }
             made => made.with_context(|| {

@@ -30,7 +30,7 @@ pub trait Inverse: Fn(&str, &str) -> Result<String> {}
 impl<F: Fn(&str, &str) -> Result<String>> Inverse for F {}
 
 impl Edit {
-    /// `change` gets the file's text, which is empty if there is no file. `None` if it stays the same.
+    /// `change` gets the file's text, empty if there is no file. `None` if nothing changes.
     pub fn plan(path: &Path, change: impl FnOnce(&str) -> Result<String>) -> Result<Option<Self>> {
         Self::work_out(path, |edit| {
             edit.backup = edit.backup.take().or_else(|| edit.new.clone());

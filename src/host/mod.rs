@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use agentvm_sys::errors::printable;
 use anyhow::Result;
 
-/// Searches `$PATH`, and the folders that an ordinary user's lacks. An absolute path is only checked.
+/// Searches `$PATH`, and the folders that a user's may lack. An absolute path is only checked.
 fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let usual = ["/usr/local/bin", "/usr/bin", "/usr/local/sbin", "/usr/sbin"].map(PathBuf::from);

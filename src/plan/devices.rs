@@ -238,7 +238,9 @@ mod tests {
         let number = || prop::option::of(-1..4i64);
         (any::<bool>(), "[abbbcccc]", number(), number(), "[rwm]{1,3}").prop_map(
             |(allow, kind, major, minor, access)| {
-                json!({"allow": allow, "type": kind, "major": major, "minor": minor, "access": access})
+                json!({
+                    "allow": allow, "type": kind, "major": major, "minor": minor, "access": access,
+                })
             },
         )
     }
@@ -253,7 +255,8 @@ mod tests {
         fn the_program_agrees_with_the_model(spec in prop::collection::vec(any_rule(), 0..10)) {
             let spec = rules(spec.into());
             let program = program(&spec).unwrap();
-            for (kind, number) in (0..25).flat_map(|number| [(BLOCK, number), (CHARACTER, number)]) {
+            let devices = (0..25).flat_map(|number| [(BLOCK, number), (CHARACTER, number)]);
+            for (kind, number) in devices {
                 for access in 1..=EVERY_ACCESS {
                     let (major, minor) = (number / 5, number % 5);
                     prop_assert_eq!(

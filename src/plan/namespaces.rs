@@ -69,7 +69,8 @@ pub fn translate(linux: &Linux, hostname: Option<&str>) -> Result<Namespaces> {
         match (kind, namespace.path().clone().filter(|path| !path.as_os_str().is_empty())) {
             (Kind::Pid | Kind::Mount, Some(_)) => {
                 bail!(
-                    "joining a {kind} namespace is not supported: it belongs to another kernel; use exec instead"
+                    "joining a {kind} namespace is not supported: it belongs to another kernel; \
+                     use exec instead"
                 )
             }
             // The guest's clocks are its own.

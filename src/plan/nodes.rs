@@ -99,7 +99,8 @@ pub fn admit(
         Ok(false)
     } else {
         bail!(
-            "the host's device {path:?} is not supported in a VM; remove it, or run this container with runc"
+            "the host's device {path:?} is not supported in a VM; remove it, or run this \
+             container with runc"
         )
     }
 }

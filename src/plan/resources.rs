@@ -76,7 +76,8 @@ pub fn for_guest(resources: &LinuxResources) -> Result<Limits> {
     if let Some(memory) = resources.memory() {
         ensure!(
             memory.disable_oom_killer() != Some(true),
-            "linux.resources.memory.disableOOMKiller is not supported: the guest has cgroup v2; drop --oom-kill-disable"
+            "linux.resources.memory.disableOOMKiller is not supported: the guest has cgroup v2; \
+             drop --oom-kill-disable"
         );
         limits.extend(
             memory.limit().filter(is_set).map(|limit| ("memory.max".into(), maximum(limit))),

@@ -19,9 +19,16 @@ pub fn sample(rootless: Option<(u32, u32)>) -> Value {
             "terminal": true,
             "user": {"uid": 0, "gid": 0},
             "args": ["sh"],
-            "env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "TERM=xterm"],
+            "env": [
+                "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+                "TERM=xterm",
+            ],
             "cwd": "/",
-            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+            "capabilities": {
+                "bounding": capabilities,
+                "effective": capabilities,
+                "permitted": capabilities,
+            },
             "rlimits": [{"type": "RLIMIT_NOFILE", "hard": 1024, "soft": 1024}],
             "noNewPrivileges": true,
         },
@@ -30,7 +37,10 @@ pub fn sample(rootless: Option<(u32, u32)>) -> Value {
         "mounts": [
             mount("/proc", "proc", "proc", ""),
             mount("/dev", "tmpfs", "tmpfs", "nosuid strictatime mode=755 size=65536k"),
-            mount("/dev/pts", "devpts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
+            mount(
+                "/dev/pts", "devpts", "devpts",
+                "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5",
+            ),
             mount("/dev/shm", "tmpfs", "shm", "nosuid noexec nodev mode=1777 size=65536k"),
             mount("/dev/mqueue", "mqueue", "mqueue", "nosuid noexec nodev"),
             mount("/sys", "sysfs", "sysfs", "nosuid noexec nodev ro"),
@@ -41,9 +51,12 @@ pub fn sample(rootless: Option<(u32, u32)>) -> Value {
             "namespaces": kinds.map(|kind| json!({"type": kind})),
             "maskedPaths": [
                 "/proc/acpi", "/proc/asound", "/proc/kcore", "/proc/keys", "/proc/latency_stats",
-                "/proc/timer_list", "/proc/timer_stats", "/proc/sched_debug", "/sys/firmware", "/proc/scsi",
+                "/proc/timer_list", "/proc/timer_stats", "/proc/sched_debug", "/sys/firmware",
+                "/proc/scsi",
             ],
-            "readonlyPaths": ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"],
+            "readonlyPaths": [
+                "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger",
+            ],
         },
     });
     if let Some((uid, gid)) = rootless {

@@ -99,7 +99,11 @@ fn limits_go_to_the_side_that_can_apply_them() {
 #[test]
 fn the_view_has_each_visible_bind_and_one_blank_for_nested_guest_mounts() {
     let mounts = json!([
-        {"type": "tmpfs", "destination": "/dev", "options": ["nosuid", "mode=755", "context=\"a,b\""]},
+        {
+            "type": "tmpfs",
+            "destination": "/dev",
+            "options": ["nosuid", "mode=755", "context=\"a,b\""],
+        },
         {"type": "devpts", "destination": "/dev/pts"},
         bind("/engine/shm", "/dev/shm"),
         bind("/hidden", "/work/sub"),
@@ -111,9 +115,10 @@ fn the_view_has_each_visible_bind_and_one_blank_for_nested_guest_mounts() {
     let view: Vec<_> =
         plan.view.mounts.iter().map(|mount| mount.destination.to_str().unwrap()).collect();
     assert_eq!(view, ["/dev", "/work", "/work/secrets", "/sys"]);
-    assert!(
-        matches!(&plan.view.mounts[1].source, ViewSource::Bind { path, .. } if path == Path::new("/bundle/project"))
-    );
+    assert!(matches!(
+        &plan.view.mounts[1].source,
+        ViewSource::Bind { path, .. } if path == Path::new("/bundle/project")
+    ));
 
     let describe = |mount: &agentvm_protocol::spec::Mount| match &mount.source {
         MountSource::Host => "host".to_owned(),
@@ -174,7 +179,8 @@ fn limits_that_the_spec_leaves_out_are_the_runtimes() {
 
 #[test]
 fn scheduler_flags_have_the_specs_names() {
-    let scheduler = json!({"policy": "SCHED_BATCH", "flags": ["SCHED_FLAG_RESET_ON_FORK", "SCHED_FLAG_DL_OVERRUN"]});
+    let flags = ["SCHED_FLAG_RESET_ON_FORK", "SCHED_FLAG_DL_OVERRUN"];
+    let scheduler = json!({"policy": "SCHED_BATCH", "flags": flags});
     let scheduler =
         plan_with(&[("process.scheduler", scheduler)]).unwrap().guest.process.scheduler.unwrap();
     assert_eq!((scheduler.policy, scheduler.flags), (3, 5));
@@ -227,7 +233,8 @@ proptest! {
         let ram = i64::from(plan.shape.memory_mib) << 20;
         prop_assert!(limit + ram / 64 + (48 << 20) < ram);
         prop_assert!(ram < plan.resources.memory().unwrap().limit().unwrap());
-        prop_assert!(resources::check_update(&serde_json::from_value(resources).unwrap(), plan.shape).is_ok());
+        let same = serde_json::from_value(resources).unwrap();
+        prop_assert!(resources::check_update(&same, plan.shape).is_ok());
         let larger = serde_json::from_value(json!({"memory": {"limit": ram}})).unwrap();
         prop_assert!(resources::check_update(&larger, plan.shape).is_err());
     }
@@ -235,14 +242,18 @@ proptest! {
     #[test]
     fn no_number_panics_the_plan(limit: i64, swap: i64, quota: i64) {
         let resources = json!({"memory": {"limit": limit, "swap": swap}, "cpu": {"quota": quota}});
-        prop_assert!(plan_with(&[("linux.resources", resources)]).unwrap().shape.memory_mib <= 32 << 10);
+        let plan = plan_with(&[("linux.resources", resources)]).unwrap();
+        prop_assert!(plan.shape.memory_mib <= 32 << 10);
     }
 
     #[test]
-    fn the_last_of_ro_and_rw_wins(options in prop::collection::vec(prop::sample::select(mount_option_names()), 0..8)) {
-        let last = options.iter().rfind(|option| ["ro", "rw", "rro", "rrw"].contains(&option.as_str()));
+    fn the_last_of_ro_and_rw_wins(
+        options in prop::collection::vec(prop::sample::select(mount_option_names()), 0..8)
+    ) {
+        let last = options.iter().rfind(|it| ["ro", "rw", "rro", "rrw"].contains(&it.as_str()));
         let parsed = mount_options::Options::parse(&options);
-        prop_assert_eq!(parsed.attributes & libc::MOUNT_ATTR_RDONLY != 0, last.is_some_and(|last| last.ends_with("ro")));
+        let is_read_only = parsed.attributes & libc::MOUNT_ATTR_RDONLY != 0;
+        prop_assert_eq!(is_read_only, last.is_some_and(|last| last.ends_with("ro")));
         prop_assert!(parsed.data.is_empty());
     }
 }

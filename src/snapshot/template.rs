@@ -69,7 +69,10 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<Origin> {
 pub fn remove_damaged_templates(settings: &Settings) -> Result<usize> {
     let folder = folder(settings);
     let _lock = lock(&folder)?;
-    let is_sound = |path: &Path| matches!(Snapshot::open(path), Ok(Some(snapshot)) if snapshot.check_content().is_ok());
+    let is_sound = |path: &Path| match Snapshot::open(path) {
+        Ok(Some(snapshot)) => snapshot.check_content().is_ok(),
+        _ => false,
+    };
     let damaged: Vec<_> = entries(&folder)?.into_iter().filter(|path| !is_sound(path)).collect();
     damaged.iter().try_for_each(fs::remove_file)?;
     Ok(damaged.len())

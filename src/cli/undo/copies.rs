@@ -89,11 +89,18 @@ impl Fork {
         let mut lines = vec![format!("forked {} as {}", self.name, self.new_name)];
         for (destination, source) in copy.mounts() {
             lines.push(if reviewed.iter().any(|it| it.as_os_str() == destination) {
-                format!("not shared: {destination} is under review, and each has its own edits to {source}")
+                format!(
+                    "not shared: {destination} is under review, and each has its own \
+                     edits to {source}"
+                )
             } else if original.mounts().any(|mount| mount == (destination, source)) {
-                format!("shared: both have {source} at {destination}, and each sees what the other writes")
+                format!(
+                    "shared: both have {source} at {destination}, and each sees what the \
+                     other writes"
+                )
             } else {
-                remark(format_args!("warning: {} has a new volume at {destination}", self.new_name));
+                let name = &self.new_name;
+                remark(format_args!("warning: {name} has a new volume at {destination}"));
                 continue;
             });
         }

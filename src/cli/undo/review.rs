@@ -19,7 +19,8 @@ use crate::review::{self, Change, Entry, Kind, Review, write_inertly};
 pub struct Selection {
     /// The container's name or id
     pub name: String,
-    /// Only these files and folders: as `diff` shows them, or in full in the container or on the host
+    /// Only these files and folders: as `diff` shows them, or in full in the container or on the
+    /// host
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
