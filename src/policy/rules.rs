@@ -117,7 +117,7 @@ impl RuleSet {
     }
 
     /// Those that cover a target's host, protocol and port, whatever the request.
-    pub fn covering(&self, target: Target<'_>, effect: Effect) -> impl Iterator<Item = &Rule> {
+    fn covering(&self, target: Target<'_>, effect: Effect) -> impl Iterator<Item = &Rule> {
         let about = self.about(target.name, target.address);
         about.filter(move |rule| rule.covers(target.protocol, target.port, effect))
     }

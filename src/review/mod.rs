@@ -3,12 +3,11 @@
 //! The guest chooses every name and byte, and may still be running. So each file is reached by
 //! descriptor, beneath its root and through no link.
 
+mod binary;
+mod inert;
 mod patch;
 mod risk;
 mod settle;
-
-mod binary;
-mod inert;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -89,15 +88,15 @@ impl Review {
     }
 
     fn compare(&self, path: &TreePath, base: Base) -> Result<Option<Change>> {
-        let (theirs, ours) = (path.find(&self.host)?, path.find(&self.guest)?);
-        let (host, guest) = (Kind::of(theirs.as_ref()), Kind::of(ours.as_ref()));
+        let (on_host, in_guest) = (path.find(&self.host)?, path.find(&self.guest)?);
+        let (host, guest) = (Kind::of(on_host.as_ref()), Kind::of(in_guest.as_ref()));
         let guest = if guest == Kind::Special { Kind::Nothing } else { guest };
-        let has_host_changed = !base_of(theirs.as_ref()).is_still(base);
+        let has_host_changed = !base_of(on_host.as_ref()).is_still(base);
         // The guest has touched it, and left it as it was.
-        if has_host_changed && base_of(ours.as_ref()).is_copy_of(base) {
+        if has_host_changed && base_of(in_guest.as_ref()).is_copy_of(base) {
             return Ok(None);
         }
-        let is_same = match (&theirs, &ours) {
+        let is_same = match (&on_host, &in_guest) {
             (Some(a), Some(b)) if host == guest && host != Kind::Directory => {
                 have_same_bytes(a, b)?
             }
@@ -107,7 +106,7 @@ impl Review {
         // was killed may have left neither.
         let is_between =
             host == Kind::Nothing && (base == Base::Directory) != (guest == Kind::Directory);
-        let risk = risk::assess(path, ours.as_ref(), self.guest.as_fd());
+        let risk = risk::assess(path, in_guest.as_ref(), self.guest.as_fd());
         let is_conflict = has_host_changed && !is_between;
         Ok((!is_same).then(|| Change { path: path.clone(), host, guest, is_conflict, risk }))
     }
