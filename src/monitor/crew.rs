@@ -7,7 +7,7 @@ use agentvm_sys::errors;
 use agentvm_sys::process::Child;
 
 use super::last_words::LastWords;
-use super::{BROKEN, KILLED};
+use super::{BROKEN, KILLED, clip_reason};
 
 /// A process's sockets close a moment before it has finished ending, and another may fail of that
 /// and end first.
@@ -67,6 +67,22 @@ impl Crew {
             return (format!("{name} was killed"), KILLED);
         }
         let words = self.log.reason().filter(|_| !self.is_whole() || self.log.tell_of_panic());
-        (words.map_or_else(|| errors::one_line(noticed), |words| errors::printable(&words)), BROKEN)
+        // An error about a malformed message quotes it.
+        let own_words = || clip_reason(errors::one_line(noticed));
+        (words.map_or_else(own_words, |words| errors::printable(&words)), BROKEN)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::monitor::MAX_REASON_LEN;
+
+    #[test]
+    fn a_long_message_from_the_guest_gives_a_short_reason() {
+        let log = std::io::pipe().unwrap().0;
+        rustix::io::ioctl_fionbio(&log, true).unwrap();
+        let (reason, code) = Crew::new(log.into()).explain(&anyhow::anyhow!("é".repeat(1 << 20)));
+        assert_eq!((reason.len(), code), (MAX_REASON_LEN, BROKEN));
     }
 }

@@ -29,3 +29,10 @@ pub use succession::Berth;
 const KILLED: u8 = 137;
 /// The exit code when the sandbox, and not the workload, has failed.
 const BROKEN: u8 = 255;
+const MAX_REASON_LEN: usize = 4096;
+
+/// Bounds an error's text that may hold the guest's words.
+fn clip_reason(mut reason: String) -> String {
+    reason.truncate(reason.floor_char_boundary(MAX_REASON_LEN));
+    reason
+}

@@ -21,9 +21,10 @@ use super::link::{Link, Phase};
 use super::peers::{Event, Peers};
 use super::processes::Processes;
 use super::steps::Steps;
-use super::{BROKEN, Berth, Crew, KILLED, Opening, Parts, Reply, Request, Streams, streams};
+use super::{
+    BROKEN, Berth, Crew, KILLED, Opening, Parts, Reply, Request, Streams, clip_reason, streams,
+};
 
-const MAX_REASON_LEN: usize = 4096;
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
 const KILL_GRACE: Duration = Duration::from_secs(3);
 
@@ -239,10 +240,9 @@ impl Monitor {
                 }
                 self.peers.reply(ticket, &Reply::Done);
             }
-            GuestMessage::Failed { ticket, mut reason } => {
+            GuestMessage::Failed { ticket, reason } => {
                 self.processes.cancel(ticket);
-                reason.truncate(reason.floor_char_boundary(MAX_REASON_LEN));
-                self.peers.reply(ticket, &Reply::Failed(reason));
+                self.peers.reply(ticket, &Reply::Failed(clip_reason(reason)));
             }
             GuestMessage::Stats { ticket, files } => self.peers.reply(ticket, &Reply::Stats(files)),
             GuestMessage::Exited { process, code } => {

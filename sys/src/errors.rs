@@ -37,21 +37,29 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// Rewrites each "No such process (os error 3)" as "no such process".
+/// Rewrites each "No such process (os error 3)" as "no such process". It takes one pass, since the
+/// text may be a guest's.
 fn go_style(text: &str) -> String {
-    let mut text = text.to_owned();
-    let codes: Vec<i32> = (text.split(" (os error ").skip(1))
-        .filter_map(|rest| rest.split_once(')')?.0.parse().ok())
-        .collect();
-    for code in codes {
-        let rust = std::io::Error::from_raw_os_error(code).to_string();
-        let mut go = rust.replace(&format!(" (os error {code})"), "");
-        if let Some(initial) = go.get_mut(..1) {
-            initial.make_ascii_lowercase();
+    let mut styled = String::with_capacity(text.len());
+    for piece in text.split_inclusive(')') {
+        styled.push_str(piece);
+        if let Some((rust, go)) = errno_wordings(piece)
+            && styled.ends_with(&rust)
+        {
+            styled.replace_range(styled.len() - rust.len().., &go);
         }
-        text = text.replace(&rust, &go);
     }
-    text
+    styled
+}
+
+/// Rust's and Go's words for the error whose number ends `text`.
+fn errno_wordings(text: &str) -> Option<(String, String)> {
+    const MARK: &str = " (os error ";
+    let code = text.strip_suffix(')')?.rsplit_once(MARK)?.1.parse().ok()?;
+    let rust = std::io::Error::from_raw_os_error(code).to_string();
+    let mut go = rust.rsplit_once(MARK)?.0.to_owned();
+    go.get_mut(..1)?.make_ascii_lowercase();
+    Some((rust, go))
 }
 
 #[cfg(test)]
@@ -63,6 +71,12 @@ mod tests {
     fn errno_text_reads_as_it_does_in_go() {
         let error = anyhow::Error::new(Errno::NOENT).context("stat /Missing");
         assert_eq!(one_line(&error), "stat /Missing: no such file or directory");
+    }
+
+    #[test]
+    fn megabytes_of_errno_text_are_reworded_in_one_pass() {
+        let text = format!("{}, odd (os error 2) ", Errno::SRCH).repeat(100_000);
+        assert!(go_style(&text) == "no such process, odd (os error 2) ".repeat(100_000));
     }
 
     #[test]
