@@ -14,7 +14,9 @@ use rustix::mount::{
 
 use crate::check;
 
-const MAX_SYMLINKS: u32 = 40;
+/// The most missing names and dangling links on the way to one mount point. Each takes a frame of
+/// the stack, and an image's links can name tens of thousands.
+const MAX_MISSING: u32 = 256;
 
 /// The argument of mount_setattr(2).
 #[derive(Clone, Copy, Debug, Default)]
@@ -129,22 +131,23 @@ impl<'a> Tree<'a> {
 
     /// Like [`Tree::find`], but first makes what is missing, with the parents that it needs.
     pub fn make(&self, path: &Path, directory: bool) -> io::Result<OwnedFd> {
-        let mut links_left = MAX_SYMLINKS;
-        Ok(self.make_through_links(path, directory, &mut links_left)?)
+        let mut steps_left = MAX_MISSING;
+        Ok(self.make_through_links(path, directory, &mut steps_left)?)
     }
 
     fn make_through_links(
         &self,
         path: &Path,
         directory: bool,
-        links_left: &mut u32,
+        steps_left: &mut u32,
     ) -> rustix::io::Result<OwnedFd> {
         match self.find(path) {
             Err(Errno::NOENT) => {}
             found => return found,
         }
+        *steps_left = steps_left.checked_sub(1).ok_or(Errno::LOOP)?;
         let parent_path = path.parent().ok_or(Errno::NOENT)?;
-        let parent = self.make_through_links(parent_path, true, links_left)?;
+        let parent = self.make_through_links(parent_path, true, steps_left)?;
         if let Some(Component::Normal(name)) = path.components().next_back() {
             let mode = Mode::from_raw_mode(0o755);
             let made = if directory {
@@ -160,9 +163,8 @@ impl<'a> Tree<'a> {
                 // Either a dangling link, whose target is what we must make, or a lost race.
                 (Err(Errno::EXIST), _) => {
                     if let Ok(target) = rustix::fs::readlinkat(&parent, name, Vec::new()) {
-                        *links_left = links_left.checked_sub(1).ok_or(Errno::LOOP)?;
                         let target = PathBuf::from(OsString::from_vec(target.into_bytes()));
-                        self.make_through_links(&parent_path.join(target), directory, links_left)?;
+                        self.make_through_links(&parent_path.join(target), directory, steps_left)?;
                     }
                 }
                 (made, _) => made?,
@@ -195,6 +197,18 @@ mod tests {
         assert!(root.join("real/file").is_file());
         assert!(!outer.path().join("escaped").exists());
         let error = tree.make(Path::new("/loop"), true).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::ELOOP));
+    }
+
+    #[test]
+    fn a_chain_of_long_dangling_links_does_not_overflow_the_stack() {
+        let root = tempfile::tempdir().unwrap();
+        for link in 0..39 {
+            let target = format!("{}{}", link + 1, "/x".repeat(2000));
+            symlink(target, root.path().join(link.to_string())).unwrap();
+        }
+        let fd = locate(root.path()).unwrap();
+        let error = Tree::new(fd.as_fd()).make(Path::new("/0"), true).unwrap_err();
         assert_eq!(error.raw_os_error(), Some(libc::ELOOP));
     }
 }
