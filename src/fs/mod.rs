@@ -51,9 +51,6 @@ pub use state::State;
 pub use status::Status;
 pub use witness::{Guards, Witness};
 
-/// The name by which the guest mounts the share.
-pub const TAG: &str = agentvm_protocol::FS_TAG;
-
 /// What the server works from.
 pub struct Share {
     /// The root of the view.
