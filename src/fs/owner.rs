@@ -35,9 +35,7 @@ impl Owner {
     }
 
     fn assume(self) {
-        // SAFETY: the argument is an integer, and only this thread's credentials change.
-        unsafe { libc::setfsgid(self.gid) };
-        // SAFETY: as above.
-        unsafe { libc::setfsuid(self.uid) };
+        nix::unistd::setfsgid(self.gid.into());
+        nix::unistd::setfsuid(self.uid.into());
     }
 }

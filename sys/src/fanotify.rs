@@ -20,13 +20,8 @@ pub struct FileSystemId([u8; 8]);
 
 impl FileSystemId {
     pub fn of(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let mut status = MaybeUninit::<libc::statfs>::zeroed();
-        // SAFETY: the kernel writes one `statfs`, for which there is room.
-        check(unsafe { libc::fstatfs(file.as_raw_fd(), status.as_mut_ptr()) })?;
-        // SAFETY: the structure is all integers, and was zeroed.
-        let id = unsafe { status.assume_init() }.f_fsid;
-        // SAFETY: `fsid_t` is two integers, whose field libc keeps private.
-        Ok(Self(unsafe { std::mem::transmute::<libc::fsid_t, [u8; 8]>(id) }))
+        // The two halves of `fsid_t`, the first in the low bits.
+        Ok(Self(rustix::fs::fstatvfs(file)?.f_fsid.to_le_bytes()))
     }
 }
 
