@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use agentvm_sys::mount;
 use rustix::io::{Errno, Result};
@@ -135,9 +135,8 @@ impl Witness {
         }
     }
 
-    /// A panic ends the process, so the lock is never found poisoned.
     fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        agentvm_sys::lock(&self.0)
     }
 }
 

@@ -15,8 +15,14 @@ pub mod signal;
 pub mod socket;
 
 use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Turns the C convention of -1 and `errno` into a result.
 pub fn check<T: Copy + Into<i64>>(returned: T) -> io::Result<T> {
     if returned.into() == -1 { Err(io::Error::last_os_error()) } else { Ok(returned) }
+}
+
+/// A panic ends the process, so no lock is ever found poisoned.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
 
+use agentvm_sys::lock;
 use anyhow::{Context, Result};
 use tokio::sync::watch;
 
-use super::{DOCKER_RESOLVER, lock};
+use super::DOCKER_RESOLVER;
 use crate::audit::{Entry, Kind, Log, Meter, Meters, Outcome};
 use crate::policy::{
     Change, Decision, Host, HostName, Policy, Protocol, Proxy, Request, Rules, Target, WEB_PORTS,

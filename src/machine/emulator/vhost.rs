@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Context;
 use rustix::event::epoll::EventFlags;
@@ -89,7 +89,7 @@ impl FileDevice {
     }
 
     fn lock(&self) -> MutexGuard<'_, Transport> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        agentvm_sys::lock(&self.0)
     }
 }
 

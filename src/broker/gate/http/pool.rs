@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use agentvm_sys::lock;
 use anyhow::{Context, Result};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
@@ -13,7 +14,6 @@ use super::BUFFER_LEN;
 use super::upload::Upload;
 use crate::broker::gate::gateway::Gateway;
 use crate::broker::gate::judge::Attempt;
-use crate::broker::gate::lock;
 use crate::policy::{Host, Proxy};
 
 const STREAM_WINDOW: u32 = 1 << 20;

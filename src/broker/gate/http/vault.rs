@@ -3,8 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
+use agentvm_sys::lock;
+
 use super::mask::Needles;
-use crate::broker::gate::lock;
 
 /// A key that has been replaced may still be good, so it goes on being masked.
 const REMEMBERED_VALUES: usize = 4;
