@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 /// The most that Linux passes in one message.
 pub const MAX_DESCRIPTORS: usize = 253;
-const MAX_LEN: u32 = 8 << 20;
+pub const MAX_LEN: u32 = 8 << 20;
 const ANCILLARY_LEN: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {

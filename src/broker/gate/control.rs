@@ -2,16 +2,14 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use agentvm_sys::socket::MAX_LEN;
 use anyhow::{Result, ensure};
-use serde::Deserialize;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::policy::Change;
-
-const MAX_LEN: u32 = 8 << 20;
 
 /// From a command, which is answered with a [`Reply`].
 #[derive(Debug, Serialize, Deserialize)]
