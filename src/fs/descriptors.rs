@@ -1,11 +1,12 @@
 //! A bounded cache of open descriptors.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
+use rustix::path::DecInt;
 use rustix::process::{Resource, getrlimit};
 
 use super::nodes::NodeId;
@@ -15,6 +16,12 @@ const MAX_DESCRIPTORS: u64 = 4096;
 
 /// Shared, so that eviction cannot close a descriptor under an operation that uses it.
 pub type Descriptor = Arc<OwnedFd>;
+
+/// The path that leads to a descriptor's file, from the working directory or `own_descriptors`.
+/// It leads to a symbolic link itself, not to its target.
+pub fn path_of(descriptor: impl AsFd) -> DecInt {
+    DecInt::from_fd(descriptor)
+}
 
 /// What is lost if a node's descriptors are closed, least first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

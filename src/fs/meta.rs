@@ -10,8 +10,8 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
+use super::descriptors::path_of;
 use super::status::Status;
-use super::tree::path_of;
 
 /// Linux's limit for a value, and for a list of names.
 const MAX_XATTR: usize = 65536;

@@ -17,6 +17,7 @@ mod witness;
 pub mod undo;
 
 mod bases;
+mod change;
 mod hide;
 mod meta;
 mod path;

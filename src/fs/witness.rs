@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -11,11 +10,12 @@ use agentvm_sys::mount;
 use rustix::io::{Errno, Result};
 
 use super::bases::{Base, Bases};
+use super::change::{Altered, Change};
+use super::descriptors::path_of;
 use super::hide::Hidden;
 use super::message::errno;
-use super::path::{Found, TreePath};
+use super::path::TreePath;
 use super::status::Status;
-use super::tree::path_of;
 use super::undo::Recorder;
 
 /// Noting a path twice is harmless, so past this many they are forgotten.
@@ -35,39 +35,6 @@ impl Guards {
     pub fn descriptors(&self) -> Vec<RawFd> {
         let bases = self.reviewed.iter().map(|(_, bases)| &bases.0);
         bases.chain(self.undo_log.iter().map(|(log, _)| log)).map(File::as_raw_fd).collect()
-    }
-}
-
-/// What one operation is about to do.
-#[derive(Default)]
-pub struct Change<'a> {
-    pub altered: Option<Altered<'a>>,
-    pub names: Vec<Renamed<'a>>,
-}
-
-/// A file whose attributes or bytes change.
-pub struct Altered<'a> {
-    pub file: BorrowedFd<'a>,
-    /// `None` if it has lost the name that it had.
-    pub path: Option<TreePath>,
-    pub bytes: &'a [Range<u64>],
-}
-
-/// A name that comes, goes, or passes to another file.
-pub struct Renamed<'a> {
-    pub directory: BorrowedFd<'a>,
-    pub parent: TreePath,
-    /// One name, or several for what moves along with a directory.
-    pub rest: TreePath,
-}
-
-impl Renamed<'_> {
-    pub fn path(&self) -> Result<TreePath> {
-        self.parent.join(self.rest.as_bytes())
-    }
-
-    pub fn find(&self) -> Result<Option<Found>> {
-        self.rest.find(self.directory)
     }
 }
 

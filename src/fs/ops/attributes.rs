@@ -8,12 +8,11 @@ use rustix::io::{Errno, Result};
 
 use super::witnessed::NO_BYTES;
 use super::{Session, xattr};
-use crate::fs::descriptors::Descriptor;
+use crate::fs::descriptors::{Descriptor, path_of};
 use crate::fs::message::Reply;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::status::Status;
-use crate::fs::tree::path_of;
 use crate::fs::wire::{AttrOut, EntryOut, SetattrIn, StatfsOut, hint, set};
 
 /// In seconds, for what a watch covers.

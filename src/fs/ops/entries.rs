@@ -9,13 +9,12 @@ use rustix::io::{Errno, Result};
 
 use super::data::access;
 use super::{Session, xattr};
-use crate::fs::descriptors::Descriptor;
+use crate::fs::descriptors::{Descriptor, path_of};
 use crate::fs::message::Reply;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::owner::Owner;
 use crate::fs::status::Status;
-use crate::fs::tree::path_of;
 use crate::fs::wire::{CreateIn, EntryOut, InHeader, MkdirIn, MknodIn, OpenOut, RenameIn};
 
 impl Session {

@@ -7,11 +7,11 @@ use std::os::fd::AsFd;
 use rustix::io::{Errno, Result};
 
 use super::Session;
+use crate::fs::change::{Altered, Change, Renamed};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::path::TreePath;
-use crate::fs::witness::{Altered, Change, Renamed};
 
 /// The most files that can move along with a directory, while there is a witness.
 const MAX_MOVED: usize = 1_000_000;

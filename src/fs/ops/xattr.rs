@@ -8,11 +8,11 @@ use rustix::io::{Errno, Result};
 
 use super::Session;
 use super::witnessed::NO_BYTES;
+use crate::fs::descriptors::path_of;
 use crate::fs::message::{Reply, Request};
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::status::Status;
-use crate::fs::tree::path_of;
 use crate::fs::wire::{SETXATTR_CLEARS_SETGID, SetxattrIn, Size};
 
 /// Linux's limit for a value, and for a list of names.

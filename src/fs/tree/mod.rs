@@ -14,9 +14,8 @@ use std::sync::Arc;
 
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
-use rustix::path::DecInt;
 
-use super::descriptors::{Descriptor, Descriptors, Worth};
+use super::descriptors::{Descriptor, Descriptors, Worth, path_of};
 use super::hide::Hidden;
 use super::inode_numbers::InodeNumbers;
 use super::name::Name;
@@ -40,12 +39,6 @@ pub struct Tree {
     pub numbers: InodeNumbers,
     pub mounts: Mounts,
     pub watches: Watches,
-}
-
-/// The path that leads to a descriptor's file, from the working directory or `own_descriptors`.
-/// It leads to a symbolic link itself, not to its target.
-pub fn path_of(descriptor: impl AsFd) -> DecInt {
-    DecInt::from_fd(descriptor)
 }
 
 impl Tree {

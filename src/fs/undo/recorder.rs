@@ -13,11 +13,11 @@ use rustix::io::{Errno, Result};
 
 use super::log::{Key, MAX_DATA_LEN, Occupant, Record, Slot, Writer};
 use super::ranges::Ranges;
+use crate::fs::change::{Altered, Change, Renamed};
 use crate::fs::message::errno;
 use crate::fs::meta::{self, Meta};
 use crate::fs::path::{Found, TreePath};
 use crate::fs::status::Status;
-use crate::fs::witness::{Altered, Change, Renamed};
 
 /// Old bytes are saved in aligned blocks, so that small writes do not each cost an entry.
 const BLOCK: u64 = 16 << 10;

@@ -15,11 +15,12 @@ use super::Recorder;
 use super::history::{FileId, History, OldFile, Was};
 use super::log::MAX_DATA_LEN;
 use crate::fs::bases::Bases;
+use crate::fs::change::{Altered, Change, Renamed};
+use crate::fs::descriptors::path_of;
 use crate::fs::message::errno;
 use crate::fs::meta::{self, Meta};
 use crate::fs::path::{Found, TreePath};
-use crate::fs::tree::path_of;
-use crate::fs::witness::{Altered, Change, Renamed, Witness};
+use crate::fs::witness::Witness;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
