@@ -4,17 +4,16 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::BorrowedFd;
 
-use rustix::fs::{
-    AtFlags, CWD, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags,
-};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, XattrFlags};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use super::descriptors::path_of;
+use super::owner::Owner;
 use super::status::Status;
 
 /// Linux's limit for a value, and for a list of names.
-const MAX_XATTR: usize = 65536;
+pub const MAX_XATTR: usize = 65536;
 /// The host's to choose.
 const LABEL: &[u8] = b"security.selinux";
 const NANOSECONDS: i64 = 1_000_000_000;
@@ -74,10 +73,7 @@ impl Meta {
         };
         // A change of owner clears privilege bits and capabilities, so it comes first.
         if Status::of(file)?.owner() != (self.uid, self.gid) {
-            let valid = |id: u32| Some(id).filter(|&id| id != u32::MAX);
-            let (uid, gid) =
-                (valid(self.uid).map(Uid::from_raw), valid(self.gid).map(Gid::from_raw));
-            unless_forbidden(rustix::fs::chownat(file, c"", uid, gid, AtFlags::EMPTY_PATH))?;
+            unless_forbidden(Owner { uid: self.uid, gid: self.gid }.take(file))?;
         }
         let present = xattrs(file)?;
         for name in present.keys().filter(|name| !self.xattrs.contains_key(*name)) {

@@ -1,10 +1,13 @@
-//! Creating files as one of the guest's users.
+//! Giving files to the guest's users.
 
+use std::os::fd::AsFd;
+
+use rustix::fs::AtFlags;
 use rustix::io::Result;
 use rustix::process::{Gid, Uid, getegid, geteuid};
 use rustix::thread::{capabilities, set_capabilities};
 
-/// The user and group that own a new file.
+/// The user and group that own a file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Owner {
     pub uid: u32,
@@ -12,8 +15,18 @@ pub struct Owner {
 }
 
 impl Owner {
+    /// An id that [`Owner::take`] leaves as it is.
+    pub const UNCHANGED: u32 = u32::MAX;
+
     pub fn of_process() -> Self {
         Self { uid: Uid::as_raw(geteuid()), gid: Gid::as_raw(getegid()) }
+    }
+
+    /// Becomes the owner of a file that is held, which may be a link.
+    pub fn take(self, file: impl AsFd) -> Result<()> {
+        let given = |id: u32| Some(id).filter(|&id| id != Self::UNCHANGED);
+        let (uid, gid) = (given(self.uid).map(Uid::from_raw), given(self.gid).map(Gid::from_raw));
+        rustix::fs::chownat(file, c"", uid, gid, AtFlags::EMPTY_PATH)
     }
 
     /// Runs `create` with this thread's file-system ids set to ours, then back to `server`'s.

@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use agentvm_sys::record_lock::Range;
-use rustix::fs::{AtFlags, FileType, Gid, MemfdFlags, Mode, OFlags, Uid};
+use rustix::fs::{FileType, MemfdFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::descriptors::Descriptor;
@@ -17,6 +17,7 @@ use super::inode_numbers::InodeNumbers;
 use super::locks::Claim;
 use super::nodes::{Node, NodeId, Place};
 use super::ops::Session;
+use super::owner::Owner;
 use super::status::Status;
 use super::tree::{Tree, open_entry};
 use super::wire::ROOT;
@@ -124,8 +125,8 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
         })?;
         let mut contents = vec![0; usize::try_from(status.size()).map_err(io::Error::other)?];
         File::from(tree.reopen(node.id, &path, OFlags::RDONLY)?).read_exact_at(&mut contents, 0)?;
-        let attr = status.to_attr(0, 0);
-        node.copy = Some(Nameless { mode: attr.mode, uid: attr.uid, gid: attr.gid, contents });
+        let (uid, gid) = status.owner();
+        node.copy = Some(Nameless { mode: status.mode(), uid, gid, contents });
         node.displaced = true;
     }
     Ok(SavedSession { is_patched: session.is_patched, nodes, locks: session.locks.claims() })
@@ -176,9 +177,7 @@ fn recreate(directory: Option<Descriptor>, copy: &Nameless) -> io::Result<(Descr
         file.map_or_else(|| rustix::fs::memfd_create(c"nameless", MemfdFlags::CLOEXEC), Ok)?;
     let file = File::from(file);
     file.write_all_at(&copy.contents, 0)?;
-    let valid = |id: u32| Some(id).filter(|&id| id != u32::MAX);
-    let (uid, gid) = (valid(copy.uid).map(Uid::from_raw), valid(copy.gid).map(Gid::from_raw));
-    rustix::fs::chownat(&file, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+    Owner { uid: copy.uid, gid: copy.gid }.take(&file)?;
     rustix::fs::fchmod(&file, Mode::from_raw_mode(copy.mode))?;
     let status = Status::of(&file)?;
     Ok((Arc::new(file.into()), status))

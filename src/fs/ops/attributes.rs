@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::os::fd::AsFd;
 
-use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 
 use super::witnessed::NO_BYTES;
@@ -12,6 +12,7 @@ use crate::fs::descriptors::{Descriptor, path_of};
 use crate::fs::message::Reply;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
+use crate::fs::owner::Owner;
 use crate::fs::status::Status;
 use crate::fs::wire::{AttrOut, EntryOut, SetattrIn, StatfsOut, hint, set};
 
@@ -97,10 +98,9 @@ impl Session {
         let ((), status) = self.alter(id, &path, cut, |session, _| {
             // A change of owner clears privilege bits, so the mode comes after it.
             if asks(set::UID | set::GID) {
-                let id_if = |field, id| Some(id).filter(|&id| asks(field) && id != u32::MAX);
-                let uid = id_if(set::UID, wanted.uid).map(Uid::from_raw);
-                let gid = id_if(set::GID, wanted.gid).map(Gid::from_raw);
-                rustix::fs::chownat(&path, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+                let id_if = |field, id| if asks(field) { id } else { Owner::UNCHANGED };
+                let (uid, gid) = (id_if(set::UID, wanted.uid), id_if(set::GID, wanted.gid));
+                Owner { uid, gid }.take(&path)?;
             }
             if asks(set::MODE) {
                 session.set_mode(id, &path, wanted.mode)?;

@@ -10,13 +10,12 @@ use super::Session;
 use super::witnessed::NO_BYTES;
 use crate::fs::descriptors::path_of;
 use crate::fs::message::{Reply, Request};
+use crate::fs::meta::MAX_XATTR;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::status::Status;
 use crate::fs::wire::{SETXATTR_CLEARS_SETGID, SetxattrIn, Size};
 
-/// Linux's limit for a value, and for a list of names.
-const MAX_SIZE: usize = 65536;
 /// The host's label is none of the guest's business.
 const HIDDEN: &[u8] = b"security.selinux\0";
 const DEFAULT_ACL: &CStr = c"system.posix_acl_default";
@@ -62,7 +61,7 @@ impl Session {
         reply: &mut Reply<'_>,
     ) -> Result<()> {
         check_visible(name)?;
-        let (file, mut value) = (self.tree.path(id)?, vec![0; MAX_SIZE]);
+        let (file, mut value) = (self.tree.path(id)?, vec![0; MAX_XATTR]);
         match rustix::fs::getxattr(path_of(&file), name, &mut value) {
             Ok(len) => answer(&value[..len], room, reply),
             // The guest would deny all access to a file whose ACL it cannot read.
@@ -72,7 +71,7 @@ impl Session {
     }
 
     pub fn list_xattrs(&mut self, id: NodeId, room: Size, reply: &mut Reply<'_>) -> Result<()> {
-        let (file, mut list) = (self.tree.path(id)?, vec![0; MAX_SIZE]);
+        let (file, mut list) = (self.tree.path(id)?, vec![0; MAX_XATTR]);
         let len = rustix::fs::listxattr(path_of(&file), &mut list)?;
         let names = list[..len].split_inclusive(|&byte| byte == 0).filter(|&name| name != HIDDEN);
         answer(&names.collect::<Vec<_>>().concat(), room, reply)
@@ -83,7 +82,7 @@ impl Session {
         let name = request.string()?;
         check_visible(&name)?;
         let value =
-            request.bytes(Some(size as usize).filter(|&n| n <= MAX_SIZE).ok_or(Errno::TOOBIG)?)?;
+            request.bytes(Some(size as usize).filter(|&n| n <= MAX_XATTR).ok_or(Errno::TOOBIG)?)?;
         let file = self.tree.path(id)?;
         let changed = self.alter(id, &file, NO_BYTES, |session, _| {
             rustix::fs::setxattr(
