@@ -98,17 +98,7 @@ impl History {
             (Record::Modified(path, time), _) => drop(self.modified.entry(path).or_insert(time)),
             (Record::File { key, meta, changed, stamp }, Tail::Slot(slot)) => {
                 let id = *self.by_key.entry(key).or_insert_with(|| {
-                    let (pieces, covered) = Default::default();
-                    let (is_wanted, is_foreign) = (false, false);
-                    self.files.push(OldFile {
-                        meta,
-                        pieces,
-                        is_wanted,
-                        is_shared: false,
-                        covered,
-                        changed,
-                        is_foreign,
-                    });
+                    self.files.push(OldFile::new(meta, changed));
                     self.files.len() - 1
                 });
                 self.files[id].is_foreign |= self.has_moved_on(Slot { key, stamp });
@@ -121,20 +111,21 @@ impl History {
                 self.add_piece(key, offset..offset + u64::from(len), Some(stored));
             }
             (Record::Hole(key, range), _) => self.add_piece(key, range, None),
-            (Record::Foreign(key), _) => {
-                self.by_key.get(&key).into_iter().for_each(|&id| self.files[id].is_foreign = true);
-            }
-            (Record::Shared(key), _) => {
-                self.by_key.get(&key).into_iter().for_each(|&id| self.files[id].is_shared = true);
-            }
+            (Record::Foreign(key), _) => self.amend(key, |file| file.is_foreign = true),
+            (Record::Shared(key), _) => self.amend(key, |file| file.is_shared = true),
             (Record::Gone(key), _) => {
-                self.by_key
-                    .remove(&key)
-                    .into_iter()
-                    .for_each(|id| self.files[id].is_shared = false);
+                self.amend(key, |file| file.is_shared = false);
+                self.by_key.remove(&key);
                 self.stamps.remove(&key);
             }
             (Record::File { .. } | Record::Data { .. }, _) => {}
+        }
+    }
+
+    /// Does nothing for a key that the log has not introduced.
+    fn amend(&mut self, key: Key, change: impl FnOnce(&mut OldFile)) {
+        if let Some(&id) = self.by_key.get(&key) {
+            change(&mut self.files[id]);
         }
     }
 
@@ -216,6 +207,18 @@ impl History {
 }
 
 impl OldFile {
+    fn new(meta: Meta, changed: i64) -> Self {
+        Self {
+            meta,
+            pieces: Vec::new(),
+            is_wanted: false,
+            is_shared: false,
+            covered: Ranges::default(),
+            changed,
+            is_foreign: false,
+        }
+    }
+
     /// Whether it can be made again from the log alone.
     pub fn is_whole(&self) -> bool {
         self.covered.gaps(0..self.meta.size).is_empty()

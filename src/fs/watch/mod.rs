@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use agentvm_sys::fanotify::{Fanotify, FileId, FileSystemId};
+use agentvm_sys::fanotify::{self, Fanotify, FileId, FileSystemId};
 use rustix::event::epoll;
 use rustix::io::Result;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
@@ -166,41 +166,31 @@ impl Watches {
     /// server's, so those are given straight after a request, and the queue is emptied before it.
     pub fn read(&mut self, own_names: Option<&[Name]>) -> Heard {
         let mut heard = Heard::default();
-        let mut events = Vec::new();
         if let Some(fanotify) = &self.fanotify {
-            let is_complete = fanotify.read(|event| {
-                let name = event.name.and_then(|name| Name::try_from(name).ok());
-                let (events_here, is_own) = (event.events, event.is_own);
-                let file = event.file.map(Key::Fanotify).filter(|key| self.nodes.contains_key(key));
-                let is_placed = file.is_some();
-                events.extend(file.map(|key| Event {
-                    key,
-                    name: None,
-                    events: events_here,
-                    is_own,
-                }));
-                let directory = event.directory.map(Key::Fanotify);
-                let directory = directory.filter(|key| !is_placed || self.nodes.contains_key(key));
-                events.extend(directory.map(|key| Event {
-                    key,
-                    name,
-                    events: events_here,
-                    is_own,
-                }));
-            });
+            let is_complete = fanotify.read(|event| heard.unplaced.extend(self.split(event)));
             heard.has_overflowed |= !is_complete;
         }
         if let Some(inotify) = &self.inotify {
-            let is_complete = inotify.read(|watch, name, events_here| {
+            let is_complete = inotify.read(|watch, name, events| {
                 let is_own = own_names.is_some_and(|own| name.iter().all(|it| own.contains(it)));
-                events.push(Event { key: Key::Inotify(watch), name, events: events_here, is_own });
+                heard.unplaced.push(Event { key: Key::Inotify(watch), name, events, is_own });
             });
             heard.has_overflowed |= !is_complete;
         }
-        self.is_busy |= !events.is_empty();
-        heard.unplaced = events;
+        self.is_busy |= heard.has_unplaced();
         self.place(&mut heard);
         heard
+    }
+
+    /// One fanotify event may concern both a watched file and its directory.
+    fn split(&self, event: fanotify::Event<'_>) -> impl Iterator<Item = Event> + use<> {
+        let fanotify::Event { events, is_own, directory, name, file } = event;
+        let name = name.and_then(|name| Name::try_from(name).ok());
+        let is_watched = |key: &Key| self.nodes.contains_key(key);
+        let file = file.map(Key::Fanotify).filter(is_watched);
+        let directory = directory.map(Key::Fanotify).filter(|it| file.is_none() || is_watched(it));
+        let of_file = file.map(|key| Event { key, name: None, events, is_own });
+        of_file.into_iter().chain(directory.map(|key| Event { key, name, events, is_own }))
     }
 
     /// Turns the events whose keys are known into changes.
