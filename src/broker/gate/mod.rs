@@ -8,6 +8,7 @@ pub mod authority;
 pub mod control;
 mod datagrams;
 mod dns;
+mod examine;
 mod gateway;
 mod http;
 mod judge;

@@ -16,7 +16,7 @@ use super::http::{self, Security};
 use super::judge::{Attempt, Verdict};
 use super::sniff::{self, Opening};
 use super::upstream::Stream;
-use crate::audit::{Kind, Outcome};
+use crate::audit::Kind;
 use crate::policy::{Host, WEB_PORTS};
 
 /// FTP, SSH, SMTP, POP3, IMAP, MySQL and NATS, whose servers speak first.
@@ -27,12 +27,14 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// For a connection that only a name could still save.
 const SHORT_PATIENCE: Duration = Duration::from_secs(5);
 const TLS_ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+/// How much of an opening or a greeting is read at once.
+const READ_LEN: usize = 2048;
 const BUFFER_LEN: usize = 64 << 10;
 
 pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAddr) -> Result<()> {
     let judge = &gateway.judge;
     let (unnamed, verdict) = gateway.examine_unnamed(Kind::Tcp, peer, None, false);
-    let (mut first, mut early) = (Vec::with_capacity(2048), None);
+    let (mut first, mut early) = (Vec::with_capacity(READ_LEN), None);
 
     let silence = if GREETING_PORTS.contains(&peer.port()) { Duration::ZERO } else { SILENCE };
     if verdict.passes()
@@ -42,20 +44,8 @@ pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAdd
     {
         judge.record(&unnamed, &verdict)?;
         let mut server = gateway.dial(&unnamed, false).await?;
-        let mut greeting = Vec::with_capacity(2048);
-        // Bytes from the guest are still examined before the server gets any.
-        tokio::select! {
-            read = guest.read_buf(&mut first) => {
-                // It will never speak, but may still be listening.
-                if read? == 0 {
-                    return tunnel(guest, &[], server).await;
-                }
-            }
-            read = server.read_buf(&mut greeting) => {
-                read?;
-                guest.write_all(&greeting).await?;
-                return tunnel(guest, &[], server).await;
-            }
+        if !guest_speaks_first(&mut guest, &mut first, &mut server).await? {
+            return tunnel(guest, &[], server).await;
         }
         early = Some(server);
     }
@@ -82,23 +72,43 @@ pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAdd
     };
     drop(early);
 
+    settle(gateway, guest, first, peer, kind, claim).await
+}
+
+/// Waits for either end to speak. The server's greeting is passed on, but the guest's bytes stay in
+/// `first`, to be examined before the server gets any.
+async fn guest_speaks_first(
+    guest: &mut UnixStream,
+    first: &mut Vec<u8>,
+    server: &mut Stream,
+) -> Result<bool> {
+    let mut greeting = Vec::with_capacity(READ_LEN);
+    tokio::select! {
+        // A guest that will never speak may still be listening.
+        read = guest.read_buf(first) => Ok(read? > 0),
+        read = server.read_buf(&mut greeting) => {
+            read?;
+            guest.write_all(&greeting).await?;
+            Ok(false)
+        }
+    }
+}
+
+/// Intercepts, tunnels or refuses a connection that is not plain HTTP.
+async fn settle(
+    gateway: Arc<Gateway>,
+    mut guest: UnixStream,
+    first: Vec<u8>,
+    peer: SocketAddr,
+    kind: Kind,
+    claim: Option<Host>,
+) -> Result<()> {
+    let judge = &gateway.judge;
     let (attempt, mut verdict) = gateway.examine(kind, claim.as_ref(), peer, None).await;
     let is_intercepted = verdict.passes() && judge.intercepts(&attempt);
     if is_intercepted && kind == Kind::Tls {
-        let authority = gateway.authority.get().context("this sandbox has no CA")?;
         let host = claim.unwrap_or(Host::Address(peer.ip()));
-        let acceptor = TlsAcceptor::from(authority.impersonate(&host)?);
-        match timeout(PATIENCE, acceptor.accept(replay(first, guest))).await? {
-            Ok(guest) => {
-                let is_http2 = guest.get_ref().1.alpn_protocol() == Some(b"h2");
-                let security = Security::Tls(host);
-                return http::serve(gateway, Box::new(guest), peer, security, is_http2).await;
-            }
-            Err(error) => {
-                let reason = format!("the client may not trust the sandbox's CA: {error}");
-                return judge.record(&attempt, &Verdict::refusal(reason));
-            }
-        }
+        return intercept(gateway, replay(first, guest), &attempt, host).await;
     }
     if is_intercepted {
         verdict = Verdict::refusal("only HTTP may go to a host with a secret or a request rule");
@@ -113,13 +123,34 @@ pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAdd
     Ok(())
 }
 
+/// Answers the guest's TLS as `host`, and serves the requests inside it.
+async fn intercept(
+    gateway: Arc<Gateway>,
+    guest: Stream,
+    attempt: &Attempt,
+    host: Host,
+) -> Result<()> {
+    let authority = gateway.authority.get().context("this sandbox has no CA")?;
+    let acceptor = TlsAcceptor::from(authority.impersonate(&host)?);
+    match timeout(PATIENCE, acceptor.accept(guest)).await? {
+        Ok(guest) => {
+            let is_http2 = guest.get_ref().1.alpn_protocol() == Some(b"h2");
+            http::serve(gateway, Box::new(guest), attempt.peer, Security::Tls(host), is_http2).await
+        }
+        Err(error) => {
+            let reason = format!("the client may not trust the sandbox's CA: {error}");
+            gateway.judge.record(attempt, &Verdict::refusal(reason))
+        }
+    }
+}
+
 /// `None` if the connection ends first.
 async fn read_opening(guest: &mut UnixStream, first: &mut Vec<u8>) -> Option<Opening> {
     loop {
         if let Some(opening) = sniff::classify(first) {
             return Some(opening);
         }
-        first.reserve(2048);
+        first.reserve(READ_LEN);
         guest.read_buf(first).await.ok().filter(|&len| len > 0)?;
     }
 }
@@ -136,63 +167,4 @@ async fn tunnel(mut guest: UnixStream, first: &[u8], mut server: Stream) -> Resu
     tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut server, BUFFER_LEN, BUFFER_LEN)
         .await?;
     Ok(())
-}
-
-impl Gateway {
-    /// Decides on traffic to `peer` that says it is for `claim`. A name counts only where we
-    /// have found it ourselves, and one that is not allowed is not even looked up.
-    pub async fn examine(
-        &self,
-        kind: Kind,
-        claim: Option<&Host>,
-        peer: SocketAddr,
-        line: Option<(String, String)>,
-    ) -> (Attempt, Verdict) {
-        let Some(name) = claim.and_then(Host::name) else {
-            return self.examine_unnamed(kind, peer, line, claim.is_some());
-        };
-        let attempt = Attempt { kind, name: Some(name.clone()), peer, line };
-        let verdict = self.judge.weigh(&attempt);
-        let may_look_up = self.judge.weigh_lookup(name).passes();
-        if !verdict.passes() || may_look_up && self.resolver.finds(name, peer.ip()).await {
-            return (attempt, verdict);
-        }
-        match self.examine_unnamed(kind, peer, attempt.line.clone(), true) {
-            (unnamed, verdict) if verdict.passes() && !self.judge.intercepts(&attempt) => {
-                (unnamed, verdict)
-            }
-            _ => (attempt, Verdict::refusal(format!("{} is not an address of {name}", peer.ip()))),
-        }
-    }
-
-    /// On the web's ports many hosts share an address, so there a name's rule is not enough.
-    /// Nor is it for traffic that has asked for some other host.
-    fn examine_unnamed(
-        &self,
-        kind: Kind,
-        peer: SocketAddr,
-        line: Option<(String, String)>,
-        is_for_another: bool,
-    ) -> (Attempt, Verdict) {
-        let judge = &self.judge;
-        let attempt = Attempt { line, ..judge.identify(kind, peer) };
-        let (verdict, nameless) = (judge.weigh(&attempt), attempt.nameless());
-        let Some(name) = attempt.name.as_ref().filter(|_| !verdict.is_by_deny_rule()) else {
-            return (attempt, verdict);
-        };
-        let by_address = judge.weigh(&nameless);
-        if by_address.passes() && judge.has_secrets(&nameless) {
-            return (nameless, by_address);
-        }
-        if verdict.passes() && judge.intercepts(&attempt) {
-            let refusal = Verdict::refusal(format!("it must ask for {name} by name"));
-            return (attempt, refusal);
-        }
-        let needs_address =
-            (is_for_another || WEB_PORTS.contains(&peer.port())) && !name.is_local();
-        if needs_address && by_address.outcome != Outcome::Allow {
-            return (nameless, by_address);
-        }
-        (attempt, verdict)
-    }
 }
