@@ -41,12 +41,9 @@ impl Datagrams {
     }
 
     pub fn forget_guest(&mut self, cx: &mut Context) {
-        self.ports
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.close(cx, id));
+        for id in self.ports.keys().copied().collect::<Vec<_>>() {
+            self.close(cx, id);
+        }
     }
 
     pub fn bind(&mut self, cx: &mut Context, claim: &PortMessage) -> Result<Token> {

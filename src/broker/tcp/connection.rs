@@ -214,7 +214,7 @@ impl Connection {
                     self.send_syn(cx);
                 }
                 (Some(errno), Some(syn)) => {
-                    super::report_dial_failure(cx, self.flow, &syn, errno);
+                    syn.report_failure(&mut cx.outbox, self.flow, errno);
                     self.phase = Phase::Closed;
                 }
             }

@@ -17,7 +17,6 @@ use agentvm_protocol::network::unix_socket_number;
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{SocketType, sockopt};
-use smoltcp::wire::IpProtocol;
 
 use self::connection::Connection;
 use self::segment::Segment;
@@ -25,7 +24,7 @@ use super::context::{Context, Id, Token};
 use super::frame::{Binding, LOOPBACK, PortMessage, UNIX_SOCKETS};
 use super::gate::Pass;
 use super::limits::{Budget, Limits};
-use super::packet::{Complaint, Flow, Packet};
+use super::packet::{Flow, Packet};
 use super::sockets;
 
 const BACKLOG: i32 = 4096;
@@ -119,7 +118,7 @@ impl Tcp {
             None if segment.opens() => {
                 self.abandon(cx, flow);
                 if let Err(errno) = self.dial(cx, flow, segment) {
-                    report_dial_failure(cx, flow, &segment, errno);
+                    segment.report_failure(&mut cx.outbox, flow, errno);
                 }
             }
             None => segment.refuse(&mut cx.outbox, flow),
@@ -267,22 +266,4 @@ fn watch(cx: &mut Context, socket: &OwnedFd) -> Result<Id> {
     let id = cx.new_id();
     cx.watch(socket, Token::Connection(id), CONNECTION_EVENTS)?;
     Ok(id)
-}
-
-/// Answers a `syn` so that the guest's connect(2) fails as ours did.
-fn report_dial_failure(cx: &mut Context, flow: Flow, syn: &Segment, errno: Errno) {
-    let (kind, code) = match (errno, flow.peer.is_ipv4()) {
-        // A Unix listener's queue is full. The guest will try again.
-        (Errno::AGAIN, _) => return,
-        _ if flow.link <= LOOPBACK => return syn.refuse(&mut cx.outbox, flow),
-        (Errno::NETUNREACH, true) => (3, 0),
-        (Errno::NETUNREACH, false) => (1, 0),
-        (Errno::HOSTUNREACH | Errno::TIMEDOUT, true) => (3, 1),
-        (Errno::HOSTUNREACH | Errno::TIMEDOUT, false) => (1, 3),
-        _ => return syn.refuse(&mut cx.outbox, flow),
-    };
-    let ports = [flow.guest.port().to_be_bytes(), flow.peer.port().to_be_bytes()];
-    let first_bytes = [ports.as_flattened(), &syn.seq.0.to_be_bytes()].concat();
-    let unreachable = Complaint { from: flow.peer.ip(), kind, code, detail: 0 };
-    unreachable.send(&mut cx.outbox, flow.link, flow.to_peer(IpProtocol::Tcp), &first_bytes);
 }

@@ -3,15 +3,16 @@
 use std::ops::Add;
 use std::rc::Rc;
 
+use rustix::io::Errno;
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpProtocol, TcpPacket, TcpRepr, TcpSeqNumber};
 
 pub use smoltcp::wire::TcpControl as Control;
 
-use crate::broker::frame::Header;
+use crate::broker::frame::{Header, LOOPBACK};
 use crate::broker::limits::Chunk;
 use crate::broker::nic::Outbox;
-use crate::broker::packet::{Flow, Packet};
+use crate::broker::packet::{Complaint, Flow, Packet};
 
 /// What fits in one packet of either IP version.
 pub const MAX_PAYLOAD: u16 = u16::MAX - 40 - 20;
@@ -91,6 +92,25 @@ impl Segment {
             None => Self::new(Control::Rst, Seq(0), Some(self.seq + 1)),
         };
         reset.send(outbox, flow, DEFAULT_SEGMENT_SIZE, None);
+    }
+
+    /// Answers this SYN so that the guest's connect(2) fails as ours did.
+    pub fn report_failure(&self, outbox: &mut Outbox, flow: Flow, errno: Errno) {
+        // The type and code of ICMP's "destination unreachable".
+        let (kind, code) = match (errno, flow.peer.is_ipv4()) {
+            // A Unix listener's queue is full. The guest will try again.
+            (Errno::AGAIN, _) => return,
+            _ if flow.link <= LOOPBACK => return self.refuse(outbox, flow),
+            (Errno::NETUNREACH, true) => (3, 0),
+            (Errno::NETUNREACH, false) => (1, 0),
+            (Errno::HOSTUNREACH | Errno::TIMEDOUT, true) => (3, 1),
+            (Errno::HOSTUNREACH | Errno::TIMEDOUT, false) => (1, 3),
+            _ => return self.refuse(outbox, flow),
+        };
+        let ports = [flow.guest.port().to_be_bytes(), flow.peer.port().to_be_bytes()];
+        let first_bytes = [ports.as_flattened(), &self.seq.0.to_be_bytes()].concat();
+        let unreachable = Complaint { from: flow.peer.ip(), kind, code, detail: 0 };
+        unreachable.send(outbox, flow.link, flow.to_peer(IpProtocol::Tcp), &first_bytes);
     }
 
     /// Sends one packet, however far `data` exceeds the guest's `segment_size`.
