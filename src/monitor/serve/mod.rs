@@ -1,29 +1,23 @@
 //! The monitor's event loop.
 
+mod guest;
+mod requests;
+
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use agentvm_protocol::spec::Process;
-use agentvm_protocol::{
-    Endpoint, GuestMessage, HostMessage, INIT, Relay, Revival, StreamId, Ticket, VERSION,
-    wall_clock,
-};
-use agentvm_sys::errors;
-use agentvm_sys::process::Child;
+use agentvm_protocol::{Endpoint, HostMessage, INIT, Relay, StreamId, Ticket};
 use agentvm_sys::signal::Signals;
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::Pid;
 
 use super::link::{Link, Phase};
 use super::peers::{Event, Peers};
 use super::processes::Processes;
 use super::steps::Steps;
-use super::{
-    BROKEN, Berth, Crew, KILLED, Opening, Parts, Reply, Request, Streams, clip_reason, streams,
-};
+use super::{BROKEN, Berth, Crew, KILLED, Opening, Parts, Reply, Streams};
 
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
 const KILL_GRACE: Duration = Duration::from_secs(3);
@@ -182,27 +176,9 @@ impl Monitor {
             ensure!(!self.crew.log.tell_of_panic(), "the guest's kernel has panicked");
         }
         for peer in speakers {
-            if let Some((request, fds)) = self.peers.hear(peer)
-                && let Err(error) = self.obey(peer, request, fds)
-            {
-                self.peers.reply(peer, &Reply::Failed(errors::one_line(&error)));
-            }
+            self.hear_peer(peer);
         }
         Ok(())
-    }
-
-    /// With no descriptor left, the container can still be killed or resumed.
-    fn hear_without_room(&mut self, peer: Ticket) {
-        let outcome = match self.peers.hear(peer) {
-            Some((it @ (Request::Signal(_) | Request::SignalAll(_) | Request::Attach), fds)) => {
-                self.obey(peer, it, fds)
-            }
-            _ => Err(anyhow!(streams::OUT_OF_DESCRIPTORS)),
-        };
-        if let Err(error) = outcome {
-            self.peers.reply(peer, &Reply::Failed(errors::one_line(&error)));
-        }
-        self.peers.dismiss(peer);
     }
 
     fn forward_signals(&mut self) -> Result<()> {
@@ -211,99 +187,6 @@ impl Monitor {
                 // Only a flood to a paused container fails, and the kernel merges those too.
                 let _ = self.signal(INIT, signal.number);
             }
-        }
-        Ok(())
-    }
-
-    fn hear_guest(&mut self, message: GuestMessage) -> Result<()> {
-        match message {
-            GuestMessage::Hello { version } => {
-                ensure!(self.link.phase() == Phase::Unmet, "the guest has started again");
-                ensure!(version == VERSION, "the guest speaks version {version} of the protocol");
-                self.link.attach()?;
-            }
-            GuestMessage::Quiesced => self.link.hear_quiesced(),
-            GuestMessage::Done { ticket } => {
-                let is_first = !std::mem::replace(&mut self.has_answered, true);
-                let has_arrived = self.adopter.take_if(|adopter| *adopter == ticket).is_some();
-                if is_first || has_arrived {
-                    self.link.send(HostMessage::Clock(wall_clock()))?;
-                }
-                if has_arrived {
-                    let all = [vec![INIT], self.processes.running_execs()].concat();
-                    all.into_iter().try_for_each(|process| self.resize(process))?;
-                }
-                if is_first || self.processes.is_requested(ticket) {
-                    self.processes.started(ticket, &mut self.link.relay)?;
-                    // The engine may have resized the terminal before anyone listened.
-                    self.resize(ticket)?;
-                }
-                self.peers.reply(ticket, &Reply::Done);
-            }
-            GuestMessage::Failed { ticket, reason } => {
-                self.processes.cancel(ticket);
-                self.peers.reply(ticket, &Reply::Failed(clip_reason(reason)));
-            }
-            GuestMessage::Stats { ticket, files } => self.peers.reply(ticket, &Reply::Stats(files)),
-            GuestMessage::Exited { process, code } => {
-                self.processes.ended(process, code, &mut self.link.relay)
-            }
-            GuestMessage::OutOfMemory => {
-                self.has_run_out_of_memory = true;
-                self.peers.announce(Event::OutOfMemory);
-            }
-            GuestMessage::Step(step) => {
-                if let Some(step) = self.steps.admit(&step) {
-                    self.peers.reply(INIT, &Reply::Step(step, wall_clock()));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn obey(&mut self, peer: Ticket, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
-        let is_attached = self.link.phase() == Phase::Attached;
-        match request {
-            Request::Exec(_) | Request::Quiesce | Request::Attach if self.berth.is_some() => {
-                bail!("a rewind of the container has not finished; run `agentvm rewind` again")
-            }
-            Request::Start => self.link.send(HostMessage::Start { ticket: peer })?,
-            Request::Exec(process) => self.exec(peer, process, fds)?,
-            Request::Signal(number) if self.processes.contains(peer) => {
-                self.signal(peer, number)?
-            }
-            Request::Signal(number) | Request::SignalAll(number @ libc::SIGKILL) => {
-                self.signal(INIT, number)?
-            }
-            Request::SignalAll(number) => self.link.send(HostMessage::SignalAll { number })?,
-            Request::Quiesce => {
-                self.link.quiesce()?;
-                self.peers.make_await(peer, Event::Quiesced);
-            }
-            Request::Attach => {
-                self.link.attach()?;
-                if is_attached {
-                    // Its machine has been paused all the same.
-                    self.link.send(HostMessage::Clock(wall_clock()))?;
-                }
-                self.peers.reply(peer, &Reply::Done);
-            }
-            Request::Update(limits) => {
-                self.link.send(HostMessage::Update { ticket: peer, limits })?;
-                if !is_attached {
-                    self.peers.reply(peer, &Reply::Done);
-                }
-            }
-            Request::AwaitOutOfMemory => self.peers.make_await(peer, Event::OutOfMemory),
-            Request::Stats if is_attached => self.link.send(HostMessage::Stats { ticket: peer })?,
-            Request::Stats => bail!("the container is paused"),
-            Request::Execs => self.peers.reply(peer, &Reply::Execs(self.processes.running_execs())),
-            Request::Vacate(kept_execs) => {
-                self.vacate(&kept_execs)?;
-                let berth = self.berth.as_ref().context("there is no berth")?;
-                self.peers.reply_with(peer, &Reply::Done, &berth.as_fds());
-            }
-            Request::Adopt { pids, hostname } => self.adopt(peer, &pids, hostname)?,
         }
         Ok(())
     }
@@ -319,22 +202,6 @@ impl Monitor {
         self.berth = Some(Berth::open(&mut self.link.relay, &self.successors)?);
         (self.adopter, self.has_run_out_of_memory) = (None, false);
         Ok(())
-    }
-
-    fn adopt(&mut self, peer: Ticket, pids: &[i32], hostname: Option<String>) -> Result<()> {
-        ensure!(self.berth.is_some(), "the sandbox has a machine");
-        let open = |&pid| Ok(Child::open(Pid::from_raw(pid).context("no such process")?)?);
-        self.crew.add(Crew::MACHINE, pids.iter().map(open).collect::<Result<Vec<_>>>()?);
-        (self.berth, self.adopter) = (None, Some(peer));
-        self.link.revive(Revival { execs: self.processes.running_execs(), hostname })?;
-        self.link.send(HostMessage::Update { ticket: peer, limits: BTreeMap::new() })
-    }
-
-    fn exec(&mut self, ticket: Ticket, process: Box<Process>, fds: Vec<OwnedFd>) -> Result<()> {
-        self.processes.request(ticket, Streams::received(&process.descriptors, fds)?)?;
-        self.link
-            .send(HostMessage::Spawn { ticket, process })
-            .inspect_err(|_| self.processes.cancel(ticket))
     }
 
     fn signal(&mut self, process: Ticket, number: i32) -> Result<()> {

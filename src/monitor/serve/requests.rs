@@ -1,0 +1,103 @@
+//! What the monitor does about each request from a command or a stand-in.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+
+use agentvm_protocol::spec::Process;
+use agentvm_protocol::{HostMessage, INIT, Revival, Ticket, wall_clock};
+use agentvm_sys::errors;
+use agentvm_sys::process::Child;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::process::Pid;
+
+use super::Monitor;
+use crate::monitor::link::Phase;
+use crate::monitor::peers::Event;
+use crate::monitor::{Crew, Reply, Request, Streams, streams};
+
+impl Monitor {
+    pub(super) fn hear_peer(&mut self, peer: Ticket) {
+        if let Some((request, fds)) = self.peers.hear(peer)
+            && let Err(error) = self.obey(peer, request, fds)
+        {
+            self.peers.reply(peer, &Reply::Failed(errors::one_line(&error)));
+        }
+    }
+
+    /// With no descriptor left, the container can still be killed or resumed.
+    pub(super) fn hear_without_room(&mut self, peer: Ticket) {
+        let outcome = match self.peers.hear(peer) {
+            Some((it @ (Request::Signal(_) | Request::SignalAll(_) | Request::Attach), fds)) => {
+                self.obey(peer, it, fds)
+            }
+            _ => Err(anyhow!(streams::OUT_OF_DESCRIPTORS)),
+        };
+        if let Err(error) = outcome {
+            self.peers.reply(peer, &Reply::Failed(errors::one_line(&error)));
+        }
+        self.peers.dismiss(peer);
+    }
+
+    fn obey(&mut self, peer: Ticket, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
+        let is_attached = self.link.phase() == Phase::Attached;
+        match request {
+            Request::Exec(_) | Request::Quiesce | Request::Attach if self.berth.is_some() => {
+                bail!("a rewind of the container has not finished; run `agentvm rewind` again")
+            }
+            Request::Start => self.link.send(HostMessage::Start { ticket: peer })?,
+            Request::Exec(process) => self.exec(peer, process, fds)?,
+            Request::Signal(number) if self.processes.contains(peer) => {
+                self.signal(peer, number)?
+            }
+            Request::Signal(number) | Request::SignalAll(number @ libc::SIGKILL) => {
+                self.signal(INIT, number)?
+            }
+            Request::SignalAll(number) => self.link.send(HostMessage::SignalAll { number })?,
+            Request::Quiesce => {
+                self.link.quiesce()?;
+                self.peers.make_await(peer, Event::Quiesced);
+            }
+            Request::Attach => {
+                self.link.attach()?;
+                if is_attached {
+                    // Its machine has been paused all the same.
+                    self.link.send(HostMessage::Clock(wall_clock()))?;
+                }
+                self.peers.reply(peer, &Reply::Done);
+            }
+            Request::Update(limits) => {
+                self.link.send(HostMessage::Update { ticket: peer, limits })?;
+                if !is_attached {
+                    self.peers.reply(peer, &Reply::Done);
+                }
+            }
+            Request::AwaitOutOfMemory => self.peers.make_await(peer, Event::OutOfMemory),
+            Request::Stats if is_attached => self.link.send(HostMessage::Stats { ticket: peer })?,
+            Request::Stats => bail!("the container is paused"),
+            Request::Execs => self.peers.reply(peer, &Reply::Execs(self.processes.running_execs())),
+            Request::Vacate(kept_execs) => {
+                self.vacate(&kept_execs)?;
+                let berth = self.berth.as_ref().context("there is no berth")?;
+                self.peers.reply_with(peer, &Reply::Done, &berth.as_fds());
+            }
+            Request::Adopt { pids, hostname } => self.adopt(peer, &pids, hostname)?,
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, peer: Ticket, pids: &[i32], hostname: Option<String>) -> Result<()> {
+        ensure!(self.berth.is_some(), "the sandbox has a machine");
+        let open = |&pid| Ok(Child::open(Pid::from_raw(pid).context("no such process")?)?);
+        self.crew.add(Crew::MACHINE, pids.iter().map(open).collect::<Result<Vec<_>>>()?);
+        (self.berth, self.adopter) = (None, Some(peer));
+        self.link.revive(Revival { execs: self.processes.running_execs(), hostname })?;
+        self.link.send(HostMessage::Update { ticket: peer, limits: BTreeMap::new() })
+    }
+
+    fn exec(&mut self, ticket: Ticket, process: Box<Process>, fds: Vec<OwnedFd>) -> Result<()> {
+        self.processes.request(ticket, Streams::received(&process.descriptors, fds)?)?;
+        self.link
+            .send(HostMessage::Spawn { ticket, process })
+            .inspect_err(|_| self.processes.cancel(ticket))
+    }
+}
