@@ -19,6 +19,8 @@ use crate::spawn::{self, Entry, Report, Spawned};
 
 /// These end runc's init while it waits for `start`, although it is PID 1.
 const ENDS_A_WAITING_INIT: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+const KILLED_EARLY: &str =
+    "the process was killed before it could start (is the memory limit too low?)";
 
 enum Phase {
     /// On its way in. The request that made it awaits an answer.
@@ -150,7 +152,7 @@ impl Container {
                     self.members.remove(&ticket);
                     let reason = match failure {
                         Some((Report::Failed(reason), _)) => reason,
-                        _ => "the process was killed before it could start (is the memory limit too low?)".into(),
+                        _ => KILLED_EARLY.into(),
                     };
                     relay.send(&GuestMessage::Failed { ticket, reason })?;
                 }

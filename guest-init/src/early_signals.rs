@@ -1,7 +1,7 @@
 //! Signals that reach the first process while it is still setting its handlers.
 //!
 //! Linux drops a signal that PID 1 does not handle. On a host, a small program has set its handlers
-//! and begun to wait before anyone can react to its start. A guest can be slower, so we wait for that.
+//! and begun to wait before anyone can react to its start. A guest can be slower, so we wait.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -66,7 +66,8 @@ mod tests {
 
     #[test]
     fn a_signal_is_expected_by_a_sleeper_that_catches_or_blocks_it() {
-        let status = "Name:\tsh\nState:\tS (sleeping)\nSigBlk:\t0000000000000001\nSigIgn:\t0000000000000002\nSigCgt:\t8000000000004000\n";
+        let status = "Name:\tsh\nState:\tS (sleeping)\nSigBlk:\t0000000000000001\n\
+                      SigIgn:\t0000000000000002\nSigCgt:\t8000000000004000\n";
         assert_eq!(
             [1, 2, 15, 64, 0].map(|number| expects(status, number)),
             [true, false, true, true, false]

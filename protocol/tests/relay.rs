@@ -69,10 +69,16 @@ fn drain(mut reader: &UnixStream, into: &mut Vec<u8>) -> bool {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 24,
+        rng_seed: RngSeed::Fixed(1),
+        ..Default::default()
+    })]
 
     #[test]
-    fn bytes_arrive_whole_at_any_pace(steps in prop::collection::vec((0..200_000_usize, 0..3_usize, any::<bool>()), 0..16)) {
+    fn bytes_arrive_whole_at_any_pace(
+        steps in prop::collection::vec((0..200_000_usize, 0..3_usize, any::<bool>()), 0..16),
+    ) {
         let mut pair = Pair::new();
         let (mut writer, reader) = pair.stream(STDOUT);
         let (mut sent, mut received) = (Vec::<u8>::new(), Vec::new());

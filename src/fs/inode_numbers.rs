@@ -1,4 +1,4 @@
-//! The guest mounts one file system, so its inode numbers must be unique across the view's file systems.
+//! The guest mounts one file system, so its inode numbers must be unique across the whole view.
 //!
 //! A number keeps the host's low bits, so that a git index, which stores 32 of them, holds on both
 //! sides. The rest is a prefix that stands for the device and the host's high bits.

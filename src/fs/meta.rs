@@ -65,7 +65,7 @@ impl Meta {
         }
     }
 
-    /// Gives a file these attributes. An owner or a capability that is not ours to give is left out.
+    /// Gives a file these attributes. An owner or capability that is not ours to give is left out.
     pub fn apply(&self, file: BorrowedFd<'_>) -> Result<()> {
         let unless_forbidden = |result| match result {
             Err(Errno::PERM | Errno::INVAL | Errno::OPNOTSUPP) => Ok(()),

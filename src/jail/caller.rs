@@ -64,7 +64,8 @@ pub fn check_private(path: &Path, metadata: &Metadata) -> Result<()> {
     let is_root = || owner == 0 || fs::metadata("/").is_ok_and(|root| root.uid() == owner);
     ensure!(
         owner == geteuid().as_raw() || is_root(),
-        "{name} belongs to uid {owner}, who could change it; give it to root or to this user with chown"
+        "{name} belongs to uid {owner}, who could change it; \
+         give it to root or to this user with chown"
     );
     ensure!(
         metadata.mode() & 0o022 == 0,

@@ -107,7 +107,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn a_quiesced_guest_hears_only_attach_and_no_signal_is_lost(steps in prop::collection::vec(0..4_u8, 0..40)) {
+        fn a_quiesced_guest_hears_only_attach_and_no_signal_is_lost(
+            steps in prop::collection::vec(0..4_u8, 0..40),
+        ) {
             let (near, far) = UnixStream::pair().unwrap();
             let mut link = Link::new(Relay::new(Endpoint::new(near).unwrap()));
             let mut sent = Vec::new();

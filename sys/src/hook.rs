@@ -35,7 +35,7 @@ pub fn run_all(stage: &str, hooks: &[Hook], state: &str) -> Result<()> {
 
 impl Hook {
     fn run(&self, state: &str) -> Result<()> {
-        // Files rather than pipes: a hook need not read its input, nor its daemons close its output.
+        // Files, not pipes: a hook need not read its input, nor its daemons close its output.
         let [mut input, stdout, stderr] = [scratch_file()?, scratch_file()?, scratch_file()?];
         input.write_all(state.as_bytes())?;
         input.rewind()?;

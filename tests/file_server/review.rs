@@ -64,12 +64,15 @@ proptest! {
         for entry in review::entries(&review, &changes).unwrap() {
             entry.write(&TreePath::default(), &mut patch).unwrap();
         }
-        guest.host("cd ..; cp -a lower applied; cd applied; test ! -s ../patch || git apply ../patch");
+        guest.host(
+            "cd ..; cp -a lower applied; cd applied; test ! -s ../patch || git apply ../patch",
+        );
         prop_assert_eq!(files(&guest.path("../applied"), 0o100), files(&mount, 0o100));
 
         prop_assert!(review.conflicts(&changes).unwrap().is_empty());
         let kept = if is_accepted { &mount } else { &host };
-        let (expected, paths): (_, Vec<_>) = (files(kept, 0o777), deeds::copy(kept).into_keys().collect());
+        let expected = files(kept, 0o777);
+        let paths: Vec<_> = deeds::copy(kept).into_keys().collect();
         if is_accepted { review.accept(&changes) } else { review.discard(&changes) }.unwrap();
         for side in [&host, &mount] {
             prop_assert_eq!(&files(side, 0o777), &expected);

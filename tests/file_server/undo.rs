@@ -106,7 +106,9 @@ proptest! {
             match step {
                 Step::Do(deed) => drop(logged.guest.commit(top, &deed)),
                 Step::Snapshot => points.push((logged.snapshot(), deeds::copy(&root))),
-                Step::Rewind { to, cut_off_after } => go_to(&mut logged, to.get_mut(&mut points), cut_off_after)?,
+                Step::Rewind { to, cut_off_after } => {
+                    go_to(&mut logged, to.get_mut(&mut points), cut_off_after)?;
+                }
             }
         }
         points.iter_mut().try_for_each(|point| go_to(&mut logged, point, 1))?;

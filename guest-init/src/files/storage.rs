@@ -1,7 +1,7 @@
 //! A disk for a container engine that runs inside the sandbox.
 //!
-//! overlayfs cannot keep upper layers on virtio-fs. So a mount at an engine's storage path holds one
-//! sparse file, and the container sees the ext4 inside it. Freed blocks become holes again.
+//! overlayfs cannot keep upper layers on virtio-fs. So a mount at an engine's storage path holds
+//! one sparse file, and the container sees the ext4 inside it. Freed blocks become holes again.
 
 use std::fs::File;
 use std::io;

@@ -132,7 +132,8 @@ mod tests {
         fn a_damaged_hello_never_passes_as_something_else(at in 2..200usize, byte: u8) {
             let mut bytes = hello("a.test", None);
             bytes[at] = byte;
-            prop_assert!(matches!(classify(&bytes), None | Some(Opening::Tls(_) | Opening::Garbled)));
+            let opening = classify(&bytes);
+            prop_assert!(matches!(opening, None | Some(Opening::Tls(_) | Opening::Garbled)));
         }
     }
 }

@@ -54,7 +54,8 @@ mod tests {
             let runs = bytes.chunk_by(|a, b| a == b).filter(|run| run[0] != Kind::Unlocked);
             prop_assert_eq!(ranges.as_slice().len(), runs.count());
             for (byte, expected) in (0..).zip(bytes) {
-                let held = ranges.as_slice().iter().find(|(_, it)| (it.start..=it.end).contains(&byte));
+                let held =
+                    ranges.as_slice().iter().find(|(_, it)| (it.start..=it.end).contains(&byte));
                 prop_assert_eq!(held.map_or(Kind::Unlocked, |held| held.0), expected);
             }
         }

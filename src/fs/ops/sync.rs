@@ -30,7 +30,7 @@ impl Session {
     pub fn sync(&mut self, header: &InHeader, request: &mut Request<'_>) -> Result<Job> {
         let unique = header.unique;
         if header.opcode == opcode::SYNCFS {
-            // guest-init syncs before a pause or a snapshot, for which the host's cache is far enough.
+            // guest-init syncs before a pause or a snapshot. The host's cache is enough for those.
             let files = if header.pid == 1 { Vec::new() } else { self.one_file_of_each_mount() };
             return Ok(Job { unique, files, sync: rustix::fs::syncfs });
         }

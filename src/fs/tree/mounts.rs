@@ -15,7 +15,7 @@ use crate::fs::status::{Identity, Status};
 
 const BCACHEFS: i64 = 0xca45_1a4e;
 const ZFS: i64 = 0x2fc1_2fc1;
-/// File systems that only this kernel changes. Others, such as NFS, change without a watch's knowing.
+/// File systems that only this kernel changes. Others, such as NFS, change behind a watch's back.
 const LOCAL: [i64; 8] = [
     BCACHEFS,
     libc::BTRFS_SUPER_MAGIC,

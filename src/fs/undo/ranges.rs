@@ -46,7 +46,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn gaps_are_what_was_never_inserted(all in prop::collection::vec((0..40u64, 1..9u64), 0..12)) {
+        fn gaps_are_what_was_never_inserted(
+            all in prop::collection::vec((0..40u64, 1..9u64), 0..12),
+        ) {
             let (mut ranges, mut bits) = (Ranges::default(), 0u64);
             for (start, len) in all {
                 let range = start..start + len;

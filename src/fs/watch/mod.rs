@@ -87,7 +87,7 @@ impl Watches {
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
         register(&poller, &timer)?;
         let fanotify = is_enabled.then(Fanotify::new);
-        // So many sandboxes that they use up fanotify would use up inotify too, and starve the host.
+        // Enough sandboxes to use up fanotify would use up inotify too, and starve the host.
         let is_exhausted =
             matches!(&fanotify, Some(Err(error)) if error.raw_os_error() == Some(libc::EMFILE));
         let fanotify = fanotify.and_then(|it| it.ok());

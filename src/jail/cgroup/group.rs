@@ -72,7 +72,7 @@ impl Hierarchy {
 
     pub fn group(&self, names: &Path, absolute: bool) -> Group {
         let mut path = if absolute { self.mount.clone() } else { self.own_path() };
-        // A cgroup2 folder with processes, such as the caller, can give its children no controllers.
+        // A cgroup2 folder with processes, such as the caller, gives its children no controllers.
         if self.version == Version::V2 && path != self.mount {
             path.pop();
         }

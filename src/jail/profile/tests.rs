@@ -106,7 +106,7 @@ fn neighbouring_calls_share_instructions() {
 
 fn any_rule() -> impl Strategy<Value = Value> {
     let condition = (0..2, 0..4, 0..4, "SCMP_CMP_(NE|LT|LE|EQ|GE|GT|MASKED_EQ)").prop_map(
-        |(index, value, two, op)| json!({"index": index, "value": value, "valueTwo": two, "op": op}),
+        |(at, value, two, op)| json!({"index": at, "value": value, "valueTwo": two, "op": op}),
     );
     let conditions = prop::option::weighted(0.2, condition).prop_map(Vec::from_iter);
     ("SCMP_ACT_(ALLOW|ERRNO|KILL|LOG)", conditions)

@@ -113,7 +113,10 @@ mod tests {
 
         #[test]
         fn a_damaged_query_gives_at_most_a_short_name(
-            damage in prop::collection::vec((0..QUERY.len(), prop_oneof![any::<u8>(), Just(0xc0), 0..24u8]), 1..4),
+            damage in prop::collection::vec(
+                (0..QUERY.len(), prop_oneof![any::<u8>(), Just(0xc0), 0..24u8]),
+                1..4,
+            ),
             len in 0..=QUERY.len(),
         ) {
             let mut query = QUERY.to_vec();

@@ -198,14 +198,16 @@ mod tests {
 
         #[test]
         fn no_way_of_splitting_a_body_gets_a_secret_through(
-            text in r"(sk-ab/sk-abc\+123|sk-ab/|sk|x){0,8}\n", sizes in prop::collection::vec(1..20usize, 1..9)
+            text in r"(sk-ab/sk-abc\+123|sk-ab/|sk|x){0,8}\n",
+            sizes in prop::collection::vec(1..20usize, 1..9),
         ) {
             let (mut masker, mut rest, mut out) = (masker(), Bytes::from(text.clone()), Vec::new());
             for &size in sizes.iter().cycle().take(text.len()) {
                 out.extend(masker.push(rest.split_to(size.min(rest.len()))));
             }
             out.extend(masker.finish());
-            prop_assert_eq!(String::from_utf8(out).unwrap(), text.replace(KEY, &"*".repeat(KEY.len())));
+            let expected = text.replace(KEY, &"*".repeat(KEY.len()));
+            prop_assert_eq!(String::from_utf8(out).unwrap(), expected);
         }
     }
 }

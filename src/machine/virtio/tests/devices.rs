@@ -157,7 +157,8 @@ proptest! {
             host.write_all(piece).unwrap();
             wake(&mut driver);
         }
-        let frames: Vec<_> = driver.collect(0).into_iter().map(|packet| packet[12..].to_vec()).collect();
+        let frames: Vec<_> =
+            driver.collect(0).into_iter().map(|packet| packet[12..].to_vec()).collect();
         prop_assert!(frames == lengths.into_iter().map(pattern).collect::<Vec<_>>());
     }
 }

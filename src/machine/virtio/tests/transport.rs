@@ -148,7 +148,10 @@ proptest! {
 
     #[test]
     fn no_accesses_can_do_what_a_reset_does_not_undo(
-        accesses in prop::collection::vec((0..0x44u64, prop_oneof![0..16u32, any::<u32>()], 0..9usize), 0..64),
+        accesses in prop::collection::vec(
+            (0..0x44u64, prop_oneof![0..16u32, any::<u32>()], 0..9usize),
+            0..64,
+        ),
     ) {
         let mut driver = Driver::negotiate(Echo);
         for (register, value, width) in accesses {
@@ -164,7 +167,12 @@ proptest! {
     #[test]
     fn any_chain_is_completed_or_refused(
         table in prop::collection::vec(
-            (prop_oneof![1 << 21..1u64 << 24, any::<u64>()], prop_oneof![0..99u32, any::<u32>()], 0..8u16, 0..5u16),
+            (
+                prop_oneof![1 << 21..1u64 << 24, any::<u64>()],
+                prop_oneof![0..99u32, any::<u32>()],
+                0..8u16,
+                0..5u16,
+            ),
             1..5,
         ),
     ) {
@@ -176,7 +184,10 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_state_is_refused_or_stays_inside_ram(at in any::<prop::sample::Index>(), byte: u8) {
+    fn a_damaged_state_is_refused_or_stays_inside_ram(
+        at in any::<prop::sample::Index>(),
+        byte: u8,
+    ) {
         let mut driver = Driver::start(Echo);
         let mut bytes = postcard::to_extend(&driver.mmio.save().unwrap(), Vec::new()).unwrap();
         *at.get_mut(&mut bytes) = byte;
