@@ -1,8 +1,6 @@
 # shellcheck shell=bash
 # What the CI cases add to the parity cases' library. They name no runtime: agentvm is the default.
 
-DROP_IN=/etc/systemd/system/docker.service.d/agentvm.conf
-
 # name_images: gives local images the names that the examples use. It takes minutes in the lab.
 name_images() {
     docker tag "$DEV" python:3.11
@@ -30,21 +28,13 @@ kernels() { sed -E -e 's/[0-9]+\.[0-9]+\.[0-9]+-agentvm\b/GUEST/g' -e "s/$(uname
 # has_no_sandbox: nothing of agentvm's is left, running or not.
 has_no_sandbox() { [[ $(agentvm ls --json) == '[]' ]]; }
 
-# restart_docker: does what setup asks for. Without systemd, the daemon gets the variables of setup's
-# drop-in from here.
-restart_docker() {
-    local variables=()
-    if [[ -d /run/systemd/system ]]; then
-        systemctl daemon-reload
-        systemctl restart docker
-        return
-    fi
-    [[ ! -e $DROP_IN ]] || mapfile -t variables < <(sed -n 's/^Environment="\(.*\)"$/\1/p' $DROP_IN)
-    kill "$(</run/docker.pid)"
-    await test ! -e /run/docker.pid
-    env "${variables[@]}" setsid --fork dockerd </dev/null &>>/run/dockerd.log
-    await docker version
+# Under with-engine there is no systemd, and this stands in for it.
+[[ -d /run/systemd/system ]] || systemctl() {
+    [[ $* == daemon-reload ]] || { [[ $* == 'restart docker' ]] && restart-docker; }
 }
+
+# restart_docker: does what setup asks for.
+restart_docker() { systemctl daemon-reload && systemctl restart docker; }
 
 # build OPTION... CONTEXT: builds the image $TAG, with no step taken from the cache.
 build() { docker build --no-cache --label "parity=$TAG" --tag "$TAG" "$@" >&2; }

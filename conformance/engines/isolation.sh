@@ -107,6 +107,7 @@ private_etc() {
     mkdir "$scratch"/etc{,.work}
     mount -t overlay -o "lowerdir=/etc,upperdir=$scratch/etc,workdir=$scratch/etc.work" overlay /etc
     rm -rf /etc/{hosts,resolv.conf,docker,containers/{containers,storage,libpod}.conf*}
+    rm -f /etc/systemd/system/docker.service.d/agentvm.conf
     printf '%s\n' "127.0.0.1 localhost $HOSTNAME" '::1 localhost' >/etc/hosts
     echo 'nameserver 192.0.2.53' >/etc/resolv.conf
 }

@@ -9,9 +9,10 @@ show() {
     build .
     docker run --rm "$TAG" sh -c 'echo "built on $(cat /built-on), running on $(uname -r)"' | kernels
 }
-mv "$DROP_IN" .
+drop_in=/etc/systemd/system/docker.service.d/agentvm.conf
+mv $drop_in .
 show
-mv agentvm.conf "$DROP_IN"
+mv agentvm.conf $drop_in
 show
 agentvm setup --undo >&2
 show
