@@ -1,5 +1,7 @@
 # shellcheck shell=bash
 # What the CI cases add to the parity cases' library. They name no runtime: agentvm is the default.
+# shellcheck source=conformance/manual/blocks.sh
+. "${BASH_SOURCE[0]%/*}/../manual/blocks.sh"
 
 # name_images: gives local images the names that the examples use. It takes minutes in the lab.
 name_images() {

@@ -1,5 +1,7 @@
 # shellcheck shell=bash
 # What the Kubernetes cases add to the parity cases' library. They run one at a time.
+# shellcheck source=conformance/manual/blocks.sh
+. "${BASH_SOURCE[0]%/*}/../manual/blocks.sh"
 
 # As the parity cases' await, but slower: each kubectl takes CPU that the pods need.
 await() {

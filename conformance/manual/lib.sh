@@ -1,13 +1,13 @@
 # shellcheck shell=bash
 # Follows a page of the manual, block by block, as its reader would.
+# shellcheck source=conformance/manual/blocks.sh
+. "${BASH_SOURCE[0]%/*}/blocks.sh"
 
-# open_page FILE: a path in the checkout.
+# open_page PAGE: its `sh`, `console` and `toml` blocks must all be taken before close_page.
 open_page() {
     blocks=$(mktemp -d "$PWD/../blocks.XXXXXX")
-    awk -v folder="$blocks" '
-        /^```(sh|console|toml)$/ { file = sprintf("%s/%02d.%s", folder, ++count, substr($0, 4)); next }
-        /^```/ { file = "" }
-        file { print >file }' "$MANUAL/$1"
+    split_page "$1" "$blocks"
+    find "$blocks" -type f ! -name '*.sh' ! -name '*.console' ! -name '*.toml' -delete
     # The reader's configuration and containers must not outlast the case.
     cp "$AGENTVM_CONFIG" "$blocks.toml"
     trap 'cat "$blocks.toml" >"$AGENTVM_CONFIG"; engine ps --all --quiet | xargs -r "$ENGINE" rm --force >&2' EXIT

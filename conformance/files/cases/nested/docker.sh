@@ -1,26 +1,22 @@
 # A daemon inside builds an image on overlay2 and publishes a port. Its store lasts, and shrinks.
+# Docker only: it is started by the command that the page on files shows.
 # shellcheck source=conformance/files/lib.sh
 . "$FILES_LIB"
-mkdir store context
+quiet engine volume create --label "parity=$TAG" inner
+store=$(engine volume inspect --format '{{.Mountpoint}}' inner)
+mkdir context
 printf '%s\n' 'FROM localhost/base' 'RUN mkdir /www && echo built inside >/www/index.html' \
     'RUN dd if=/dev/zero of=/ballast bs=1M count=100' >context/Dockerfile
+# shellcheck disable=SC2034 # for type_in
+IMAGE=(--detach --label "parity=$TAG" -v "$PWD/context:/context" -p 127.0.0.1::8080 "${DIND[@]}")
 serve() {
-    c=$(start --privileged "${TOOLS[@]}" -v "$PWD/store:/var/lib/docker" -v "$PWD/context:/context" \
-        -v "$AGENTVM_TEST_IMAGES/busybox:/base:ro" -p 127.0.0.1::8080 "$DEV" sh -ec '
-        # As the dind image does: a cgroup with processes cannot give controllers to its children.
-        if cd /sys/fs/cgroup && test -e cgroup.controllers; then
-            mkdir init; echo $$ >init/cgroup.procs; sed "s/[a-z]*/+&/g" cgroup.controllers >cgroup.subtree_control
-        fi
-        # dockerd gives a containerd of its own 15 s to start, which an emulated CPU can miss.
-        containerd --root /var/lib/docker/containerd &
-        until test -S /run/containerd/containerd.sock; do sleep 1; done
-        exec dockerd --containerd /run/containerd/containerd.sock')
+    c=$(type_in docs/files.md 'IMAGE dockerd')
     await is_up_or_gone
     logged "$c" 'API listen on'
 }
 is_up_or_gone() { logged "$c" 'API listen on' || prints false inspect "$c" .State.Running; }
 inner() { engine exec "$c" docker "$@"; }
-megabytes() { du -sm store | cut -f1; }
+megabytes() { du -sm "$store" | cut -f1; }
 has_shrunk() { engine exec "$c" sync && (($(megabytes) < full - 80)); }
 trap 'engine logs "$c" >&2' EXIT
 serve

@@ -1,7 +1,14 @@
 # The example pod runs, each container on its own kernel, and the node counts its overhead.
+# It is started as the page on Kubernetes shows, and setup has written the keys that the page lists.
 # shellcheck source=conformance/kubernetes/lib.sh
 . "$KUBERNETES_LIB"
-quiet kubectl apply --filename "$EXAMPLES/pod.yaml"
+shown docs/kubernetes.md 'BinaryName' >keys
+sed -i "/^$/d; s|/usr/local/bin/agentvm|$AGENTVM_TEST_BINARY|" keys
+grep -xFf keys /etc/containerd/config.toml | head -n "$(wc -l <keys)" | diff keys - && echo "the page's keys"
+
+ln -s "$MANUAL/examples" .
+type_in docs/kubernetes.md '^kubectl apply' >answer
+check_kernel "$(sed -n '$s/^Hello from Linux //p' answer)"
 running hello web client
 await said hello client Hello
 check_kernel "$(kubectl logs hello --container client | sed -n '1s/^Hello from Linux //p')"

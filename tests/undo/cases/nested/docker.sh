@@ -2,14 +2,7 @@
 # shellcheck source=conformance/files/lib.sh
 . "$FILES_LIB"
 mkdir store
-quiet start --name "$TAG" --privileged "${TOOLS[@]}" -v "$PWD/store:/var/lib/docker" \
-    -v "$AGENTVM_TEST_IMAGES/busybox:/base:ro" "$DEV" sh -ec '
-    if cd /sys/fs/cgroup && test -e cgroup.controllers; then
-        mkdir init; echo $$ >init/cgroup.procs; sed "s/[a-z]*/+&/g" cgroup.controllers >cgroup.subtree_control
-    fi
-    containerd --root /var/lib/docker/containerd &
-    until test -S /run/containerd/containerd.sock; do sleep 1; done
-    exec dockerd --containerd /run/containerd/containerd.sock'
+quiet start --name "$TAG" --privileged -v "$PWD/store:/var/lib/docker" "${DIND[@]}" dockerd
 inner() { engine exec "$TAG" docker "$@"; }
 await logged "$TAG" 'API listen on'
 quiet engine exec "$TAG" sh -c 'tar -C /base -c . | docker import - localhost/base'
