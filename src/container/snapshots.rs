@@ -76,12 +76,17 @@ impl Container {
             // A command that was killed together with its warden has left it paused.
             machine.resume()?;
         }
+        let copying = Progress::new("copying memory");
+        let is_ahead = self.machine()?.save_ahead(&draft, self.record.shape, copying)?;
         self.quiesce().context("the guest did not come to rest")?;
         let mut point = Point::default();
         point.label = label;
         point.created = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         point.execs = (self.record.created.clone(), self.monitor()?.execs()?);
-        Progress::new("saving memory").during(|| machine.save(&draft))?;
+        Progress::new("saving memory").during(|| match is_ahead {
+            true => machine.complete_save(&draft),
+            false => machine.save(&draft),
+        })?;
         Ok((draft, point))
     }
 

@@ -7,6 +7,7 @@ mod emulator;
 mod image;
 mod initramfs;
 mod kvm;
+mod page_map;
 mod process;
 mod ram;
 mod remote;

@@ -13,7 +13,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::fs::CWD;
 use rustix::process::{Resource, Rlimit};
 
-use super::remote::{Reply, Request};
+use super::remote::{Reply, Request, Stage};
 use super::virtio::Events;
 use crate::fs::{Guards, Witness};
 use crate::jail::{self, Syscalls};
@@ -31,6 +31,10 @@ pub trait Backend {
     fn resume(&mut self) -> Result<()>;
     /// Pauses, and writes an [`Image`](super::Image).
     fn save(&mut self, file: &File) -> Result<()>;
+
+    fn save_stage(&mut self, _stage: Stage, _file: &File) -> Result<()> {
+        bail!("this backend cannot tell which pages change")
+    }
 
     fn note_working_set(&mut self, _image: File) -> Result<()> {
         bail!("this backend copies all of a snapshot")
@@ -144,6 +148,7 @@ fn obey(client: &UnixStream, backend: &mut impl Backend, witness: &Witness) -> R
         Request::Pause => backend.pause(),
         Request::Resume => backend.resume(),
         Request::Save => backend.save(&file()?),
+        Request::SaveStage(stage) => backend.save_stage(stage, &file()?),
         Request::NoteWorkingSet => backend.note_working_set(file()?),
         Request::Record(room) => witness.record(file().ok().zip(room)).map_err(Into::into),
     };

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
@@ -63,6 +62,10 @@ impl Ram {
         self.size
     }
 
+    pub fn all(&self) -> Extent {
+        0..self.size
+    }
+
     /// RAM by guest address.
     pub fn guest(&self) -> &GuestMemoryMmap {
         &self.guest
@@ -117,7 +120,7 @@ impl Ram {
     }
 
     pub fn omit_from_core_dumps(&self) -> io::Result<()> {
-        self.advise(0..self.size, Advice::LinuxDontDump)
+        self.advise(self.all(), Advice::LinuxDontDump)
     }
 
     /// Replaces `extent` with a copy-on-write mapping of `file` from `offset`.
@@ -150,45 +153,6 @@ impl Ram {
         }
         pages
     }
-
-    /// The pages whose entries in this process's `pagemap` are `chosen`.
-    pub fn pages(&self, pagemap: &File, chosen: fn(PageEntry) -> bool) -> io::Result<Vec<Extent>> {
-        const ENTRY: usize = size_of::<PageEntry>();
-        const STRIDE: usize = 32 << 20;
-
-        let mut pages = Vec::new();
-        let mut buffer = vec![0; STRIDE / PAGE * ENTRY];
-        for start in (0..self.size).step_by(STRIDE) {
-            let stride = start..self.size.min(start + STRIDE);
-            let entries = &mut buffer[..stride.len() / PAGE * ENTRY];
-            let first_page = self.host_address(stride.clone()).addr() / PAGE;
-            pagemap.read_exact_at(entries, (first_page * ENTRY) as u64)?;
-            for (page, entry) in stride.step_by(PAGE).zip(entries.as_chunks().0) {
-                if chosen(PageEntry(u64::from_ne_bytes(*entry))) {
-                    extend(&mut pages, page..page + PAGE, 0);
-                }
-            }
-        }
-        Ok(pages)
-    }
-}
-
-/// What `/proc/PID/pagemap` says about a page.
-#[derive(Clone, Copy, Debug)]
-pub struct PageEntry(u64);
-
-impl PageEntry {
-    /// It has memory or swap behind it.
-    pub fn is_touched(self) -> bool {
-        self.0 >> 62 != 0
-    }
-
-    /// It is neither a file's page nor the shared page of zeros.
-    pub fn is_written(self) -> bool {
-        const EXCLUSIVE: u64 = 1 << 56;
-        const OF_FILE: u64 = 1 << 61;
-        self.0 & (EXCLUSIVE | OF_FILE) == EXCLUSIVE
-    }
 }
 
 /// Adds to extents that are in order, and joins it to the last if at most `gap` lies between.
@@ -202,6 +166,7 @@ pub fn extend(extents: &mut Vec<Extent>, next: Extent, gap: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::machine::page_map::{PageEntry, PageMap};
     use vm_memory::Bytes;
 
     const GIB: usize = 1 << 30;
@@ -225,7 +190,7 @@ mod tests {
         ram.discard(1..4 * PAGE - 1).unwrap();
 
         let touched =
-            ram.pages(&File::open("/proc/self/pagemap").unwrap(), PageEntry::is_touched).unwrap();
+            PageMap::open().unwrap().find(&ram, ram.all(), PageEntry::is_touched).unwrap();
         assert_eq!(touched, [0..PAGE, 3 * PAGE..4 * PAGE]);
     }
 }

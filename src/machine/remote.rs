@@ -9,6 +9,10 @@ use agentvm_sys::{errors, socket};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
+use super::x86::layout;
+use crate::plan::Shape;
+use crate::progress::Progress;
+
 /// A machine that has been taken over need not answer at all.
 const PATIENCE: Duration = Duration::from_secs(60);
 const PATIENCE_TO_SAVE: Duration = Duration::from_secs(3600);
@@ -19,10 +23,25 @@ pub(super) enum Request {
     Resume,
     /// Comes with the file to write.
     Save,
+    /// Comes with the same file at each stage.
+    SaveStage(Stage),
     /// Comes with the image that the machine was restored from.
     NoteWorkingSet,
     /// Comes with a file for the undo log, if it says how large that may grow.
     Record(Option<u64>),
+}
+
+/// A save that pauses the guest only for the pages that changed while the rest was copied.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Stage {
+    Watch,
+    Copy { part: usize },
+    Complete,
+}
+
+impl Stage {
+    /// RAM is copied in parts of this size, between which the machine serves its devices.
+    pub const PART: usize = 16 << 20;
 }
 
 pub(super) type Reply = Result<(), String>;
@@ -50,6 +69,31 @@ impl Remote {
         self.call(Request::Save, &[file.as_fd()], PATIENCE_TO_SAVE).context("save the machine")
     }
 
+    /// Copies RAM to the empty `file` while the guest runs, for [`Remote::complete_save`].
+    /// Returns false, with the file still empty, if the machine cannot do that. One from an earlier
+    /// release then also hangs up.
+    pub fn save_ahead(
+        &mut self,
+        file: &File,
+        shape: Shape,
+        mut progress: Progress,
+    ) -> Result<bool> {
+        if self.save_stage(Stage::Watch, file).is_err() {
+            return Ok(false);
+        }
+        let parts = layout::ram_size(shape).div_ceil(Stage::PART);
+        for part in 0..parts {
+            progress.show(part as u64, parts as u64);
+            self.save_stage(Stage::Copy { part }, file)?;
+        }
+        Ok(true)
+    }
+
+    /// Pauses the machine, which makes an [`Image`](super::Image) of what it has saved ahead.
+    pub fn complete_save(&mut self, file: &File) -> Result<()> {
+        self.save_stage(Stage::Complete, file)
+    }
+
     /// Notes in the image that the machine was restored from which pages it has used since, so that
     /// later machines can fetch those in bulk. Only the `kvm` backend can.
     pub fn note_working_set(&mut self, image: &File) -> Result<()> {
@@ -61,6 +105,11 @@ impl Remote {
         let file = log.map(|(file, _)| file.as_fd());
         let request = Request::Record(log.map(|&(_, room)| room));
         self.call(request, file.as_slice(), PATIENCE).context("begin the undo log")
+    }
+
+    fn save_stage(&mut self, stage: Stage, file: &File) -> Result<()> {
+        let limit = if matches!(stage, Stage::Complete) { PATIENCE_TO_SAVE } else { PATIENCE };
+        self.call(Request::SaveStage(stage), &[file.as_fd()], limit).context("save the machine")
     }
 
     fn call(&mut self, request: Request, fds: &[BorrowedFd<'_>], limit: Duration) -> Result<()> {

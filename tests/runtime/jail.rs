@@ -147,7 +147,7 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
         ],
         (Role::Machine, true) => &[
             &server,
-            &[("kvm-vm", 1), ("kvm-vcpu", 1), ("pagemap", 1)],
+            &[("kvm-vm", 1), ("kvm-vcpu", 1), ("pagemap", 1), ("clear_refs", 1)],
             &[("eventfd", 5), ("eventpoll", 2), ("socket", 4)],
         ],
         (Role::Machine, false) => {

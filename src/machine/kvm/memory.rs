@@ -1,17 +1,17 @@
 //! Guest RAM under KVM: anonymous memory, with a snapshot's pages mapped privately over it.
 
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::machine::Source;
 use crate::machine::image::WorkingSet;
-use crate::machine::ram::{self, Extent, PageEntry, Ram};
+use crate::machine::page_map::{PageEntry, PageMap};
+use crate::machine::ram::{self, Extent, Ram};
 use crate::machine::x86::layout;
 use crate::plan::Shape;
 
@@ -23,13 +23,13 @@ pub struct Memory {
     pub ram: Arc<Ram>,
     /// What a snapshot backs. It counts as in use although it may not have been touched.
     restored: Vec<Extent>,
-    pagemap: Option<File>,
+    page_map: Option<PageMap>,
 }
 
 impl Memory {
     pub fn new(shape: Shape, source: &Source) -> Result<Self> {
         let ram = Arc::new(Ram::private(layout::ram_size(shape))?);
-        ram.prefer_huge_pages(0..ram.size(), true);
+        ram.prefer_huge_pages(ram.all(), true);
         let mut restored = Vec::new();
         if let Source::Image(image) = source {
             restored = image.extents().to_vec();
@@ -40,7 +40,7 @@ impl Memory {
             image.working_set().written.iter().for_each(|extent| ram.populate(extent.clone()));
         }
         ram.omit_from_core_dumps()?;
-        Ok(Self { ram, restored, pagemap: open_pagemap()? })
+        Ok(Self { ram, restored, page_map: open_page_map()? })
     }
 
     pub fn give_to(&self, vm: &VmFd) -> Result<()> {
@@ -70,21 +70,39 @@ impl Memory {
 
     /// What the guest has used since it was restored.
     pub fn working_set(&self) -> Result<WorkingSet> {
-        let pagemap = self.pagemap.as_ref().context("this host has no pagemap")?;
-        Ok(WorkingSet {
-            touched: self.ram.pages(pagemap, PageEntry::is_touched)?,
-            written: self.ram.pages(pagemap, PageEntry::is_written)?,
-        })
+        let (touched, written) =
+            (self.find(PageEntry::is_touched)?, self.find(PageEntry::is_written)?);
+        Ok(WorkingSet { touched, written })
     }
 
-    /// The extents outside which all pages are zero.
-    pub fn in_use(&self) -> Result<Vec<Extent>> {
-        let mut extents = self.restored.clone();
-        match &self.pagemap {
-            Some(pagemap) => extents.extend(self.ram.pages(pagemap, PageEntry::is_touched)?),
-            None => extents.push(0..self.ram.size()),
-        }
+    /// The extents outside which all pages `within` are zero.
+    pub fn in_use(&self, within: Extent) -> Result<Vec<Extent>> {
+        let Some(page_map) = &self.page_map else { return Ok(vec![within]) };
+        let clip = |it: &Extent| it.start.max(within.start)..it.end.min(within.end);
+        let mut extents: Vec<_> = self.restored.iter().map(clip).collect();
+        extents.retain(|extent| !extent.is_empty());
+        extents.extend(page_map.find(&self.ram, within, PageEntry::is_touched)?);
         Ok(extents)
+    }
+
+    /// No vCPU may be running, or a write that is under way could go unnoticed.
+    pub fn watch(&self) -> Result<()> {
+        let page_map = self.page_map()?;
+        ensure!(page_map.tracks_changes()?, "this host's kernel does not mark changed pages");
+        Ok(page_map.forget_changes()?)
+    }
+
+    /// All that the guest, KVM or a device has written since [`Memory::watch`].
+    pub fn changed(&self) -> Result<Vec<Extent>> {
+        self.find(PageEntry::may_have_changed)
+    }
+
+    fn find(&self, chosen: impl Fn(PageEntry) -> bool) -> Result<Vec<Extent>> {
+        Ok(self.page_map()?.find(&self.ram, self.ram.all(), chosen)?)
+    }
+
+    fn page_map(&self) -> Result<&PageMap> {
+        self.page_map.as_ref().context("this host has no pagemap")
     }
 }
 
@@ -98,11 +116,11 @@ fn margins(extents: &[Extent], size: usize) -> Vec<Extent> {
 
 /// Opens our page map without the capability that would show physical addresses in it. A host may
 /// not have the file, and saving then reads all of RAM.
-fn open_pagemap() -> Result<Option<File>> {
+fn open_page_map() -> Result<Option<PageMap>> {
     let full = rustix::thread::capabilities(None)?;
     let effective = full.effective - CapabilitySet::SYS_ADMIN;
     rustix::thread::set_capabilities(None, CapabilitySets { effective, ..full })?;
-    let pagemap = File::open("/proc/self/pagemap").ok();
+    let page_map = PageMap::open().ok();
     rustix::thread::set_capabilities(None, full)?;
-    Ok(pagemap)
+    Ok(page_map)
 }

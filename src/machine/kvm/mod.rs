@@ -17,6 +17,7 @@ use self::bus::Bus;
 use self::memory::Memory;
 use self::vcpu::Vcpus;
 use super::process::{self, Backend};
+use super::remote::Stage;
 use super::virtio::{Events, MmioState};
 use super::{Image, Source, Wiring, x86};
 use crate::jail;
@@ -115,6 +116,16 @@ fn create_vm(kvm: &Kvm) -> Result<VmFd> {
     }
 }
 
+impl Vmm {
+    fn stop_and_describe(&mut self) -> Result<State> {
+        // With the vCPUs stopped, only this thread serves devices. Their last interrupts must be
+        // in the controllers before those are saved.
+        let vcpus = self.vcpus.stop()?;
+        let devices = self.bus.save()?;
+        Ok(State { processors: x86::kvm::State::save(self.bus.vm(), vcpus, &self.model)?, devices })
+    }
+}
+
 impl Backend for Vmm {
     fn wake(&mut self, token: u64) -> Result<()> {
         self.bus.wake(token)
@@ -129,12 +140,24 @@ impl Backend for Vmm {
     }
 
     fn save(&mut self, file: &File) -> Result<()> {
-        // With the vCPUs stopped, only this thread serves devices. Their last interrupts must be
-        // in the controllers before those are saved.
-        let vcpus = self.vcpus.stop()?;
-        let devices = self.bus.save()?;
-        let processors = x86::kvm::State::save(self.bus.vm(), vcpus, &self.model)?;
-        Image::write(file, &self.memory.ram, self.memory.in_use()?, &State { processors, devices })
+        let (state, ram) = (self.stop_and_describe()?, &self.memory.ram);
+        Image::write(file, ram, self.memory.in_use(ram.all())?, &state)
+    }
+
+    fn save_stage(&mut self, stage: Stage, file: &File) -> Result<()> {
+        let ram = self.memory.ram.clone();
+        match stage {
+            Stage::Watch => self.vcpus.while_stopped(|| self.memory.watch()),
+            Stage::Copy { part } => {
+                let at = |part: usize| part.saturating_mul(Stage::PART).min(ram.size());
+                let within = at(part)..at(part.saturating_add(1));
+                Image::write_ahead(file, &ram, self.memory.in_use(within)?)
+            }
+            Stage::Complete => {
+                let state = self.stop_and_describe()?;
+                Image::complete(file, &ram, &self.memory.changed()?, &state)
+            }
+        }
     }
 
     fn note_working_set(&mut self, image: File) -> Result<()> {

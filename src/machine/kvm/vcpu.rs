@@ -90,6 +90,16 @@ impl Vcpus {
         }
         Ok(&self.stopped)
     }
+
+    pub fn while_stopped(&mut self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let were_running = !self.running.is_empty();
+        self.stop()?;
+        let outcome = work();
+        if were_running {
+            self.start()?;
+        }
+        outcome
+    }
 }
 
 /// Maps guest memory in bulk, where the guest would take an exit for each page.

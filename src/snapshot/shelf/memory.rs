@@ -187,8 +187,7 @@ impl<'a> Packer<'a> {
     }
 
     fn pack(&mut self, image: &Image, lender: Option<&Lender>) -> Result<()> {
-        let windows_of = |it: &Piece| it.extent.start / WINDOW..it.extent.end.div_ceil(WINDOW);
-        let windows: BTreeSet<usize> = image.pieces().iter().flat_map(windows_of).collect();
+        let windows = image.windows(WINDOW).context("read the guest's memory")?;
         let (mut now, mut before) = (vec![0; WINDOW], vec![0; WINDOW]);
         let mut progress = Progress::new("storing memory");
         for (done, start) in (0..).zip(windows.iter().map(|window| window * WINDOW)) {

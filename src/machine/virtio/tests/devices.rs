@@ -1,6 +1,5 @@
 //! What each device does for a driver that keeps the rules.
 
-use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
@@ -8,7 +7,7 @@ use proptest::prelude::*;
 
 use super::driver::{Driver, WRITABLE};
 use super::seeded;
-use crate::machine::ram::PageEntry;
+use crate::machine::page_map::{PageEntry, PageMap};
 use crate::machine::virtio::{Balloon, Console, Device, Events, Mmio, Net, Wake, Watcher};
 
 /// A running device, and the host's end of its socket, which holds little.
@@ -110,8 +109,8 @@ fn reported_pages_go_back_to_the_host() {
     driver.offer(2, &[pages]);
     let _ = driver.notify().unwrap();
 
-    let pagemap = File::open("/proc/self/pagemap").unwrap();
-    let touched = driver.ram.pages(&pagemap, PageEntry::is_touched).unwrap();
+    let ram = &driver.ram;
+    let touched = PageMap::open().unwrap().find(ram, ram.all(), PageEntry::is_touched).unwrap();
     let start = usize::try_from(pages.address).unwrap();
     assert!(touched.iter().all(|extent| extent.end <= start || start + 8192 <= extent.start));
     assert_eq!(driver.collect(2).len(), 1);

@@ -5,16 +5,19 @@
 //! ```
 //! A machine that a guest has taken over can write anything here, so an image is untrusted input.
 
+mod write;
+
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Seek;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::FallocateFlags;
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use vm_memory::WriteVolatile;
 
 use super::ram::{self, Extent, PAGE, Ram};
 use super::x86::layout;
@@ -25,8 +28,6 @@ const FOOTER_LEN: u64 = 8;
 const MAX_INDEX_LEN: u32 = 512 << 20;
 /// Each extent splits a mapping in three, and Linux allows a process about 65,000.
 const MAX_EXTENTS: usize = 16_384;
-/// A run of zero pages up to this long is cheaper as a hole in the file than as one more extent.
-const MIN_GAP: usize = 128 << 10;
 const MAX_WORKING_SET: usize = 64 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -116,6 +117,27 @@ impl Image {
         &self.pieces
     }
 
+    /// The numbers of the windows of RAM, each of `size` bytes, that are not just holes in the files.
+    pub fn windows(&self, size: usize) -> Result<BTreeSet<usize>> {
+        let mut windows = BTreeSet::new();
+        for Piece { extent, file, offset } in &self.pieces {
+            let mut at = extent.start;
+            while at < extent.end {
+                let from = offset + (at - extent.start) as u64;
+                let data = match rustix::fs::seek(&self.files[*file], SeekFrom::Data(from)) {
+                    Err(Errno::NXIO) => break,
+                    data => data?,
+                };
+                at = at.saturating_add(data.saturating_sub(from).try_into()?);
+                if at < extent.end {
+                    windows.insert(at / size);
+                    at = (at + 1).next_multiple_of(size);
+                }
+            }
+        }
+        Ok(windows)
+    }
+
     /// All but the pages.
     pub fn raw_state(&self) -> &[u8] {
         &self.index.state
@@ -186,27 +208,6 @@ impl Image {
         }
         Ok(())
     }
-
-    /// Writes an image to an empty file. All pages outside `candidates` are known to be zero.
-    pub(super) fn write(
-        file: &File,
-        ram: &Ram,
-        mut candidates: Vec<Extent>,
-        state: &impl Serialize,
-    ) -> Result<()> {
-        candidates.sort_by_key(|extent| extent.start);
-        let mut disjoint = Vec::new();
-        candidates.into_iter().for_each(|extent| ram::extend(&mut disjoint, extent, 0));
-
-        let mut pages = PageWriter::new(file, ram);
-        for run in disjoint.into_iter().flat_map(|extent| ram.non_zero_pages(extent)) {
-            pages.write(run).context("write the guest's memory")?;
-        }
-
-        let state = postcard::to_extend(state, Vec::new())?;
-        let index = Index { extents: pages.extents, state, working_set: WorkingSet::default() };
-        index.write(file, pages.end)
-    }
 }
 
 impl Index {
@@ -235,38 +236,6 @@ fn check_order<'a>(extents: impl Iterator<Item = &'a Extent>, ram_size: usize) -
         free_from = end;
     }
     Ok(())
-}
-
-/// Packs pages, which come in order, into extents.
-struct PageWriter<'a> {
-    file: &'a File,
-    ram: &'a Ram,
-    extents: Vec<Extent>,
-    gap: usize,
-    /// Where the last extent ends in the file.
-    end: usize,
-}
-
-impl<'a> PageWriter<'a> {
-    fn new(file: &'a File, ram: &'a Ram) -> Self {
-        let gap = MIN_GAP.max(ram.size() / MAX_EXTENTS);
-        Self { file, ram, extents: Vec::new(), gap, end: Image::HEADER_LEN }
-    }
-
-    /// Straight from RAM, since the guest stands still for as long as this takes.
-    fn write(&mut self, run: Extent) -> Result<()> {
-        let gap = self.extents.last().map(|last| run.start - last.end);
-        let offset = self.end + gap.filter(|&gap| gap <= self.gap).unwrap_or(0);
-        ram::extend(&mut self.extents, run.clone(), self.gap);
-        self.end = offset + run.len();
-        if run.len() >= ram::HUGE_PAGE {
-            // Or ext4 reserves each block as it comes. The write will meet any error again.
-            let (start, len) = (offset as u64, run.len() as u64);
-            let _ = rustix::fs::fallocate(self.file, FallocateFlags::KEEP_SIZE, start, len);
-        }
-        self.file.seek(std::io::SeekFrom::Start(offset as u64))?;
-        Ok(self.file.as_fd().write_all_volatile(&self.ram.slice(run))?)
-    }
 }
 
 #[cfg(test)]
@@ -339,6 +308,29 @@ mod tests {
             backing.set_len(SIZE as u64).unwrap();
             image.copy_into(&backing).unwrap();
             prop_assert!(content(&Ram::shared(backing, SIZE).unwrap()) == content(&original));
+        }
+
+        #[test]
+        fn an_image_written_ahead_has_the_later_changes(
+            early in prop::collection::vec(0..SIZE, 0..24),
+            late in prop::collection::vec(0..SIZE, 0..24),
+        ) {
+            let (ram, file) = (saved(&early).0, tempfile::tempfile().unwrap());
+            Image::write_ahead(&file, &ram, vec![0..PAGE, PAGE..SIZE]).unwrap();
+            let page_of = |at: &usize| at / PAGE * PAGE..at / PAGE * PAGE + PAGE;
+            let cleared: Vec<_> = early.iter().step_by(2).map(page_of).collect();
+            cleared.iter().for_each(|page| ram.slice(page.clone()).copy_from(&[0_u8; PAGE]));
+            late.iter().for_each(|&at| ram.slice(at..at + 1).copy_from(&[2_u8]));
+            let changed: Vec<_> = late.iter().map(page_of).chain(cleared).collect();
+            Image::complete(&file, &ram, &changed, &"state").unwrap();
+
+            let (image, mut stored) = (Image::open(file, SHAPE).unwrap(), vec![0; SIZE]);
+            for window in image.windows(4 * PAGE).unwrap() {
+                let start = window * 4 * PAGE;
+                image.read(start, &mut stored[start..][..4 * PAGE]).unwrap();
+            }
+            prop_assert!(stored == content(&ram));
+            prop_assert_eq!(image.state::<String>().unwrap(), "state");
         }
 
         #[test]
