@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,6 +31,8 @@ class Workspace:
             folder.mkdir()
         layers = f"lowerdir={os.environ['AGENTVM_TEST_IMAGES']}/dev,upperdir={upper},workdir={spare}"
         output("mount", "-t", "overlay", "-o", layers, "overlay", self.root)
+        # Or the scratch folder could not be removed.
+        weakref.finalize(self, output, "umount", "--lazy", self.root)
         (self.root / "work").mkdir()
         shutil.copy(BENCHES / "guest/file_work.py", self.root)
 
