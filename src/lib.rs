@@ -20,6 +20,7 @@ pub mod audit;
 
 pub mod machine;
 
+mod draft;
 pub mod fs;
 
 mod stored;

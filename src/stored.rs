@@ -1,14 +1,13 @@
 //! Small files of JSON that have a version, and that are replaced whole or not at all.
 
-use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::draft;
 use crate::jail::caller;
 
 const MAX_LEN: u64 = 16 << 20;
@@ -36,11 +35,10 @@ pub fn read<T: DeserializeOwned>(path: &Path, known: u32) -> Result<Option<T>> {
 }
 
 pub fn write(path: &Path, version: u32, content: &impl Serialize) -> Result<()> {
-    let (next, json) =
-        (path.with_extension("new"), serde_json::to_vec(&Versioned { version, content })?);
-    (File::options().write(true).create(true).truncate(true).mode(0o600).open(&next))
-        .and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_data()))
-        .and_then(|()| fs::rename(&next, path))
-        .inspect_err(|_| drop(fs::remove_file(&next)))
-        .with_context(|| format!("write {}", path.display()))
+    let json = serde_json::to_vec(&Versioned { version, content })?;
+    draft::replace(path, &path.with_extension("new"), 0o600, |file| {
+        file.write_all(&json)?;
+        file.sync_data()
+    })
+    .with_context(|| format!("write {}", path.display()))
 }

@@ -1,6 +1,6 @@
 //! How a new process is tied to the command's caller.
 
-use std::fs;
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use agentvm_sys::signal::Signals;
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags};
 
+use crate::draft;
 use crate::monitor::{Streams, Terminal};
 
 #[derive(Debug, Default)]
@@ -65,15 +66,8 @@ impl Io {
 fn write_pid_file(path: &Path, process: &Child) -> Result<()> {
     let name = path.file_name().context("--pid-file must name a file")?;
     let next = path.with_file_name(format!(".{}", name.display()));
-    (fs::File::create_new(&next))
-        .and_then(|mut file| {
-            std::io::Write::write_all(
-                &mut file,
-                process.pid().as_raw_nonzero().to_string().as_bytes(),
-            )
-        })
-        .and_then(|()| fs::rename(&next, path))
-        .inspect_err(|_| drop(fs::remove_file(&next)))
+    let pid = process.pid().as_raw_nonzero().to_string();
+    draft::replace(path, &next, 0o666, |file| file.write_all(pid.as_bytes()))
         .with_context(|| format!("write the pid file {}", path.display()))
 }
 

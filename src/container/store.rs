@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail};
 
 use super::record::Identity;
 use super::{Id, Record, State, Status};
+use crate::draft;
 use crate::jail::caller;
 use crate::monitor::Client;
 
@@ -229,9 +230,7 @@ impl Container {
 
     pub(super) fn save(&self) -> Result<()> {
         let (next, json) = (self.directory.entry(NEXT_RECORD), serde_json::to_vec(&self.record)?);
-        (File::options().write(true).create(true).truncate(true).mode(0o600).open(&next))
-            .and_then(|mut file| file.write_all(&json))
-            .and_then(|()| fs::rename(&next, self.directory.entry(RECORD)))
+        draft::replace(&self.directory.entry(RECORD), &next, 0o600, |file| file.write_all(&json))
             .with_context(|| format!("save the state in {}", self.directory.path.display()))
     }
 

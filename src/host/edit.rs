@@ -3,13 +3,14 @@
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use similar::{Algorithm, ChangeTag};
 
 use super::text::Text;
+use crate::draft;
 
 const BACKUP_SUFFIX: &str = ".before-agentvm";
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -186,18 +187,15 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 }
 
 fn replace(path: &Path, bytes: &[u8], like: Option<&Metadata>) -> io::Result<()> {
-    let draft = with_suffix(path, &format!(".agentvm-{}", std::process::id()));
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let mut finish = || {
+    let next = with_suffix(path, &format!(".agentvm-{}", std::process::id()));
+    draft::replace(path, &next, 0o600, |file| {
         if let Some(like) = like {
-            fchown(&file, Some(like.uid()), Some(like.gid()))?;
+            fchown(&*file, Some(like.uid()), Some(like.gid()))?;
         }
         file.set_permissions(like.map_or(PermissionsExt::from_mode(0o644), Metadata::permissions))?;
         file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    finish().inspect_err(|_| drop(fs::remove_file(&draft)))
+        file.sync_all()
+    })
 }
 
 #[cfg(test)]

@@ -9,7 +9,8 @@ mod dockerd;
 mod podman;
 
 use std::fmt;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,7 @@ use anyhow::{Context, Result};
 
 use super::edit::{self, Edit};
 use super::find_program;
+use crate::draft;
 
 /// What users pass to `--runtime`.
 const RUNTIME: &str = "agentvm";
@@ -77,11 +79,12 @@ impl Registration<'_> {
         for &profile in &self.profiles {
             let (path, program) = (self.program_for(Runtime(Some(profile))), quoted(self.program));
             let text = format!("#!/bin/sh\nexec {program}{config} --profile={profile} \"$@\"\n");
-            let next = path.with_extension("new");
+            let fill = |file: &mut File| {
+                file.write_all(text.as_bytes())?;
+                file.set_permissions(Permissions::from_mode(0o755))
+            };
             (DirBuilder::new().recursive(true).mode(0o755).create(&self.scripts))
-                .and_then(|()| fs::write(&next, text))
-                .and_then(|()| fs::set_permissions(&next, Permissions::from_mode(0o755)))
-                .and_then(|()| fs::rename(&next, &path))
+                .and_then(|()| draft::replace(&path, &path.with_extension("new"), 0o600, fill))
                 .with_context(|| format!("write {}", path.display()))?;
         }
         Ok(())
