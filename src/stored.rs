@@ -19,16 +19,18 @@ struct Versioned<T> {
     content: T,
 }
 
+pub fn check_version(found: u32, known: u32) -> Result<()> {
+    ensure!(found == known, "its format is version {found}, and this agentvm reads {known}");
+    Ok(())
+}
+
 /// `None` if there is no such file.
 pub fn read<T: DeserializeOwned>(path: &Path, known: u32) -> Result<Option<T>> {
     let Some(json) = caller::read_trusted(path, MAX_LEN)? else { return Ok(None) };
     let parse = || {
         let Versioned::<serde_json::Value> { version, content } =
             serde_json::from_slice(&json).ok().context("it is cut off or damaged")?;
-        ensure!(
-            version == known,
-            "its format is version {version}, and this agentvm reads {known}"
-        );
+        check_version(version, known)?;
         serde_json::from_value(content).context("it is damaged")
     };
     parse().map(Some).with_context(|| format!("cannot use {}", path.display()))

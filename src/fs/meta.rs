@@ -1,6 +1,7 @@
 //! All that is known of a file but its contents, and putting that back.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::fs::File;
 use std::os::fd::BorrowedFd;
 
@@ -14,8 +15,8 @@ use super::status::Status;
 
 /// Linux's limit for a value, and for a list of names.
 pub const MAX_XATTR: usize = 65536;
-/// The host's to choose.
-const LABEL: &[u8] = b"security.selinux";
+/// The host's to choose, and none of the guest's business.
+pub const LABEL: &CStr = c"security.selinux";
 const NANOSECONDS: i64 = 1_000_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,7 +124,8 @@ fn xattrs(file: BorrowedFd<'_>) -> Result<BTreeMap<Vec<u8>, Vec<u8>>> {
     }
     let (mut list, mut value) = (vec![0; MAX_XATTR], vec![0; MAX_XATTR]);
     let len = rustix::fs::listxattr(path_of(file), &mut list)?;
-    let names = list[..len].split(|&byte| byte == 0).filter(|&it| !it.is_empty() && it != LABEL);
+    let names =
+        list[..len].split(|&byte| byte == 0).filter(|&it| !it.is_empty() && it != LABEL.to_bytes());
     let read = |name: &[u8]| {
         let len = rustix::fs::getxattr(path_of(file), name, &mut value).ok()?;
         Some((name.to_vec(), value[..len].to_vec()))

@@ -120,11 +120,7 @@ impl Snapshot {
 fn parse_header(header: &[u8]) -> Result<Manifest> {
     let rest = header.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
     let (version, manifest) = rest.context("it is not a snapshot")?;
-    let version = u32::from_le_bytes(*version);
-    ensure!(
-        version == VERSION,
-        "its format is version {version}, and this agentvm reads {VERSION}"
-    );
+    crate::stored::check_version(u32::from_le_bytes(*version), VERSION)?;
     serde_json::from_slice(manifest).context("its manifest is malformed")
 }
 

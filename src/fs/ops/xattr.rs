@@ -10,14 +10,13 @@ use super::Session;
 use super::witnessed::NO_BYTES;
 use crate::fs::descriptors::path_of;
 use crate::fs::message::{Reply, Request};
-use crate::fs::meta::MAX_XATTR;
+use crate::fs::meta::{LABEL, MAX_XATTR};
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::status::Status;
 use crate::fs::wire::{SETXATTR_CLEARS_SETGID, SetxattrIn, Size};
 
-/// The host's label is none of the guest's business.
-const HIDDEN: &[u8] = b"security.selinux\0";
+const HIDDEN: &[u8] = LABEL.to_bytes_with_nul();
 const DEFAULT_ACL: &CStr = c"system.posix_acl_default";
 
 pub fn has_none(file: BorrowedFd<'_>) -> bool {

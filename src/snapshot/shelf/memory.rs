@@ -90,10 +90,7 @@ impl Shelf {
         let (checksum, rest) = rest.split_first_chunk().context("it is cut off")?;
         let [version, checksum] = [*version, *checksum].map(u32::from_le_bytes);
         ensure!(magic == MAGIC, "it is not a snapshot");
-        ensure!(
-            version == VERSION,
-            "its format is version {version}, and this agentvm reads {VERSION}"
-        );
+        crate::stored::check_version(version, VERSION)?;
         ensure!(crc32fast::hash(rest) == checksum, "it is cut off or damaged");
         postcard::from_bytes(rest).context("it is malformed")
     }
