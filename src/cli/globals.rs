@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 
 use crate::container::{Container, Kept, NotFound, Store};
 use crate::host::census::{self, Sandbox};
-use crate::host::config;
+use crate::host::{config, paths};
 use crate::jail::caller;
 use crate::jail::cgroup::Driver;
 use crate::plan::Settings;
@@ -102,7 +102,9 @@ impl Globals {
     }
 
     pub fn data_dir(&self) -> Result<PathBuf> {
-        config::Config::read(&config::find(self.config.as_deref())?)?.unwrap_or_default().data_dir()
+        config::Config::read(&paths::find_config(self.config.as_deref())?)?
+            .unwrap_or_default()
+            .data_dir()
     }
 
     /// Like [`Self::find`], and otherwise the last container that had this name and left a folder.

@@ -7,7 +7,8 @@ use clap::{Args, Subcommand};
 
 use super::{Globals, print};
 use crate::container::Store;
-use crate::host::config::{self, Config};
+use crate::host::config::Config;
+use crate::host::paths;
 use crate::host::{census, explain};
 use crate::policy::{Change, Effect};
 
@@ -58,7 +59,7 @@ impl Policy {
 }
 
 fn read(explicit: Option<&Path>) -> Result<(PathBuf, Config)> {
-    let path = config::find(explicit)?;
+    let path = paths::find_config(explicit)?;
     let config = Config::read(&path)?;
     let config =
         config.with_context(|| format!("the configuration {} is missing", path.display()))?;

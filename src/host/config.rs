@@ -1,19 +1,17 @@
-//! Finds and reads the configuration file, which `docs/configuration.md` describes.
+//! Reads the configuration file, which `docs/configuration.md` describes.
 
-use std::env;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::entry::Entry;
 use super::text::Text;
-use super::{profiles, toml};
+use super::{paths, profiles, toml};
 use crate::jail::caller;
 use crate::plan::{BackendKind, Profile, Settings};
 
 pub const VERSION: i64 = 1;
-pub const SYSTEM_FILE: &str = "/etc/agentvm/config.toml";
 /// Where a package puts the guest kernel.
 pub const INSTALLED_KERNEL: &str = "/usr/lib/agentvm/vmlinux";
 const INSTALLED_QEMU: &str = "/usr/bin/qemu-system-x86_64";
@@ -48,7 +46,7 @@ pub fn load(explicit: Option<&Path>) -> Result<Settings> {
 }
 
 pub fn load_with_profile(explicit: Option<&Path>, profile: Option<&str>) -> Result<Settings> {
-    let path = find(explicit)?;
+    let path = paths::find_config(explicit)?;
     let name = path.display();
     let config = Config::read(&path)?
         .with_context(|| format!("the configuration {name} is missing; run `agentvm setup`"))?;
@@ -61,51 +59,6 @@ pub fn load_with_profile(explicit: Option<&Path>, profile: Option<&str>) -> Resu
     })
 }
 
-/// The file that this user's sandboxes are configured by.
-pub fn find(explicit: Option<&Path>) -> Result<PathBuf> {
-    if let Some(path) = chosen(explicit) {
-        return Ok(std::path::absolute(path)?);
-    }
-    Ok(own_file().ok().filter(|path| path.exists()).unwrap_or_else(|| SYSTEM_FILE.into()))
-}
-
-/// The file that `setup` writes for this user.
-pub fn destination(explicit: Option<&Path>) -> Result<PathBuf> {
-    chosen(explicit).map_or_else(own_file, |path| Ok(std::path::absolute(path)?))
-}
-
-fn chosen(explicit: Option<&Path>) -> Option<PathBuf> {
-    explicit.map(Path::to_owned).or_else(|| variable("AGENTVM_CONFIG"))
-}
-
-/// Where this user's file is, unless another is named.
-pub fn own_file() -> Result<PathBuf> {
-    if caller::is_real_root() {
-        return Ok(SYSTEM_FILE.into());
-    }
-    Ok(user_config_dir()?.join("agentvm/config.toml"))
-}
-
-pub fn user_config_dir() -> Result<PathBuf> {
-    user_dir("XDG_CONFIG_HOME", ".config")
-}
-
-fn user_dir(name: &str, in_home: &str) -> Result<PathBuf> {
-    match variable(name).filter(|path| path.is_absolute()) {
-        Some(path) => Ok(path),
-        None => Ok(home()?.join(in_home)),
-    }
-}
-
-fn home() -> Result<PathBuf> {
-    let from_passwd = || Some(nix::unistd::User::from_uid(caller::outer_uid().into()).ok()??.dir);
-    variable("HOME").or_else(from_passwd).context("this user has no home folder; set $HOME")
-}
-
-fn variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
 impl Config {
     /// `None` if there is no such file.
     pub fn read(path: &Path) -> Result<Option<Self>> {
@@ -114,7 +67,7 @@ impl Config {
         let mut config = Text::decode(&bytes)
             .and_then(|text| Self::parse(&text.body, folder))
             .with_context(|| path.display().to_string())?;
-        if path == Path::new(SYSTEM_FILE) && !caller::is_real_root() {
+        if path == Path::new(paths::SYSTEM_FILE) && !caller::is_real_root() {
             // Those folders are root's, and what they hold is never shared between users.
             (config.cache_dir, config.data_dir) = (None, None);
         }
@@ -184,7 +137,7 @@ impl Config {
         match &self.data_dir {
             Some(path) => Ok(path.clone()),
             None if caller::is_real_root() => Ok(SYSTEM_DATA.into()),
-            None => Ok(user_dir("XDG_STATE_HOME", ".local/state")?.join("agentvm")),
+            None => Ok(paths::user_dir("XDG_STATE_HOME", ".local/state")?.join("agentvm")),
         }
     }
 
@@ -192,7 +145,7 @@ impl Config {
         match &self.cache_dir {
             Some(path) => Ok(path.clone()),
             None if caller::is_real_root() => Ok(SYSTEM_CACHE.into()),
-            None => Ok(user_dir("XDG_CACHE_HOME", ".cache")?.join("agentvm")),
+            None => Ok(paths::user_dir("XDG_CACHE_HOME", ".cache")?.join("agentvm")),
         }
     }
 }
@@ -210,7 +163,7 @@ fn check_version(entry: &Entry<'_>) -> Result<()> {
 fn path(entry: &Entry<'_>, folder: &Path) -> Result<PathBuf> {
     let text = entry.item.as_str().map(str::trim).filter(|text| !text.is_empty());
     let text = text.ok_or_else(|| entry.must_be("a path in quotes"))?;
-    resolve_path(text, folder).map_err(|error| entry.error(error))
+    paths::resolve(text, folder).map_err(|error| entry.error(error))
 }
 
 fn size_mib(entry: &Entry<'_>) -> Result<u32> {
@@ -222,14 +175,6 @@ fn vcpus(entry: &Entry<'_>) -> Result<u8> {
     let count = entry.item.as_integer().and_then(|count| u8::try_from(count).ok());
     let count = count.filter(|count| (1..=MOST_VCPUS).contains(count));
     count.ok_or_else(|| entry.must_be(&format!("a number from 1 to {MOST_VCPUS}, unquoted")))
-}
-
-pub(super) fn resolve_path(text: &str, folder: &Path) -> Result<PathBuf> {
-    ensure!(!text.is_empty(), "the path is empty");
-    match text.strip_prefix("~/") {
-        Some(rest) => home().map(|home| home.join(rest)),
-        None => Ok(folder.join(text)),
-    }
 }
 
 pub fn parse_backend(name: &str) -> Option<BackendKind> {

@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 
 use super::backend::{EMULATOR_CAVEAT, Kvm};
 use super::engines::Engine;
-use super::{config, explain, kernel, proof, say};
+use super::{config, explain, kernel, paths, proof, say};
 use crate::jail::caller;
 use crate::jail::cgroup::Version;
 use crate::plan::{BackendKind, Settings};
@@ -55,7 +55,10 @@ pub fn run(explicit_config: Option<&Path>, out: impl Write) -> Result<i32> {
     report.add("cgroups", cgroups())?;
     match config::load(explicit_config) {
         Ok(settings) => {
-            report.add("config", Ok(Fine(config::find(explicit_config)?.display().to_string())))?;
+            report.add(
+                "config",
+                Ok(Fine(paths::find_config(explicit_config)?.display().to_string())),
+            )?;
             check_guest(&settings, &mut report)?;
         }
         Err(error) => drop(report.add("config", Err(error))?),
@@ -64,7 +67,7 @@ pub fn run(explicit_config: Option<&Path>, out: impl Write) -> Result<i32> {
     for engine in &engines {
         report.add(&engine.kind.to_string(), registration(engine))?;
     }
-    let config = config::find(explicit_config).and_then(|file| config::Config::read(&file));
+    let config = paths::find_config(explicit_config).and_then(|file| config::Config::read(&file));
     for profile in config.ok().flatten().unwrap_or_default().profiles {
         for obstacle in explain::obstacles(&profile.policy) {
             report.add("profile", Ok(Note(format!("{}: {obstacle}", profile.name))))?;

@@ -9,6 +9,7 @@ pub mod engines;
 mod entry;
 pub mod explain;
 mod kernel;
+pub mod paths;
 mod profiles;
 mod proof;
 pub mod setup;

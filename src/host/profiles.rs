@@ -10,8 +10,8 @@ use base64::prelude::BASE64_STANDARD;
 use hyper::header::HeaderName;
 use percent_encoding::percent_decode_str;
 
-use super::config::resolve_path;
 use super::entry::Entry;
+use super::paths;
 use crate::fs::Hidden;
 use crate::plan::Profile;
 use crate::policy::{Host, Proxy, Rule, RuleSet, Secret, SecretSource};
@@ -50,7 +50,7 @@ fn profile(table: &Entry<'_>, folder: &Path) -> Result<Profile> {
             "mode" => policy.audit_only = entry.string(is_audit_mode)?,
             "lifetime" => policy.lifetime = Some(entry.string(duration)?),
             "dns" => policy.dns = entry.list(name_server)?,
-            "ca_file" => policy.ca_file = Some(entry.string(|it| resolve_path(it, folder))?),
+            "ca_file" => policy.ca_file = Some(entry.string(|it| paths::resolve(it, folder))?),
             "proxy" => policy.proxy = Some(entry.string(proxy)?),
             "no_proxy" => policy.no_proxy = rules(&entry)?,
             "allow_engine_socket" => policy.allow_engine_socket = entry.flag()?,
@@ -140,7 +140,7 @@ fn secret(table: &Entry<'_>, folder: &Path) -> Result<Secret> {
     let (mut hosts, mut placeholder) = (Vec::new(), format!("agentvm-placeholder-for-{name}"));
     for entry in table.entries()? {
         match entry.key.get() {
-            "file" => file = Some(entry.string(|it| resolve_path(it, folder))?),
+            "file" => file = Some(entry.string(|it| paths::resolve(it, folder))?),
             "command" => words = Some(command(&entry, folder)?),
             "interval" => interval = Some(entry.string(duration)?),
             "hosts" => hosts = entry.list(destination)?,
@@ -170,7 +170,7 @@ fn command(entry: &Entry<'_>, folder: &Path) -> Result<Vec<String>> {
     let program = words.first_mut().filter(|program| !program.is_empty());
     let program = program.ok_or_else(|| entry.must_be("a program and its arguments"))?;
     if program.contains('/') {
-        *program = resolve_path(program, folder)?.to_string_lossy().into_owned();
+        *program = paths::resolve(program, folder)?.to_string_lossy().into_owned();
     }
     Ok(words)
 }

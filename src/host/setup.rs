@@ -12,6 +12,7 @@ use super::backend::{self, EMULATOR_CAVEAT, Kvm};
 use super::config::{self, Config};
 use super::edit::Edit;
 use super::engines::{self, Engine, Kind, Registration, Runtime, buildkit};
+use super::paths;
 use super::toml::{self, Draft};
 use super::{find_program, kernel, proof, say};
 use crate::plan::{BackendKind, Settings};
@@ -29,12 +30,12 @@ pub struct Choices<'a> {
 }
 
 pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
-    let file = config::destination(choices.config)?;
+    let file = paths::config_destination(choices.config)?;
     // A user's first setup starts from the system's file, which the user's own will hide.
-    let old = Config::read(&config::find(choices.config)?)?.unwrap_or_default();
+    let old = Config::read(&paths::find_config(choices.config)?)?.unwrap_or_default();
     let profiles = Config::read(&file)?.unwrap_or_default().profiles;
     let program = env::current_exe().context("find agentvm's own path")?;
-    let elsewhere = config::own_file().ok().is_none_or(|usual| usual != file);
+    let elsewhere = paths::own_config().ok().is_none_or(|usual| usual != file);
     let registration = Registration {
         program: &program,
         config: elsewhere.then_some(&file),
@@ -89,7 +90,7 @@ pub fn undo(config: Option<&Path>, is_dry_run: bool, out: &mut impl Write) -> Re
     if is_dry_run {
         Ok(())
     } else {
-        engines::remove_scripts(&scripts_beside(&config::destination(config)?))
+        engines::remove_scripts(&scripts_beside(&paths::config_destination(config)?))
     }
 }
 

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::host::config;
+use crate::host::paths;
 use crate::jail::caller;
 
 /// A file of our own, which adds to the daemon's systemd unit.
 pub fn file() -> Result<PathBuf> {
     let units = match caller::is_real_root() {
         true => PathBuf::from("/etc/systemd/system"),
-        false => config::user_config_dir()?.join("systemd/user"),
+        false => paths::user_config_dir()?.join("systemd/user"),
     };
     Ok(units.join("docker.service.d/agentvm.conf"))
 }

@@ -8,7 +8,7 @@ use serde_json::ser::{PrettyFormatter, Serializer};
 use serde_json::{Map, Value, json};
 
 use super::{RUNTIME, Runtime, is_ours};
-use crate::host::config;
+use crate::host::paths;
 use crate::jail::caller;
 
 const DEFAULT: &str = "default-runtime";
@@ -18,7 +18,7 @@ pub fn locate() -> Result<(&'static str, PathBuf)> {
     if caller::is_real_root() {
         return Ok(("dockerd", "/etc/docker/daemon.json".into()));
     }
-    Ok(("dockerd-rootless.sh", config::user_config_dir()?.join("docker/daemon.json")))
+    Ok(("dockerd-rootless.sh", paths::user_config_dir()?.join("docker/daemon.json")))
 }
 
 pub fn register(

@@ -8,7 +8,7 @@ use toml_edit::{Array, DocumentMut, Item, RawString, Value, value};
 
 use super::{RUNTIME, is_ours};
 use crate::host::toml::{self, Draft};
-use crate::host::{config, edit};
+use crate::host::{edit, paths};
 use crate::jail::caller;
 
 const SYSTEM_FILE: &str = "/etc/containers/containers.conf";
@@ -29,7 +29,7 @@ pub fn locate() -> Result<(&'static str, PathBuf)> {
     let file = match sole_file() {
         Some(file) => file,
         None if caller::is_real_root() => SYSTEM_FILE.into(),
-        None => config::user_config_dir()?.join("containers/containers.conf"),
+        None => paths::user_config_dir()?.join("containers/containers.conf"),
     };
     Ok(("podman", file))
 }
