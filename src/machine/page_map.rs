@@ -12,12 +12,12 @@ const ENTRY: usize = size_of::<PageEntry>();
 #[derive(Debug)]
 pub struct PageMap {
     entries: File,
-    clear_refs: File,
+    clear_refs: Option<File>,
 }
 
 impl PageMap {
     pub fn open() -> io::Result<Self> {
-        let clear_refs = File::options().write(true).open("/proc/self/clear_refs")?;
+        let clear_refs = File::options().write(true).open("/proc/self/clear_refs").ok();
         Ok(Self { entries: File::open("/proc/self/pagemap")?, clear_refs })
     }
 
@@ -55,7 +55,7 @@ impl PageMap {
     /// Sets the moment from which [`PageEntry::may_have_changed`] counts.
     pub fn forget_changes(&self) -> io::Result<()> {
         const CLEAR_SOFT_DIRTY: &[u8] = b"4";
-        (&self.clear_refs).write_all(CLEAR_SOFT_DIRTY)
+        self.clear_refs.as_ref().ok_or(io::ErrorKind::Unsupported)?.write_all(CLEAR_SOFT_DIRTY)
     }
 
     fn read(&self, address: usize, entries: &mut [u8]) -> io::Result<()> {
