@@ -8,7 +8,8 @@ mkdir context
 printf '%s\n' 'FROM localhost/base' 'RUN mkdir /www && echo built inside >/www/index.html' \
     'RUN dd if=/dev/zero of=/ballast bs=1M count=100' >context/Dockerfile
 # shellcheck disable=SC2034 # for type_in
-IMAGE=(--detach --label "parity=$TAG" -v "$PWD/context:/context" -p 127.0.0.1::8080 "${DIND[@]}")
+IMAGE=(--detach --runtime "$RUNTIME" --pull never --label "parity=$TAG"
+    -v "$PWD/context:/context" -p 127.0.0.1::8080 "${DIND[@]}")
 serve() {
     c=$(type_in docs/files.md 'IMAGE dockerd')
     await is_up_or_gone

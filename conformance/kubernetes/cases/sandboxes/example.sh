@@ -4,7 +4,8 @@
 . "$KUBERNETES_LIB"
 shown docs/kubernetes.md 'BinaryName' >keys
 sed -i "/^$/d; s|/usr/local/bin/agentvm|$AGENTVM_TEST_BINARY|" keys
-grep -xFf keys /etc/containerd/config.toml | head -n "$(wc -l <keys)" | diff keys - && echo "the page's keys"
+sed -n '/runtimes\.agentvm\]$/,$p' /etc/containerd/config.toml | grep -xFf keys | head -n "$(wc -l <keys)" |
+    diff keys - && echo "the page's keys"
 
 ln -s "$MANUAL/examples" .
 type_in docs/kubernetes.md '^kubectl apply' >answer
