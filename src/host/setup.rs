@@ -12,9 +12,8 @@ use super::backend::{self, EMULATOR_CAVEAT, Kvm};
 use super::config::{self, Config};
 use super::edit::Edit;
 use super::engines::{self, Engine, Kind, Registration, Runtime, buildkit};
-use super::paths;
 use super::toml::{self, Draft};
-use super::{find_program, kernel, proof, say};
+use super::{find_program, kernel, paths, proof, say};
 use crate::plan::{BackendKind, Settings};
 
 pub struct Choices<'a> {
