@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::bare;
 use super::format::{Draft, Host, Snapshot};
 use super::rehearsal::rehearse;
-use crate::machine::{self, Origin, Remote};
+use crate::machine::{self, Image, Origin, Remote};
 use crate::plan::{BackendKind, Settings, Shape};
 
 /// Past this many, the one that was used longest ago makes room.
@@ -62,6 +62,15 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<Origin> {
             Ok(Origin::Boot)
         }
         outcome => outcome,
+    }
+}
+
+/// The template for this shape, if there is one already.
+pub(super) fn existing(settings: &Settings, host: &Host, shape: Shape) -> Option<Image> {
+    let name = name(host, &fs::metadata(&settings.kernel).ok()?, shape).ok()?;
+    match open(&folder(settings).join(name), host, shape).ok()? {
+        Origin::Snapshot(image) => Some(image),
+        Origin::Boot => None,
     }
 }
 

@@ -171,6 +171,11 @@ impl Image {
         &self.index.working_set
     }
 
+    /// Expects the guest to use the same pages as another of its shape.
+    pub fn take_working_set_of(&mut self, other: Self) {
+        self.index.working_set = other.index.working_set;
+    }
+
     /// Adds a working set to an image that has none, in a file that may be written.
     pub(super) fn add_working_set(self, working_set: WorkingSet) -> Result<()> {
         let stored: usize = self.index.extents.iter().map(Extent::len).sum();

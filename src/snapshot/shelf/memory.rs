@@ -16,6 +16,7 @@ use crate::machine::{Image, Piece};
 use crate::plan::{Settings, Shape};
 use crate::progress::Progress;
 use crate::snapshot::format::Host;
+use crate::snapshot::template;
 
 /// Then the version and a CRC-32 of the rest, each a u32, and then the [`Index`].
 const MAGIC: &[u8; 16] = b"agentvm  rewind ";
@@ -70,14 +71,20 @@ impl Shelf {
     pub fn load(&self, point: &Point, settings: &Settings) -> Result<(Shape, Image)> {
         let load = || -> Result<_> {
             let Index { host, shape, pieces, state } = self.read_index(point)?;
-            host.check(&Host::this(settings)?)?;
+            let this_host = Host::this(settings)?;
+            host.check(&this_host)?;
             let open = |&number: &u32| {
                 let file = self.open_file(number, "pages")?;
                 self.catalogue.pages.get(&number).context("it is damaged")?.check(&file)?;
                 Ok(file)
             };
             let files = point.uses.iter().map(open).collect::<Result<_>>()?;
-            Ok((shape, Image::assemble(files, pieces, state, shape)?))
+            let mut image = Image::assemble(files, pieces, state, shape)?;
+            // A guest wakes through much the same code and data as a template's clone does.
+            if let Some(template) = template::existing(settings, &this_host, shape) {
+                image.take_working_set_of(template);
+            }
+            Ok((shape, image))
         };
         load().with_context(|| format!("cannot use the snapshot {:?}", point.label))
     }
