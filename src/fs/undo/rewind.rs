@@ -125,6 +125,14 @@ impl<'a> Rewind<'a> {
             }
             let mut action = self.action(&trail.was, found.as_ref())?;
             let mut is_conflict = self.history.is_foreign(trail, found.as_ref(), since);
+            // Someone has put a copy of the old file in its place, as `discard` does.
+            if let (Some(Action::Replace), &Was::File(id), Some(found)) =
+                (action, &trail.was, &found)
+                && is_conflict
+                && !self.differs(found, &self.history.files[id])?
+            {
+                action = None;
+            }
             if matches!(action, Some(Action::Restore | Action::Replace))
                 && !self.can_make(path, &trail.was, &homeless)?
             {
