@@ -168,6 +168,7 @@ impl Kept {
                 mount.destination.display()
             )
         })?;
+        check_upper_layer(self.path())?;
         let description = Description { source, destination: mount.destination.clone() };
         let known = self.layers()?.into_iter().find(|layer| layer.description == description);
         let layer = known.map_or_else(|| Layer::create(self, description), Ok)?;
@@ -186,6 +187,17 @@ impl Kept {
         layers.sort_by(|a, b| a.description.destination.cmp(&b.description.destination));
         Ok(layers)
     }
+}
+
+/// The kernel refuses these with no more than EINVAL.
+fn check_upper_layer(kept: &Path) -> Result<()> {
+    let existing = kept.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok());
+    let kind = match existing.map(|status| status.f_type) {
+        Some(libc::OVERLAYFS_SUPER_MAGIC) => "overlayfs",
+        Some(libc::NFS_SUPER_MAGIC) => "NFS",
+        _ => return Ok(()),
+    };
+    bail!("review cannot keep edits on {kind}; set data_dir to a folder on ext4, XFS or Btrfs")
 }
 
 fn is_written_on_host(mount: &ViewMount) -> bool {
