@@ -96,7 +96,8 @@ fn a_default_is_shown_made_and_taken_back_exactly() {
     let home = Home::new();
     let (backend, kernel) = (home.known_good.backend, &home.known_good.kernel);
     let settings = format!("backend = '{backend}'\nkernel = {kernel:?}\ndefault_memory = '256m'");
-    home.write(CONFIG, &format!("{settings}\n[profiles.ci]\n"));
+    let secret = "file = '/absent'\nhosts = ['a.test']\nheader = 'x-key'";
+    home.write(CONFIG, &format!("{settings}\n[profiles.ci.secrets.KEY]\n{secret}\n"));
     let docker = "\u{feff}{\"default-runtime\": \"crun\",\r\n \"runtimes\": {\"crun\": {}}}";
     home.write(DOCKER, docker);
     let run = |arguments: &[&str]| {
@@ -109,7 +110,8 @@ fn a_default_is_shown_made_and_taken_back_exactly() {
     assert!(shown.contains("+ runtime = \"agentvm-ci\""), "{shown}");
     assert!(home.read(DOCKER) == docker && !home.path(PODMAN).exists());
 
-    run(&["--profile", "ci", "setup", "--default"]);
+    let made = run(&["--profile", "ci", "setup", "--default"]);
+    assert!(made.contains("ci: no container will start: secret KEY"), "{made}");
     assert!(home.read(DOCKER).contains("\"default-runtime\": \"agentvm-ci\""));
     assert!(home.read(DROP_IN).contains("runtimes/agentvm-ci"));
     assert!(run(&["setup", "--undo", "--dry-run"]).contains("would remove"));

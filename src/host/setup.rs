@@ -13,7 +13,7 @@ use super::config::{self, Config};
 use super::edit::Edit;
 use super::engines::{self, Engine, Kind, Registration, Runtime, buildkit};
 use super::toml::{self, Draft};
-use super::{find_program, kernel, paths, proof, say};
+use super::{explain, find_program, kernel, paths, proof, say};
 use crate::plan::{BackendKind, Settings};
 
 pub struct Choices<'a> {
@@ -60,6 +60,11 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
     }
     for &profile in registration.profiles.iter().filter(|_| !engines.is_empty()) {
         say(out, "profile", format_args!("--runtime={}", Runtime(Some(profile))))?;
+    }
+    for profile in &profiles {
+        for obstacle in explain::obstacles(&profile.policy) {
+            say(out, "profile", format_args!("{}: {obstacle}", profile.name))?;
+        }
     }
     let flag = if choices.make_default { "" } else { " --runtime=agentvm" };
     match engines.first().map(|engine| engine.kind) {

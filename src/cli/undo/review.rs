@@ -71,7 +71,7 @@ impl Selection {
         let subject = Subject::find(globals, &self.name, Kept::has_review)?;
         for (_, other) in &subject.namesakes {
             remark(format_args!(
-                "an earlier {} may have edits; name it as {:.12}",
+                "an earlier {} may have edits; name it as {:.12}, or see `agentvm prune`",
                 other.name,
                 other.id.as_str()
             ));
