@@ -15,7 +15,7 @@ use super::inheritance::Inheritance;
 use super::record::Identity;
 use super::sandbox::{self, Sandbox};
 use super::store::Socket;
-use super::{Attached, Container, Id, Io, Record, Status, Store};
+use super::{Attached, Container, Id, Io, Kept, Record, Status, Store};
 use crate::fs::Guards;
 use crate::jail::cgroup::{Cgroup, Driver};
 use crate::jail::namespaces::Opened;
@@ -48,6 +48,28 @@ pub struct Created {
 
 /// On failure, nothing is left behind.
 pub fn create(store: &Store, creation: &Creation<'_>) -> Result<Created> {
+    // What is kept under a running container's id must not be touched.
+    store.check_free(&creation.id)?;
+    let kept = Kept::new(&creation.settings.data_dir, &creation.id);
+    let (record, bundle, origin, inheritance) = plan(creation).inspect_err(|_| {
+        // Another state root may have the same id.
+        if kept.live_container().is_none() {
+            kept.tidy();
+        }
+    })?;
+    let mut container = store.claim(record)?;
+
+    match launch(&mut container, bundle, origin, inheritance, creation) {
+        Ok((monitor, client)) => Ok(Created { container, monitor, client }),
+        Err(error) => {
+            container.withdraw_guard();
+            container.abandon();
+            Err(error)
+        }
+    }
+}
+
+fn plan(creation: &Creation<'_>) -> Result<(Record, Bundle, Option<Origin>, Inheritance)> {
     let Creation { id, settings, .. } = creation;
     let mut bundle = Bundle::load(creation.bundle, settings)?;
     log::debug!(target: "timeline", "planned");
@@ -70,16 +92,7 @@ pub fn create(store: &Store, creation: &Creation<'_>) -> Result<Created> {
     let mut record = Record::new(id.clone(), &bundle, settings.clone(), cgroup);
     record.reviewed = inheritance.reviewed.clone();
     record.starts_from_snapshot = origin.is_none();
-    let mut container = store.claim(record)?;
-
-    match launch(&mut container, bundle, origin, inheritance, creation) {
-        Ok((monitor, client)) => Ok(Created { container, monitor, client }),
-        Err(error) => {
-            container.withdraw_guard();
-            container.abandon();
-            Err(error)
-        }
-    }
+    Ok((record, bundle, origin, inheritance))
 }
 
 fn launch(

@@ -8,7 +8,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use agentvm_sys::process::Child;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::record::Identity;
 use super::{Id, Record, State, Status};
@@ -88,6 +88,11 @@ impl Store {
         Ok(ids.iter().filter_map(|id| self.open(id).inspect_err(complain).ok()).collect())
     }
 
+    /// Only [`Store::claim`] settles it.
+    pub(super) fn check_free(&self, id: &Id) -> Result<()> {
+        if self.root.join(id.as_str()).exists() { Err(in_use(id)) } else { Ok(()) }
+    }
+
     /// Stores a new container, locked.
     pub(super) fn claim(&self, record: Record) -> Result<Container> {
         let (id, path) = (&record.id, self.root.join(record.id.as_str()));
@@ -96,12 +101,7 @@ impl Store {
             format!("make the state root {} (choose another with --root)", self.root.display())
         })?;
         match DirBuilder::new().mode(0o700).create(&path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                bail!(
-                    "container with given ID already exists: delete {id} first, or choose \
-                     another ID"
-                )
-            }
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(in_use(id)),
             made => made.with_context(|| {
                 format!("make {} (choose another state root with --root)", path.display())
             })?,
@@ -122,6 +122,10 @@ impl Store {
             let _ = directory.remove();
         }
     }
+}
+
+fn in_use(id: &Id) -> anyhow::Error {
+    anyhow!("container with given ID already exists: delete {id} first, or choose another ID")
 }
 
 #[derive(Debug)]

@@ -60,6 +60,16 @@ fn a_container_goes_from_created_to_deleted() {
 }
 
 #[test]
+fn a_second_create_leaves_the_first_ones_review_alone() {
+    let mut bundle = Bundle::idle();
+    bundle.configure("[profiles.careful]\nreview = [\"/work\"]");
+    bundle.detach("--profile careful run --detach");
+    assert_has(&fail(&mut bundle.command("--profile careful create")), "already exists");
+    succeed(&mut bundle.exec("", "echo edit >/work/file"));
+    assert_has(&succeed(&mut bundle.command("diff")), "+edit");
+}
+
+#[test]
 fn runcs_containers_in_the_same_root_are_left_alone() {
     let bundle = Bundle::idle();
     let foreign = bundle.path("state").join(&bundle.id).join("state.json");
