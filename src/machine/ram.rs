@@ -163,6 +163,14 @@ pub fn extend(extents: &mut Vec<Extent>, next: Extent, gap: usize) {
     }
 }
 
+/// The same pages, in order and each once.
+pub fn union(mut extents: Vec<Extent>) -> Vec<Extent> {
+    extents.sort_by_key(|extent| extent.start);
+    let mut disjoint = Vec::new();
+    extents.into_iter().for_each(|extent| extend(&mut disjoint, extent, 0));
+    disjoint
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -70,8 +70,8 @@ impl Remote {
     }
 
     /// Copies RAM to the empty `file` while the guest runs, for [`Remote::complete_save`].
-    /// Returns false, with the file still empty, if the machine cannot do that. One from an earlier
-    /// release then also hangs up.
+    /// Returns false, with the file still empty, if the machine cannot or would not gain by it.
+    /// One from an earlier release then also hangs up.
     pub fn save_ahead(
         &mut self,
         file: &File,

@@ -57,11 +57,8 @@ impl Image {
 }
 
 /// In order, although the candidates may overlap.
-fn non_zero_runs(ram: &Ram, mut candidates: Vec<Extent>) -> impl Iterator<Item = Extent> {
-    candidates.sort_by_key(|extent| extent.start);
-    let mut disjoint = Vec::new();
-    candidates.into_iter().for_each(|extent| ram::extend(&mut disjoint, extent, 0));
-    disjoint.into_iter().flat_map(|extent| ram.non_zero_pages(extent))
+fn non_zero_runs(ram: &Ram, candidates: Vec<Extent>) -> impl Iterator<Item = Extent> {
+    ram::union(candidates).into_iter().flat_map(|extent| ram.non_zero_pages(extent))
 }
 
 fn write_in_place(file: &File, ram: &Ram, run: Extent) -> Result<()> {

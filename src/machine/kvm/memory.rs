@@ -19,6 +19,10 @@ use crate::plan::Shape;
 /// them it gets small pages, so that an idle clone pays only for what it touches.
 const SMALL_PAGE_MARGIN: usize = 16 << 20;
 
+/// A watch costs the guest a fault for each page that it next uses. With less than this in use,
+/// those take longer than the pause that they would save.
+const WORTH_WATCHING: usize = 256 << 20;
+
 pub struct Memory {
     pub ram: Arc<Ram>,
     /// What a snapshot backs. It counts as in use although it may not have been touched.
@@ -85,11 +89,16 @@ impl Memory {
         Ok(extents)
     }
 
+    pub fn check_watchable(&self) -> Result<()> {
+        ensure!(self.page_map()?.tracks_changes()?, "this host does not mark changed pages");
+        let in_use: usize = ram::union(self.in_use(self.ram.all())?).iter().map(Extent::len).sum();
+        ensure!(in_use >= WORTH_WATCHING, "too little memory is in use");
+        Ok(())
+    }
+
     /// No vCPU may be running, or a write that is under way could go unnoticed.
     pub fn watch(&self) -> Result<()> {
-        let page_map = self.page_map()?;
-        ensure!(page_map.tracks_changes()?, "this host's kernel does not mark changed pages");
-        Ok(page_map.forget_changes()?)
+        Ok(self.page_map()?.forget_changes()?)
     }
 
     /// All that the guest, KVM or a device has written since [`Memory::watch`].

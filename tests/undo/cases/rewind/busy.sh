@@ -9,9 +9,11 @@ churn='cd /held; turn=0; until [ -e stop ]; do
     turn=$((turn + 1)) && dd if=/workspace/$((turn % 4)) of=$((turn % 23)) bs=1M conv=notrunc 2>/dev/null
     echo $((turn % 4)) >$((turn % 23)).holds
 done; touch stopped; sleep 86400'
-quiet start --name "$TAG" --memory 256m --tmpfs /held -v "$PWD/project:/workspace" "$BUSYBOX" sh -c "$churn"
+quiet start --name "$TAG" --memory 512m --tmpfs /held:size=400m -v "$PWD/project:/workspace" "$BUSYBOX" sh -c "$churn"
 await inside 'test -e /held/0.holds'
 for _ in 1 2; do
+    # Enough memory in use for it to be copied while the guest runs.
+    inside 'dd if=/dev/zero of=/held/ballast bs=1M count=260 conv=notrunc 2>/dev/null'
     quiet agentvm snapshot "$TAG"
     inside 'touch /held/stop'
     await inside 'test -e /held/stopped'
