@@ -34,8 +34,12 @@ pub(super) enum Request {
 /// A save that pauses the guest only for the pages that changed while the rest was copied.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Stage {
+    /// Fails unless the other stages are possible and worth it.
+    Weigh,
     Watch,
-    Copy { part: usize },
+    Copy {
+        part: usize,
+    },
     Complete,
 }
 
@@ -78,7 +82,7 @@ impl Remote {
         shape: Shape,
         mut progress: Progress,
     ) -> Result<bool> {
-        if self.save_stage(Stage::Watch, file).is_err() {
+        if [Stage::Weigh, Stage::Watch].iter().any(|&it| self.save_stage(it, file).is_err()) {
             return Ok(false);
         }
         let parts = layout::ram_size(shape).div_ceil(Stage::PART);

@@ -147,10 +147,8 @@ impl Backend for Vmm {
     fn save_stage(&mut self, stage: Stage, file: &File) -> Result<()> {
         let ram = self.memory.ram.clone();
         match stage {
-            Stage::Watch => {
-                self.memory.check_watchable()?;
-                self.vcpus.while_stopped(|| self.memory.watch())
-            }
+            Stage::Weigh => self.memory.check_watchable(),
+            Stage::Watch => self.vcpus.while_stopped(|| self.memory.watch()),
             Stage::Copy { part } => {
                 let at = |part: usize| part.saturating_mul(Stage::PART).min(ram.size());
                 let within = at(part)..at(part.saturating_add(1));
