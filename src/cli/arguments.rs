@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
-use clap::{Command, Parser};
+use clap::{Arg, ArgAction, Command, Parser};
 
 /// Parses the command line, or prints help or an error and returns the exit code.
 pub fn parse<T: Parser>(arguments: Vec<OsString>) -> Result<T, i32> {
@@ -63,31 +63,41 @@ fn from_go_style(mut command: &Command, arguments: Vec<OsString>) -> Vec<OsStrin
         };
         let (name, value) =
             word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
-        let is_named = |flag: &&clap::Arg| {
+        let is_named = |flag: &&Arg| {
             flag.get_long() == Some(name)
                 || flag.get_short().is_some_and(|short| name == short.to_string())
         };
         let flag = command.get_arguments().find(is_named);
-        match (
-            flag.and_then(clap::Arg::get_long),
-            flag.is_some_and(|flag| flag.get_action().takes_values()),
-            value,
-        ) {
-            (Some(_), false, Some("false")) => {}
-            (Some(long), false, None | Some("true")) => rewritten.push(format!("--{long}").into()),
+        let Some((flag, long)) = flag.zip(flag.and_then(Arg::get_long)) else {
+            rewritten.push(argument);
+            continue;
+        };
+        let value = match (flag.get_action().takes_values(), value) {
+            (false, Some("false")) => continue,
+            (false, Some("true")) => None,
+            (true, None) if !flag.is_require_equals_set() => rest.next(),
+            (_, value) => value.map(OsString::from),
+        };
+        let mut joined = OsString::from(format!("--{long}"));
+        match value {
+            Some(value) if value.is_empty() && empty_means_absent(command, flag) => continue,
             // Joined, so that a value may begin with a dash.
-            (Some(long), true, _) => {
-                let mut joined = OsString::from(format!("--{long}"));
-                if let Some(value) = value.map(OsString::from).or_else(|| rest.next()) {
-                    joined.extend(["=".into(), value]);
-                }
-                rewritten.push(joined);
-            }
-            _ => rewritten.push(argument),
+            Some(value) => joined.extend(["=".into(), value]),
+            None => {}
         }
+        rewritten.push(joined);
     }
     rewritten.extend(rest);
     rewritten
+}
+
+/// runc cannot tell an empty value from none. Our own flags can: an unset variable in
+/// `--profile="$NAME"` must not start a container with no policy.
+fn empty_means_absent(command: &Command, flag: &Arg) -> bool {
+    const RUNC_COMMANDS: [&str; 7] =
+        ["checkpoint", "create", "exec", "restore", "run", "spec", "update"];
+    let is_runcs = RUNC_COMMANDS.contains(&command.get_name()) || flag.get_id() == "log";
+    is_runcs && matches!(flag.get_action(), ArgAction::Set)
 }
 
 #[cfg(test)]
@@ -111,6 +121,16 @@ mod tests {
             "x --root=run restore --no-subreaper --detach --bundle=dir id"
         );
         assert_eq!(rewritten("x update --memory -1 id"), "x update --memory=-1 id");
+    }
+
+    #[test]
+    fn an_empty_value_is_none_only_where_it_is_for_runc() {
+        assert_eq!(rewritten("x --log= run --pid-file= --bundle  id"), "x run id");
+        assert_eq!(rewritten("x update --memory= id"), "x update id");
+        assert_eq!(
+            rewritten("x --profile= exec --cwd= -u= -e= id ls"),
+            "x --profile= exec --env= id ls"
+        );
     }
 
     #[test]

@@ -28,12 +28,11 @@ pub struct IoFlags {
 
 impl IoFlags {
     pub fn into_io(self, detach: bool) -> Io {
-        let given = |path: Option<PathBuf>| path.filter(|path| !path.as_os_str().is_empty());
         Io {
             detach,
-            console_socket: given(self.console_socket),
-            pid_file: given(self.pid_file),
-            pidfd_socket: given(self.pidfd_socket),
+            console_socket: self.console_socket,
+            pid_file: self.pid_file,
+            pidfd_socket: self.pidfd_socket,
             preserve_fds: self.preserve_fds,
             listen_fds: 0,
         }

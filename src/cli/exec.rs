@@ -56,9 +56,10 @@ struct Changes {
     /// Add a capability
     #[arg(short, long, value_name = "NAME")]
     cap: Vec<String>,
-    /// Set no-new-privileges
-    #[arg(long)]
-    no_new_privs: bool,
+    /// Set no-new-privileges, or with `=false` clear it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true")]
+    no_new_privs: Option<bool>,
     /// Accepted; the VM replaces it
     #[arg(long, value_name = "PROFILE")]
     apparmor: Option<String>,
@@ -147,7 +148,7 @@ impl Changes {
                 *set |= bit;
             }
         }
-        process.no_new_privileges |= self.no_new_privs;
+        process.no_new_privileges = self.no_new_privs.unwrap_or(process.no_new_privileges);
         Ok(process)
     }
 }

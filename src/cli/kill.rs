@@ -6,6 +6,7 @@ use nix::sys::signal::Signal;
 
 use super::{Globals, Target};
 
+const DEFAULT_SIGNAL: &str = "TERM";
 const LAST_SIGNAL: i32 = 64;
 
 #[derive(Debug, Args)]
@@ -16,7 +17,7 @@ pub struct Kill {
     #[command(flatten)]
     target: Target,
     /// A name or number
-    #[arg(default_value = "TERM")]
+    #[arg(default_value = DEFAULT_SIGNAL)]
     signal: String,
 }
 
@@ -30,6 +31,8 @@ impl Kill {
 }
 
 fn parse(text: &str) -> Option<i32> {
+    // As under runc, an empty operand is a missing one.
+    let text = if text.is_empty() { DEFAULT_SIGNAL } else { text };
     if let Ok(number) = text.parse() {
         return (0..=LAST_SIGNAL).contains(&number).then_some(number);
     }
@@ -46,6 +49,6 @@ mod tests {
     #[test]
     fn a_signal_is_a_number_or_a_name_in_any_case() {
         let parsed = ["0", "37", "kill", "SigTerm", "65", "-1", "SIG", ""].map(parse);
-        assert_eq!(parsed, [Some(0), Some(37), Some(9), Some(15), None, None, None, None]);
+        assert_eq!(parsed, [Some(0), Some(37), Some(9), Some(15), None, None, None, Some(15)]);
     }
 }

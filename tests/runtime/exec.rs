@@ -122,3 +122,15 @@ fn flags_set_the_user_groups_directory_and_capabilities() {
         "CapEff:\t0000000020000421\n"
     );
 }
+
+#[test]
+fn empty_flags_change_nothing_and_no_new_privileges_goes_both_ways() {
+    let probe = "id -u; pwd; grep NoNewPrivs /proc/self/status";
+    for (first, flag, expected) in [(true, "--no-new-privs=false", 0), (false, "--no-new-privs", 1)]
+    {
+        let mut bundle = Bundle::idle();
+        bundle.set("process.noNewPrivileges", first).set("process.cwd", "/tmp").start();
+        let mut exec = bundle.exec(&format!("--cwd= --user= --pid-file= {flag}"), probe);
+        assert_eq!(succeed(&mut exec), format!("0\n/tmp\nNoNewPrivs:\t{expected}\n"));
+    }
+}
