@@ -6,6 +6,7 @@ Whatever arrives gets a line in DIR/arrivals, where the key in DIR/keys/api is w
 """
 
 import base64
+import contextlib
 import gzip
 import hashlib
 import http.server
@@ -272,9 +273,10 @@ class Proxy(Web):
 
 
 def pump(source, sink):
-    while data := source.recv(65536):
-        sink.sendall(data)
-    sink.shutdown(socket.SHUT_WR)
+    with contextlib.suppress(OSError):
+        while data := source.recv(65536):
+            sink.sendall(data)
+        sink.shutdown(socket.SHUT_WR)
 
 
 def main():
