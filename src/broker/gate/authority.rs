@@ -70,6 +70,9 @@ impl Authority {
             .with_no_client_auth();
         let mut config = builder.with_single_cert(vec![leaf.into()], key.into())?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
+        // From so near, a ticket arrives just as the first request leaves. Clients that read an
+        // OpenSSL connection in one thread and write it in another then lose that request.
+        config.send_tls13_tickets = 0;
         if hosts.len() >= MAX_HOSTS {
             hosts.clear();
         }
@@ -86,4 +89,40 @@ fn valid_for(days: u32, name: &str) -> Result<CertificateParams> {
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     Ok(params)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConfig, ClientConnection, Connection, RootCertStore, ServerConnection};
+
+    use super::*;
+
+    fn deliver(from: &mut Connection, to: &mut Connection) {
+        let mut records = Vec::new();
+        while from.wants_write() {
+            from.write_tls(&mut records).unwrap();
+        }
+        to.read_tls(&mut &records[..]).unwrap();
+        to.process_new_packets().unwrap();
+    }
+
+    #[test]
+    fn nothing_follows_the_handshake_unasked() {
+        let authority = Authority::from_key(&Authority::new_key().unwrap()).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(authority.certificate().unwrap()).unwrap();
+        let builder = ClientConfig::builder_with_provider(crypto());
+        let builder = builder.with_protocol_versions(&[&rustls::version::TLS13]).unwrap();
+        let config = builder.with_root_certificates(roots).with_no_client_auth();
+        let client = ClientConnection::new(config.into(), "a.test".try_into().unwrap());
+        let (host, _) = Host::with_port("a.test").unwrap();
+        let server = ServerConnection::new(authority.impersonate(&host).unwrap());
+        let (mut client, mut server) = (client.unwrap().into(), server.unwrap().into());
+
+        deliver(&mut client, &mut server);
+        deliver(&mut server, &mut client);
+        deliver(&mut client, &mut server);
+        assert!(!server.is_handshaking());
+        assert!(!server.wants_write());
+    }
 }

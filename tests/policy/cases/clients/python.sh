@@ -10,8 +10,7 @@ with client.messages.stream(model="mock", max_tokens=9, messages=question) as st
 client = openai.OpenAI(base_url="https://api.example.com/v1", api_key=os.environ["TOKEN"])
 chunks = client.chat.completions.create(model="mock", messages=question, stream=True)
 print([chunk.choices[0].delta.content for chunk in chunks])
-headers = {"x-api-key": key}
-with websockets.sync.client.connect("wss://api.example.com/socket", additional_headers=headers, open_timeout=None) as socket:
+with websockets.sync.client.connect("wss://api.example.com/socket", additional_headers={"x-api-key": key}) as socket:
     for word in "one", "two":
         socket.send(word)
         print(socket.recv())' | tr -s '*'
