@@ -4,6 +4,8 @@
 
 pub mod cli;
 
+pub mod undo;
+
 pub mod host;
 
 pub mod container;

@@ -12,6 +12,7 @@ use crate::host::{config, paths};
 use crate::jail::caller;
 use crate::jail::cgroup::Driver;
 use crate::plan::Settings;
+use crate::undo::Search;
 
 #[derive(Debug, Args)]
 pub struct Globals {
@@ -105,6 +106,10 @@ impl Globals {
         config::Config::read(&paths::find_config(self.config.as_deref())?)?
             .unwrap_or_default()
             .data_dir()
+    }
+
+    pub fn search(&self) -> Result<Search> {
+        Ok(Search { sandboxes: self.sandboxes()?, data_dir: self.data_dir()? })
     }
 
     /// Like [`Self::find`], and otherwise the last container that had this name and left a folder.

@@ -4,13 +4,13 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::remark;
-use super::subject::Subject;
 use crate::cli::figures::size;
 use crate::cli::{Globals, print};
 use crate::container::{Container, Label, Store};
 use crate::host::engines::client::Client;
 use crate::progress::Progress;
 use crate::snapshot::Shelf;
+use crate::undo::Subject;
 
 #[derive(Debug, Args)]
 pub struct Suspend {
@@ -21,7 +21,7 @@ pub struct Suspend {
 impl Suspend {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let name = &self.name;
-        let subject = Subject::find(globals, name, |_| true)?;
+        let subject = Subject::find(globals.search()?, name, |_| true)?;
         if subject.container.is_none() && Shelf::open(subject.kept.path())?.pending().is_some() {
             return print(format_args!("{name} is suspended already"));
         }
@@ -58,7 +58,7 @@ pub struct Fork {
 
 impl Fork {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let subject = Subject::find(globals, &self.name, |_| true)?;
+        let subject = Subject::find(globals.search()?, &self.name, |_| true)?;
         let container = subject.running()?;
         let engine =
             Client::of(&subject.label)?.context("only Docker and Podman can make a copy")?;

@@ -4,8 +4,6 @@ mod copies;
 mod review;
 mod snapshots;
 
-mod subject;
-
 use std::io::Write;
 
 use anyhow::{Context, Result};

@@ -8,12 +8,12 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 
 use super::remark;
-use super::subject::Subject;
 use crate::cli::figures::counted;
 use crate::cli::{Globals, print};
 use crate::container::Kept;
 use crate::fs::TreePath;
 use crate::review::{self, Change, Entry, Kind, Review, write_inertly};
+use crate::undo::Subject;
 
 #[derive(Debug, Args)]
 pub struct Selection {
@@ -68,7 +68,7 @@ impl Part {
 
 impl Selection {
     fn open(&self, globals: &Globals) -> Result<(Subject, Vec<Part>)> {
-        let subject = Subject::find(globals, &self.name, Kept::has_review)?;
+        let subject = Subject::find(globals.search()?, &self.name, Kept::has_review)?;
         for (_, other) in &subject.namesakes {
             remark(format_args!(
                 "an earlier {} may have edits; name it as {:.12}, or see `agentvm prune`",

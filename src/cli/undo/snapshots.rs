@@ -5,13 +5,13 @@ use clap::Args;
 use serde_json::json;
 
 use super::remark;
-use super::subject::Subject;
 use crate::cli::figures::{counted, size};
 use crate::cli::{Globals, print, print_json, print_lines, table};
 use crate::container::{Conflicts, Kept};
 use crate::fs::undo::{Action, Survey};
 use crate::host::census;
 use crate::snapshot::Shelf;
+use crate::undo::Subject;
 
 #[derive(Debug, Args)]
 pub struct Snapshot {
@@ -33,7 +33,7 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn take(&self, globals: &Globals) -> Result<()> {
         ensure!(self.label.len() < 2, "a snapshot has one label; put one with spaces in quotes");
-        let subject = Subject::find(globals, &self.name, Kept::has_snapshots)?;
+        let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
         let point =
             subject.running()?.snapshot(self.label.first().map(|it| &**it), self.replace)?;
         print(point.label)
@@ -41,7 +41,7 @@ impl Snapshot {
 
     pub fn remove(&self, globals: &Globals) -> Result<()> {
         ensure!(self.all || !self.label.is_empty(), "name their labels, or add --all");
-        let subject = Subject::find(globals, &self.name, Kept::has_snapshots)?;
+        let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
         subject.kept.remove_snapshots((!self.all).then_some(&self.label))
     }
 }
@@ -57,7 +57,7 @@ pub struct List {
 
 impl List {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let subject = Subject::find(globals, &self.name, Kept::has_snapshots)?;
+        let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
         let shelf = Shelf::open(subject.kept.path())?;
         let points = shelf.points().iter();
         if self.json {
@@ -96,7 +96,7 @@ pub struct Rewind {
 
 impl Rewind {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let subject = Subject::find(globals, &self.name, Kept::has_snapshots)?;
+        let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
         let Some(container) = &subject.container else { return self.schedule(&subject) };
         let outcome = container.rewind(self.label.as_deref(), self.force, self.dry_run);
         if let Some(Conflicts(paths)) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {

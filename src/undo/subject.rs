@@ -1,16 +1,22 @@
 //! The container that a command names, which may have stopped or gone.
 
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use crate::cli::Globals;
 use crate::container::{Container, Kept, Label, Lock, NotFound, Status, Store};
-use crate::host::census;
+use crate::host::census::{self, Sandbox};
 use crate::jail::users;
 
 /// A shorter start of an id could well be meant as the name of a container that has stopped.
 const MIN_PREFIX_LEN: usize = 4;
+
+/// Where a name is looked for.
+pub struct Search {
+    pub sandboxes: Vec<Sandbox>,
+    pub data_dir: PathBuf,
+}
 
 /// No other command works on it until this is dropped.
 pub struct Subject {
@@ -25,8 +31,8 @@ pub struct Subject {
 
 impl Subject {
     /// Among several that had the name, it is the running one, else the newest that `is_wanted`.
-    pub fn find(globals: &Globals, name: &str, is_wanted: fn(&Kept) -> bool) -> Result<Self> {
-        let (kept, label, mut namesakes) = identify(globals, name, is_wanted)?;
+    pub fn find(search: Search, name: &str, is_wanted: fn(&Kept) -> bool) -> Result<Self> {
+        let (kept, label, mut namesakes) = identify(search, name, is_wanted)?;
         if !users::can_make_namespaces() {
             ensure!(
                 label.engine.as_deref() == Some("podman"),
@@ -66,12 +72,12 @@ impl Drop for Subject {
 
 type Found = (Kept, Label, Vec<(Kept, Label)>);
 
-fn identify(globals: &Globals, name: &str, is_wanted: fn(&Kept) -> bool) -> Result<Found> {
+fn identify(search: Search, name: &str, is_wanted: fn(&Kept) -> bool) -> Result<Found> {
     let is_exact = |label: &Label| label.name == name || label.id.as_str() == name;
     let fits = |label: &Label| is_exact(label) || name.len() >= MIN_PREFIX_LEN;
-    let live = census::find(globals.sandboxes()?, name);
+    let live = census::find(search.sandboxes, name);
     let live = live.map(|it| (it.container.kept(), census::kept::label(&it.container, &it.root)));
-    let mut kept = census::kept::find(&globals.data_dir()?, name).unwrap_or_default();
+    let mut kept = census::kept::find(&search.data_dir, name).unwrap_or_default();
     kept.retain(|(_, label)| fits(label));
 
     let newest = kept.iter().rfind(|(it, _)| is_wanted(it)).or(kept.last()).cloned();
