@@ -12,6 +12,8 @@ pub mod container;
 
 pub mod review;
 
+pub mod git;
+
 pub mod snapshot;
 
 pub mod monitor;
@@ -33,4 +35,5 @@ pub mod plan;
 
 pub mod policy;
 
+mod parallel;
 mod progress;

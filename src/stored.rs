@@ -1,4 +1,4 @@
-//! Small files of JSON that have a version, and that are replaced whole or not at all.
+//! Files that have a version, and that are replaced whole or not at all. Small ones are JSON.
 
 use std::io::Write;
 use std::path::Path;
@@ -6,11 +6,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, LE, U32};
 
 use crate::draft;
 use crate::jail::caller;
 
 const MAX_LEN: u64 = 16 << 20;
+const MAX_COMPACT_LEN: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -37,9 +39,33 @@ pub fn read<T: DeserializeOwned>(path: &Path, known: u32) -> Result<Option<T>> {
 }
 
 pub fn write(path: &Path, version: u32, content: &impl Serialize) -> Result<()> {
-    let json = serde_json::to_vec(&Versioned { version, content })?;
+    replace(path, &serde_json::to_vec(&Versioned { version, content })?)
+}
+
+/// Like [`read`], for a file that is too large for JSON: its version, a CRC-32, and postcard.
+pub fn read_compact<T: DeserializeOwned>(path: &Path, known: u32) -> Result<Option<T>> {
+    let Some(bytes) = caller::read_trusted(path, MAX_COMPACT_LEN)? else { return Ok(None) };
+    let parse = || {
+        let ([version, checksum], body) =
+            <[U32<LE>; 2]>::read_from_prefix(&bytes).ok().context("it is cut off")?;
+        check_version(version.get(), known)?;
+        ensure!(crc32fast::hash(body) == checksum.get(), "it is damaged");
+        postcard::from_bytes(body).context("it is damaged")
+    };
+    parse().map(Some).with_context(|| format!("cannot use {}", path.display()))
+}
+
+pub fn write_compact(path: &Path, version: u32, content: &impl Serialize) -> Result<()> {
+    let body = postcard::to_extend(content, Vec::new())?;
+    replace(
+        path,
+        &[&version.to_le_bytes()[..], &crc32fast::hash(&body).to_le_bytes(), &body].concat(),
+    )
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     draft::replace(path, &path.with_extension("new"), 0o600, |file| {
-        file.write_all(&json)?;
+        file.write_all(bytes)?;
         file.sync_data()
     })
     .with_context(|| format!("write {}", path.display()))

@@ -15,6 +15,7 @@ mod logger;
 mod ls;
 mod manual;
 mod output;
+mod pager;
 mod policy;
 mod prune;
 mod ps;

@@ -32,6 +32,23 @@ impl Container {
         Ok(Hold { warden: warden.context("fork")?, lifeline })
     }
 
+    /// Keeps the guest from touching any file until the hold is dropped.
+    pub fn hold_still(&self) -> Result<Hold> {
+        let hold = self.hold()?;
+        // There is none after a rewind that was cut off, or before a suspended guest resumes.
+        if let Ok(mut machine) = self.machine()
+            && self.status() == Status::Running
+        {
+            // A command that was killed together with its warden has left it paused.
+            machine.resume()?;
+            if let Err(error) = self.quiesce() {
+                log::debug!("pausing without the guest's help: {error:#}");
+            }
+            machine.pause()?;
+        }
+        Ok(hold)
+    }
+
     fn put_in_order(&self) -> Result<()> {
         let mut shelf = Shelf::open(self.kept().path())?;
         if shelf.pending().is_none() {

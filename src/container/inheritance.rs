@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::bundle::Bundle;
 use super::kept::Lock;
-use super::{Id, Kept, review};
+use super::{Id, Kept, guard, review, tracked};
 use crate::plan::Settings;
 use crate::snapshot::Shelf;
 
@@ -22,8 +22,14 @@ impl Inheritance {
     /// Changes the plan to suit. A container with no profile and no snapshots pays for one `stat`.
     pub fn take(id: &Id, bundle: &mut Bundle, settings: &Settings) -> Result<Self> {
         let (kept, profile) = (Kept::new(&settings.data_dir, id), settings.profile.as_ref());
-        profile.map_or(Ok(()), |profile| review::check_hidden(&bundle.plan.view, profile))?;
-        let reviewing = profile.filter(|profile| !profile.review.is_empty());
+        if let Some(profile) = profile {
+            review::check_hidden(&bundle.plan.view, profile)?;
+            tracked::refuse_hidden(&bundle.plan.view, profile)?;
+            // Before any copy takes a mount's place.
+            guard::refuse_visible_secrets(&profile.policy, &bundle.plan.view)
+                .with_context(|| format!("profile {}", profile.name))?;
+        }
+        let reviewing = profile.filter(|profile| profile.reviews());
         if reviewing.is_none() && !kept.exists() {
             return Ok(Self::default());
         }
@@ -36,7 +42,7 @@ impl Inheritance {
                 shelf.load(shelf.find(&pending.label)?, settings).with_context(mend)?;
             bundle.resize(shape, settings)?;
         }
-        let reviewed = reviewing.map(|it| kept.put_under_review(&mut bundle.plan.view, it));
+        let reviewed = reviewing.map(|it| kept.put_under_review(&mut bundle.plan, it));
         Ok(Self { shelf: Some(shelf), reviewed: reviewed.transpose()?.unwrap_or_default(), _lock })
     }
 

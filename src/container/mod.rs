@@ -18,6 +18,7 @@ mod rewind;
 mod sandbox;
 mod snapshots;
 mod store;
+mod tracked;
 mod usage;
 mod visit;
 

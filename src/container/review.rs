@@ -1,216 +1,255 @@
-//! Puts mounts under review, and opens them for `diff`, `accept` and `discard`.
+//! Puts a container's mounts under [review](crate::review), and opens and closes those reviews.
 //!
-//! Such a mount is an overlayfs over the host's folder. It has a numbered folder of its own:
-//!
-//! | Name | Holds |
-//! |---|---|
-//! | `mount.json` | Its source and destination |
-//! | `lower` | A link to the source, whose own path may not fit into a mount option |
-//! | `upper`, `work` | What the guest has written, as overlayfs keeps it |
-//! | `bases` | [What the guest's changes began from](Bases) |
+//! Each has a numbered folder in `review/`, in the container's folder.
 
-use std::fs::{self, DirBuilder, File};
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use agentvm_sys::mount;
-use anyhow::{Context, Result, bail, ensure};
-use rustix::mount::MountAttrFlags;
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, ensure};
 
 use super::kept::remove_folder;
 use super::{Container, Kept};
-use crate::fs::{Bases, Guards, Hidden};
-use crate::jail::caller;
-use crate::plan::{Profile, View, ViewMount, ViewSource};
-use crate::review::Review;
-use crate::stored;
+use crate::fs::{Guards, Hidden, TreePath};
+use crate::git;
+use crate::plan::{Plan, Profile, SourceKind, ViewSource};
+use crate::review::{self, Description, Review};
 
 pub(super) const FOLDER: &str = "review";
-const DESCRIPTION: &str = "mount.json";
-const VERSION: u32 = 1;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Description {
-    source: PathBuf,
-    destination: PathBuf,
-}
-
-struct Layer {
-    folder: PathBuf,
-    description: Description,
-}
-
-impl Layer {
-    fn create(kept: &Kept, description: Description) -> Result<Self> {
-        let folders = (0u32..).map(|number| kept.path().join(FOLDER).join(number.to_string()));
-        let mut unused = folders.filter(|folder| !folder.join(DESCRIPTION).exists());
-        let folder = unused.next().context("there are too many mounts")?;
-        remove_folder(&folder)?;
-        DirBuilder::new().recursive(true).mode(0o700).create(folder.join("work"))?;
-        // The mount's root has the attributes of this one.
-        let (upper, source) = (folder.join("upper"), fs::metadata(&description.source)?);
-        fs::create_dir(&upper)?;
-        // A user namespace may have no id for the owner.
-        let _ = std::os::unix::fs::chown(&upper, Some(source.uid()), Some(source.gid()));
-        fs::set_permissions(&upper, source.permissions())?;
-        std::os::unix::fs::symlink(&description.source, folder.join("lower"))?;
-        stored::write(&folder.join(DESCRIPTION), VERSION, &description)?;
-        Ok(Self { folder, description })
-    }
-
-    fn options(&self) -> Result<Vec<String>> {
-        let folder = self.folder.to_str().filter(|it| !it.contains([':', ',', '\\']));
-        let folder = folder.context("review needs a data_dir with no colon, comma or backslash")?;
-        let folders = ["lower", "upper", "work"].map(|name| format!("{name}dir={folder}/{name}"));
-        // Each of these would tie the guest's files to where the host's are.
-        let plain = if caller::in_user_namespace() { "userxattr" } else { "redirect_dir=off" };
-        Ok(folders
-            .into_iter()
-            .chain(["index=off", "metacopy=off", plain].map(Into::into))
-            .collect())
-    }
-
-    fn bases(&self) -> Result<Bases> {
-        let path = self.folder.join("bases");
-        let file = File::options().read(true).append(true).create(true).mode(0o600).open(&path);
-        file.map(Bases).with_context(|| format!("open {}", path.display()))
-    }
-
-    /// `mounted` is the guest's mount, if it has this one.
-    fn open(&self, mounted: Option<OwnedFd>) -> Result<Review> {
-        let Description { source, destination } = self.description.clone();
-        let host = mount::locate(&source).with_context(|| {
-            format!("the host's folder must be back at {} for its review", source.display())
-        })?;
-        let guest = match mounted {
-            Some(mounted) => mounted,
-            None => {
-                let inert = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
-                mount::create("overlay", &self.options()?, inert).context("mount the edits")?
-            }
-        };
-        Ok(Review { source, destination, host, guest, bases: self.bases()? })
-    }
-
-    fn remove(&self) -> Result<()> {
-        fs::remove_file(self.folder.join(DESCRIPTION))?;
-        remove_folder(&self.folder)
-    }
-}
+/// Is there while the container is stopped, and its reviews hold nothing that the owner lacks.
+const SETTLED: &str = "settled";
 
 /// The caller holds the folder's lock.
 impl Kept {
+    /// Whether it may have edits that are yet to be accepted or discarded.
     pub fn has_review(&self) -> bool {
+        self.has_review_folder() && !self.settled_mark().exists()
+    }
+
+    /// Also if all that is left is the means to undo the last `accept` or `discard`.
+    pub fn has_review_folder(&self) -> bool {
         self.path().join(FOLDER).exists()
     }
 
+    fn settled_mark(&self) -> PathBuf {
+        self.path().join(FOLDER).join(SETTLED)
+    }
+
+    /// To be called before anything changes a guest's tree or a base.
+    pub fn reopen_reviews(&self) -> Result<()> {
+        match fs::remove_file(self.settled_mark()) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            removed => Ok(removed.and_then(|()| File::open(self.path().join(FOLDER))?.sync_all())?),
+        }
+    }
+
     pub fn remove_review(&self) -> Result<()> {
+        self.review_folders().iter().try_for_each(|folder| review::remove(folder))?;
         remove_folder(&self.path().join(FOLDER))
     }
 
+    /// In order of destination.
     pub fn reviews(&self) -> Result<Vec<Review>> {
-        let container = self.live_container();
-        let open = |layer: Layer| {
-            let user = container.as_ref().filter(|it| it.record.reviewed.contains(&layer.folder));
-            layer.open(user.map(|it| it.borrow_mount(&layer.description.destination)).transpose()?)
-        };
-        self.layers()?.into_iter().map(open).collect()
+        let open = |(folder, description): (PathBuf, _)| self.open_review(&folder, description);
+        self.descriptions()?.into_iter().map(open).collect()
     }
 
-    /// Removes what is kept of each mount that has no changes. No guest may have them mounted.
+    fn open_review(&self, folder: &Path, description: Description) -> Result<Review> {
+        let mut review = if description.is_overlay {
+            let user =
+                self.live_container().filter(|it| it.record.reviewed.iter().any(|it| it == folder));
+            let mounted = user.map(|it| it.borrow_mount(&description.destination)).transpose()?;
+            let is_needed = mounted.is_some() || self.has_snapshots();
+            Review::open_overlay(folder, description, mounted, is_needed)?
+        } else {
+            Review::open(folder, description)?
+        };
+        review.repair()?;
+        if !self.has_snapshots() {
+            review.forget_history();
+        }
+        Ok(review)
+    }
+
+    /// Ends each review that holds nothing any more. No guest may have them mounted.
     pub fn close_settled_reviews(&self) -> Result<()> {
-        // A snapshot knows the guest's files as they are kept here.
-        if !self.has_review() || self.has_snapshots() {
+        if !self.has_review_folder() {
             return Ok(());
         }
-        for layer in self.layers()? {
-            let is_untouched = layer.bases()?.0.metadata()?.len() == 0;
-            if is_untouched || layer.open(None).and_then(|it| it.is_settled()).unwrap_or(false) {
-                layer.remove()?;
+        let mut are_all_settled = true;
+        for (folder, description) in self.descriptions()? {
+            let is_settled = self.settled_mark().exists()
+                || description.is_overlay && Review::is_overlay_untouched(&folder)
+                || self
+                    .open_review(&folder, description)
+                    .and_then(|mut it| it.is_settled())
+                    .unwrap_or(false);
+            are_all_settled &= is_settled;
+            // A snapshot knows the guest's files as they are kept here.
+            if is_settled && !self.has_snapshots() && !Review::has_undo_record(&folder) {
+                review::remove(&folder)?;
             }
         }
-        if self.layers()?.is_empty() {
-            self.remove_review()?;
+        if self.descriptions()?.is_empty() {
+            return self.remove_review();
+        }
+        // A rewind to one of the snapshots could bring edits back.
+        if are_all_settled && !self.has_snapshots() {
+            File::create(self.settled_mark())?;
         }
         Ok(())
     }
 
-    /// Swaps the mounts at and below the profile's paths for overlays, and returns their folders.
+    /// Has the plan mount the guest's own trees in the place of the host's folders, and returns
+    /// the folders of their reviews.
     pub(super) fn put_under_review(
         &self,
-        view: &mut View,
+        plan: &mut Plan,
         profile: &Profile,
     ) -> Result<Vec<PathBuf>> {
+        let chosen = profile.reviewed_mounts(&plan.view, kind_of)?;
         self.close_settled_reviews()?;
-        let wanted: Vec<_> = profile.review.iter().map(Path::new).collect();
-        let is_chosen = |it: &ViewMount| wanted.iter().any(|path| it.destination.starts_with(path));
-        for path in &wanted {
-            let around = view.mounts.iter().rfind(|it| path.starts_with(&it.destination));
-            if let Some(mount) = around.filter(|it| is_written_on_host(it) && !is_chosen(it)) {
-                let (part, whole) = (path.display(), mount.destination.display());
-                bail!("cannot review {part}, which is only part of a mount; name {whole} instead");
+        self.reopen_reviews()?;
+        let mut folders = Vec::new();
+        for mount in chosen {
+            let destination = plan.view.mounts[mount.index].destination.clone();
+            let prepared = self.describe(plan, profile, &mount).and_then(|it| self.prepare(it));
+            let (folder, is_overlay) =
+                prepared.with_context(|| format!("cannot review {}", destination.display()))?;
+            match &mut plan.view.mounts[mount.index].source {
+                ViewSource::Bind { path, .. } if !is_overlay => *path = review::tree_in(&folder),
+                source => {
+                    let options = review::overlay_options(&folder);
+                    *source = ViewSource::New { kind: "overlay".into(), options, read_only: false };
+                }
             }
+            folders.push(folder);
         }
-        let chosen = view.mounts.iter_mut().filter(|it| is_chosen(it) && is_written_on_host(it));
-        chosen.map(|mount| self.cover(mount)).collect()
+        Ok(folders)
     }
 
-    fn cover(&self, mount: &mut ViewMount) -> Result<PathBuf> {
-        let source = match &mount.source {
-            ViewSource::Bind { path, id_maps: None, .. } => fs::canonicalize(path).ok(),
-            _ => None,
+    fn describe(
+        &self,
+        plan: &Plan,
+        profile: &Profile,
+        mount: &crate::plan::Reviewed,
+    ) -> Result<Description> {
+        let (source, destination) =
+            (mount.source.canonicalize()?, plan.view.mounts[mount.index].destination.clone());
+        ensure!(
+            !source.ancestors().any(git::is_git_dir),
+            "{} is part of a git repository's own folder; mount the working tree, which brings \
+             its repository along, and drop this mount or make it read-only",
+            source.display()
+        );
+        let data_dir = self.path().parent().context("data_dir has no parent")?.canonicalize()?;
+        ensure!(
+            !source.starts_with(&data_dir),
+            "{} is in data_dir; mount another folder",
+            source.display()
+        );
+        let above = plan.view.mounts[mount.index + 1..]
+            .iter()
+            .map(|it| it.destination.strip_prefix(&destination));
+        let excluded =
+            above.chain([data_dir.strip_prefix(&source)]).flatten().map(TreePath::from_path);
+        let excluded = excluded.collect::<Result<_, _>>()?;
+        // The file server fills placeholders with the container's rights.
+        let (status, namespaces) = (fs::metadata(&source)?, &plan.namespaces);
+        let is_mapped = namespaces
+            .id_maps
+            .as_ref()
+            .is_none_or(|it| it.has_host_ids(status.uid(), status.gid()));
+        let is_lazy = is_mapped && namespaces.joined_user.is_none();
+        let (is_named, hide) = (mount.is_named, profile.hide.clone());
+        Ok(Description {
+            source,
+            destination,
+            is_named,
+            hide,
+            excluded,
+            is_lazy,
+            is_overlay: false,
+        })
+    }
+
+    /// Returns the review's folder, and whether the guest is to mount its overlay.
+    fn prepare(&self, wanted: Description) -> Result<(PathBuf, bool)> {
+        let known = self.descriptions()?;
+        let is_same = |it: &Description| {
+            (&it.source, &it.destination) == (&wanted.source, &wanted.destination)
         };
-        let source = source.filter(|source| source.is_dir()).with_context(|| {
-            format!(
-                "cannot review {}; mount it read-only, or mount a folder there, with no id mapping",
-                mount.destination.display()
-            )
-        })?;
-        check_upper_layer(self.path())?;
-        let description = Description { source, destination: mount.destination.clone() };
-        let known = self.layers()?.into_iter().find(|layer| layer.description == description);
-        let layer = known.map_or_else(|| Layer::create(self, description), Ok)?;
-        let (kind, options) = ("overlay".into(), layer.options()?);
-        mount.source = ViewSource::New { kind, options, read_only: false };
-        Ok(layer.folder)
-    }
-
-    fn layers(&self) -> Result<Vec<Layer>> {
-        let mut layers = Vec::new();
-        for entry in fs::read_dir(self.path().join(FOLDER)).into_iter().flatten() {
-            let folder = entry?.path();
-            let description = stored::read(&folder.join(DESCRIPTION), VERSION)?;
-            layers.extend(description.map(|description| Layer { folder, description }));
+        let Some((folder, description)) = known.iter().find(|(_, it)| is_same(it)).cloned() else {
+            let folders =
+                (0..=known.len()).map(|number| self.path().join(FOLDER).join(number.to_string()));
+            let folder =
+                folders.into_iter().find(|folder| known.iter().all(|(used, _)| used != folder));
+            let folder = folder.context("there are too many mounts")?;
+            return Review::create(&folder, wanted).map(|_| (folder, false));
+        };
+        let mut review = self.open_review(&folder, description)?;
+        review.reconfigure(wanted)?;
+        if !self.has_snapshots()
+            && Review::has_undo_record(&folder)
+            && review.is_settled().unwrap_or(false)
+        {
+            review.restart()?;
         }
-        layers.sort_by(|a, b| a.description.destination.cmp(&b.description.destination));
-        Ok(layers)
+        Ok((folder, review.description.is_overlay))
+    }
+
+    fn review_folders(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.path().join(FOLDER)).into_iter().flatten().flatten();
+        entries.map(|entry| entry.path()).filter(|path| path.is_dir()).collect()
+    }
+
+    /// Each review's folder and description, in order of destination.
+    pub(super) fn descriptions(&self) -> Result<Vec<(PathBuf, Description)>> {
+        let mut all = Vec::new();
+        for folder in self.review_folders() {
+            all.extend(Description::read(&folder)?.map(|description| (folder, description)));
+        }
+        all.sort_by(|a, b| a.1.destination.cmp(&b.1.destination));
+        Ok(all)
     }
 }
 
-/// The kernel refuses these with no more than EINVAL.
-fn check_upper_layer(kept: &Path) -> Result<()> {
-    let existing = kept.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok());
-    let kind = match existing.map(|status| status.f_type) {
-        Some(libc::OVERLAYFS_SUPER_MAGIC) => "overlayfs",
-        Some(libc::NFS_SUPER_MAGIC) => "NFS",
-        _ => return Ok(()),
-    };
-    bail!("review cannot keep edits on {kind}; set data_dir to a folder on ext4, XFS or Btrfs")
+fn kind_of(path: &Path) -> SourceKind {
+    match fs::metadata(path) {
+        Ok(status) if status.is_dir() => SourceKind::Folder,
+        Ok(status) if !status.is_file() => SourceKind::Special,
+        _ => SourceKind::File,
+    }
 }
 
-fn is_written_on_host(mount: &ViewMount) -> bool {
-    let is_socket = |path| fs::metadata(path).is_ok_and(|it| it.file_type().is_socket());
-    match &mount.source {
-        ViewSource::Bind { path, read_only, .. } => !read_only && !is_socket(path),
-        ViewSource::New { read_only, .. } => !read_only,
-        ViewSource::Blank { .. } => false,
+impl Container {
+    fn mounted_reviews(&self) -> Result<Vec<(PathBuf, Description)>> {
+        if self.record.reviewed.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut all = self.kept().descriptions()?;
+        all.retain(|(folder, _)| self.record.reviewed.contains(folder));
+        Ok(all)
+    }
+
+    /// The destinations of its mounts that are under review.
+    pub fn reviewed_mounts(&self) -> Result<Vec<PathBuf>> {
+        Ok(self.mounted_reviews()?.into_iter().map(|(_, it)| it.destination).collect())
+    }
+
+    /// What a file server for this container is to enforce.
+    pub(super) fn guards(&self, undo_log: Option<(File, u64)>) -> Result<Guards> {
+        let Some(profile) = &self.record.settings.profile else {
+            return Ok(Guards { undo_log, ..Guards::default() });
+        };
+        let copies = self.mounted_reviews()?.into_iter().filter(|(_, it)| !it.is_overlay);
+        let reviewed = copies.map(|(folder, it)| it.for_server(&folder)).collect::<Result<_>>()?;
+        Ok(Guards { hidden: Hidden::parse(&profile.hide)?, reviewed, undo_log })
     }
 }
 
 /// A mount whose own name is to be hidden could not be made in the guest.
-pub(super) fn check_hidden(view: &View, profile: &Profile) -> Result<()> {
+pub(super) fn check_hidden(view: &crate::plan::View, profile: &Profile) -> Result<()> {
     let hidden = Hidden::parse(&profile.hide)?;
     for mount in view.mounts.iter().filter(|it| matches!(it.source, ViewSource::Bind { .. })) {
         let names: Vec<_> =
@@ -222,23 +261,4 @@ pub(super) fn check_hidden(view: &View, profile: &Profile) -> Result<()> {
         );
     }
     Ok(())
-}
-
-impl Container {
-    /// The destinations of its mounts that are under review.
-    pub fn reviewed_mounts(&self) -> Result<Vec<PathBuf>> {
-        Ok(self.guards(None)?.reviewed.into_iter().map(|(destination, _)| destination).collect())
-    }
-
-    /// What a file server for this container is to enforce.
-    pub(super) fn guards(&self, undo_log: Option<(File, u64)>) -> Result<Guards> {
-        let Some(profile) = &self.record.settings.profile else {
-            return Ok(Guards { undo_log, ..Guards::default() });
-        };
-        let layers = self.kept().layers()?.into_iter();
-        let mounted = layers.filter(|layer| self.record.reviewed.contains(&layer.folder));
-        let reviewed = mounted.map(|it| Ok((it.description.destination.clone(), it.bases()?)));
-        let reviewed = reviewed.collect::<Result<_>>()?;
-        Ok(Guards { hidden: Hidden::parse(&profile.hide)?, reviewed, undo_log })
-    }
 }

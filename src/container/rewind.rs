@@ -183,10 +183,10 @@ impl Container {
             let keep: Vec<_> = own.chain(guards.descriptors()).collect();
             enter_jail(keep, self.file_server_capabilities(), |root| {
                 let rewind = Rewind::plan(root, &segments, time)?;
-                let Guards { undo_log: Some((log, _)), reviewed, .. } = guards else {
+                let Guards { undo_log: Some((log, _)), .. } = guards else {
                     return Ok(rewind.survey);
                 };
-                rewind.apply((log, keeps_bytes), reviewed, |done, total| progress.show(done, total))
+                rewind.apply((log, keeps_bytes), |done, total| progress.show(done, total))
             })
         })
     }

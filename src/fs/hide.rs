@@ -3,6 +3,8 @@
 use anyhow::{Result, anyhow, ensure};
 use glob::{MatchOptions, Pattern};
 
+use super::path::TreePath;
+
 /// A mount may be on a file system that ignores case.
 const OPTIONS: MatchOptions = MatchOptions {
     case_sensitive: false,
@@ -32,6 +34,12 @@ impl Hidden {
     /// `names` are a path's, from the last to the first.
     pub fn covers<'a>(&self, names: impl Iterator<Item = &'a [u8]> + Clone) -> bool {
         self.0.iter().any(|rule| rule.matches(rule.names.len(), names.clone()))
+    }
+
+    /// The hidden file or folder that a path from the container's root is, or lies below.
+    pub fn outermost_in(&self, path: &TreePath) -> Option<TreePath> {
+        let upwards = std::iter::once(path.clone()).chain(path.ancestors());
+        upwards.filter(|it| it.split().is_some() && self.covers(it.names().rev())).last()
     }
 
     /// Whether files below this directory may be hidden because of where it is.

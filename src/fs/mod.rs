@@ -16,9 +16,12 @@ mod witness;
 
 pub mod undo;
 
-mod bases;
+mod placeholder;
+
 mod change;
+pub mod copy;
 mod hide;
+mod journal;
 mod meta;
 mod path;
 
@@ -42,11 +45,14 @@ use rustix::thread::CapabilitySet;
 
 use crate::jail::Syscalls;
 
-pub use bases::{Base, Bases};
+pub use copy::FileState;
 pub use hide::Hidden;
+pub use journal::Journal;
 pub use meta::timestamps;
 pub use ops::Job;
+pub use owner::Owner;
 pub use path::{Found, TreePath};
+pub use placeholder::{CopyRecord, ReviewedMount};
 pub use server::{Outcome, Server};
 pub use state::State;
 pub use status::Status;
@@ -91,6 +97,7 @@ const SYSCALLS: &[libc::c_long] = &[
     libc::SYS_fcntl,
     libc::SYS_fdatasync,
     libc::SYS_flock,
+    libc::SYS_fsetxattr,
     libc::SYS_fstatfs,
     libc::SYS_fsync,
     libc::SYS_ftruncate,

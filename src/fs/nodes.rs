@@ -44,6 +44,8 @@ pub struct Node {
     pub displaced: bool,
     /// A watch reports every change to this file or, if it is a directory, to its entries.
     pub watched: bool,
+    /// It is known not to be a placeholder.
+    pub is_filled: bool,
 }
 
 impl Node {
@@ -60,6 +62,7 @@ impl Node {
             stamp: Stamp::default(),
             displaced: false,
             watched: false,
+            is_filled: false,
         }
     }
 

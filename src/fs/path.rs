@@ -1,7 +1,12 @@
 //! Paths that cannot leave their tree, and finding what is at one.
 
+use std::ffi::OsStr;
 use std::fmt;
-use std::os::fd::{AsFd, OwnedFd};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
@@ -17,6 +22,13 @@ const MAX_LEN: usize = 4095;
 #[serde(try_from = "Vec<u8>")]
 pub struct TreePath(Vec<u8>);
 
+/// Lets a map of paths be searched by range.
+impl std::borrow::Borrow<[u8]> for TreePath {
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 impl TryFrom<Vec<u8>> for TreePath {
     type Error = Errno;
 
@@ -31,11 +43,18 @@ impl TryFrom<Vec<u8>> for TreePath {
 }
 
 impl TreePath {
+    /// An absolute path counts from the root.
+    pub fn from_path(path: &Path) -> Result<Self> {
+        let names =
+            path.components().filter(|it| !matches!(it, Component::RootDir | Component::CurDir));
+        names.collect::<PathBuf>().into_os_string().into_encoded_bytes().try_into()
+    }
+
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
 
-    pub fn names(&self) -> impl DoubleEndedIterator<Item = &[u8]> {
+    pub fn names(&self) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
         self.0.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
     }
 
@@ -49,6 +68,22 @@ impl TreePath {
         let name = self.names().next_back()?;
         let parent = &self.0[..(self.0.len() - name.len()).saturating_sub(1)];
         Some((Self(parent.to_vec()), name))
+    }
+
+    /// Its directory, that one's, and so on up to the root.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
+        let parent = |path: &Self| path.split().map(|(parent, _)| parent);
+        std::iter::successors(parent(self), parent)
+    }
+
+    /// Whether it is `ancestor` or lies below that.
+    pub fn starts_with(&self, ancestor: &Self) -> bool {
+        let rest = self.0.strip_prefix(ancestor.0.as_slice());
+        rest.is_some_and(|rest| ancestor.0.is_empty() || matches!(rest, [] | [b'/', ..]))
+    }
+
+    pub fn as_path(&self) -> &Path {
+        OsStr::from_bytes(&self.0).as_ref()
     }
 
     /// The way here from `ancestor`, if it is one or is this path.
@@ -103,6 +138,19 @@ pub struct Found {
 impl Found {
     pub fn is_directory(&self) -> bool {
         self.status.kind() == FileType::Directory
+    }
+
+    /// A path that leads to it in a process that has `/proc`, whatever its name is by now.
+    pub fn proc_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.handle.as_raw_fd()).into()
+    }
+
+    /// Opens it for reading, in a process that has `/proc`. A device or a FIFO is never opened.
+    pub fn open(&self) -> io::Result<File> {
+        match self.status.kind() {
+            FileType::RegularFile | FileType::Directory => File::open(self.proc_path()),
+            _ => Err(Errno::INVAL.into()),
+        }
     }
 
     /// The names in it, if it is a directory.

@@ -15,6 +15,7 @@ use super::message::{Reply, Request};
 use super::notices::Notices;
 use super::ops::{Job, MAX_TRANSFER, Session};
 use super::owner::Owner;
+use super::placeholder::Source;
 use super::state::State;
 use super::tree::{Anchors, Tree};
 use super::watch::Watches;
@@ -56,11 +57,18 @@ impl Server {
     /// The process must have been through [`prepare_process`](super::prepare_process).
     pub fn new(share: Share) -> io::Result<Self> {
         let Guards { hidden, reviewed, undo_log } = share.guards;
-        let witness = Witness::new(share.root.as_fd(), reviewed)?;
+        let locate = |mount| Source::locate(share.root.as_fd(), mount);
+        let reviewed = reviewed.into_iter().map(locate).collect::<Result<_>>()?;
+        let witness = Witness::default();
         witness.record(undo_log)?;
         let root = Arc::new(share.root);
         Ok(Self {
-            anchors: Arc::new(Anchors { root, own_descriptors: share.own_descriptors, hidden }),
+            anchors: Arc::new(Anchors {
+                root,
+                own_descriptors: share.own_descriptors,
+                hidden,
+                reviewed,
+            }),
             witness,
             events: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             notices: Notices::new(share.service),

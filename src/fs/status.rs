@@ -1,6 +1,5 @@
 //! What the host says about a file.
 
-use std::ffi::CStr;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsFd;
 use std::time::SystemTime;
@@ -36,7 +35,12 @@ impl Status {
         Self::get(directory, name.as_c_str(), AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)
     }
 
-    fn get(start: impl AsFd, path: &CStr, flags: AtFlags) -> Result<Self> {
+    /// Like [`Status::at`], for a name that the directory has listed.
+    pub fn of_entry(directory: impl AsFd, name: &[u8]) -> Result<Self> {
+        Self::get(directory, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)
+    }
+
+    fn get(start: impl AsFd, path: impl rustix::path::Arg, flags: AtFlags) -> Result<Self> {
         let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
         rustix::fs::statx(start, path, flags, wanted).map(Self)
     }

@@ -17,7 +17,7 @@ use crate::plan::Profile;
 use crate::policy::{Host, Proxy, Rule, RuleSet, Secret, SecretSource};
 
 const KEYS: &str = "allow, deny, mode, lifetime, dns, ca_file, proxy, no_proxy, \
-                    allow_engine_socket, secrets, review and hide";
+                    allow_engine_socket, secrets, review, direct and hide";
 const SECRET_KEYS: &str = "file, command, interval, hosts, header and placeholder";
 const MAX_NAME_LEN: usize = 64;
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(300);
@@ -58,12 +58,24 @@ fn profile(table: &Entry<'_>, folder: &Path) -> Result<Profile> {
                 let secrets = entry.entries()?.map(|entry| secret(&entry, folder));
                 policy.secrets = secrets.collect::<Result<_>>()?;
             }
-            "review" => profile.review = entry.list(mount_point)?,
+            "review" => {
+                profile.review = match entry.item.as_bool() {
+                    Some(is_on) => is_on.then(|| "/".to_owned()).into_iter().collect(),
+                    None if entry.item.is_array() => entry.list(mount_point)?,
+                    None => return Err(entry.must_be(r#"true, or a list such as ["/workspace"]"#)),
+                }
+            }
+            "direct" => profile.direct = entry.list(mount_point)?,
             "hide" => {
                 profile.hide = entry.list(|it| Hidden::parse(&[it]).map(|_| it.to_owned()))?
             }
             _ => return Err(entry.unknown(KEYS)),
         }
+    }
+    if !profile.direct.is_empty() && !profile.reviews() {
+        return Err(
+            table.error(format!("{name} has `direct`, and reviews nothing; add `review = true`"))
+        );
     }
     Ok(profile)
 }

@@ -23,6 +23,8 @@ pub enum Fence<'a> {
     /// It signals no other process. Landlock's rules for files are left off: they can refuse a
     /// rename or a link between folders, and a file that the host has moved while it was open.
     FileServer,
+    /// It reads what is below its root, and signals no other process.
+    ReadOnly,
     /// It reads what is below its root, writes only this file, and signals no other process.
     ReadOnlyBut(&'a Path),
 }
@@ -38,11 +40,13 @@ impl Fence<'_> {
             ruleset = ruleset.handle_access(AccessFs::from_all(VERSION))?;
         }
         let mut ruleset = ruleset.create()?;
+        if matches!(self, Self::ReadOnly | Self::ReadOnlyBut(_)) {
+            let reading = AccessFs::from_read(VERSION);
+            ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new("/")?, reading))?;
+        }
         if let Self::ReadOnlyBut(file) = self {
             let writing = AccessFs::WriteFile | AccessFs::Truncate;
-            ruleset = ruleset
-                .add_rule(PathBeneath::new(PathFd::new("/")?, AccessFs::from_read(VERSION)))?
-                .add_rule(PathBeneath::new(PathFd::new(file)?, writing))?;
+            ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(file)?, writing))?;
         }
         ruleset.restrict_self()?;
         Ok(())
@@ -77,6 +81,7 @@ mod tests {
         for (fence, reads, writes_ram, changes_others, signals) in [
             (Fence::Closed, false, false, false, false),
             (Fence::Supervisor, false, false, false, true),
+            (Fence::ReadOnly, true, false, false, false),
             (Fence::ReadOnlyBut(&ram), true, true, false, false),
             (Fence::FileServer, true, true, true, false),
         ] {

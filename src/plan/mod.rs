@@ -16,6 +16,7 @@ mod path;
 pub mod process;
 mod profile;
 pub mod resources;
+mod review;
 mod sample;
 mod settings;
 
@@ -33,6 +34,7 @@ pub use namespaces::{IdMaps, Namespace, Namespaces};
 pub use network::Network;
 pub use path::normal_part;
 pub use profile::Profile;
+pub use review::{Reviewed, SourceKind};
 pub use sample::sample;
 pub use settings::{BackendKind, Settings, Shape};
 

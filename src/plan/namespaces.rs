@@ -44,6 +44,14 @@ impl IdMaps {
         Ok((!uids.is_empty()).then_some(Self { uids, gids }))
     }
 
+    /// Whether the namespace has ids for this user and group of the host's.
+    pub fn has_host_ids(&self, uid: u32, gid: u32) -> bool {
+        let has = |maps: &[LinuxIdMapping], id: u32| {
+            maps.iter().any(|map| id.checked_sub(map.host_id()).is_some_and(|at| at < map.size()))
+        };
+        has(&self.uids, uid) && has(&self.gids, gid)
+    }
+
     /// The host's ids for the namespace's root.
     pub fn root(&self) -> Option<(u32, u32)> {
         let of = |maps: &[LinuxIdMapping]| {

@@ -10,8 +10,11 @@ pub struct Profile {
     /// Not stored: only `create` needs it, and a command or a proxy's URL may hold a password.
     #[serde(skip)]
     pub policy: Policy,
-    /// Paths in the container whose changes are held for review.
+    /// Paths in the container. With any, all writable mounts are reviewed, unless they are `direct`.
     pub review: Vec<String>,
+    /// Paths in the container whose mounts are written directly, in spite of `review`.
+    #[serde(default)]
+    pub direct: Vec<String>,
     /// Patterns for the files that the container does not see.
     pub hide: Vec<String>,
 }

@@ -1,7 +1,9 @@
 //! The parts of git's patch format that are not text.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
+use flate2::Compression;
+use flate2::read::ZlibEncoder;
 use sha1::{Digest, Sha1};
 
 const BASE85: &[u8; 85] =
@@ -10,23 +12,29 @@ const BASE85: &[u8; 85] =
 const LENGTHS: &[u8; 52] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 
 /// The name that git gives a file with these bytes.
-pub fn object_name(bytes: &[u8]) -> String {
-    let header = format!("blob {}\0", bytes.len());
-    format!("{:x}", Sha1::new().chain_update(header).chain_update(bytes).finalize())
+pub fn object_name(size: u64, mut bytes: impl Read) -> io::Result<String> {
+    let mut hasher = Sha1::new().chain_update(format!("blob {size}\0"));
+    io::copy(&mut bytes, &mut hasher)?;
+    Ok(format!("{:x}", hasher.finalize()))
 }
 
-pub fn write_literal(out: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
-    writeln!(out, "literal {}", bytes.len())?;
-    for line in miniz_oxide::deflate::compress_to_vec_zlib(bytes, 1).chunks(LENGTHS.len()) {
-        out.write_all(&[LENGTHS[line.len() - 1]])?;
+pub fn write_literal(out: &mut impl Write, size: u64, bytes: impl Read) -> io::Result<()> {
+    writeln!(out, "literal {size}")?;
+    let mut packed = io::BufReader::new(ZlibEncoder::new(bytes, Compression::fast()));
+    let (mut line, mut text) = (Vec::new(), Vec::new());
+    while packed.by_ref().take(LENGTHS.len() as u64).read_to_end(&mut line)? > 0 {
+        text.push(LENGTHS[line.len() - 1]);
         for group in line.chunks(4) {
             let mut padded = [0; 4];
             padded[..group.len()].copy_from_slice(group);
             let digit =
                 |power| BASE85[(u32::from_be_bytes(padded) / 85u32.pow(power) % 85) as usize];
-            out.write_all(&[4, 3, 2, 1, 0].map(digit))?;
+            text.extend([4, 3, 2, 1, 0].map(digit));
         }
-        writeln!(out)?;
+        text.push(b'\n');
+        out.write_all(&text)?;
+        line.clear();
+        text.clear();
     }
     writeln!(out)
 }

@@ -1,145 +1,246 @@
-//! The changes that a guest has made to a mount under review: finding, showing and settling them.
+//! One mount under review: the guest's private copy of a folder, and moving changes between the two.
+//!
+//! There are three trees. The *base* is what the guest started from, the *guest's tree* is what it
+//! has now, and the *owner's tree* is the folder on the host. A change is a difference between the
+//! first two, and accepting it merges it into the third. The review's folder holds:
+//!
+//! | Name | Holds |
+//! |---|---|
+//! | `mount.json` | Its [`Description`]. The review exists from when this does. |
+//! | `tree` | The guest's tree, which is the mount's source in the view |
+//! | `base`, `contents` | The [base](base): its paths, and its files' bytes |
+//! | `copied` | The ignored files that the file server has copied in. Only a cache. |
+//! | `shown` | [What `diff` has shown](shown) |
+//! | `undo` | [What the last `accept` or `discard` replaced](undo) |
 //!
 //! The guest chooses every name and byte, and may still be running. So each file is reached by
 //! descriptor, beneath its root and through no link.
 
+mod accept;
+mod branch;
+mod diff;
+mod discard;
+mod overlay;
+mod refresh;
+mod start;
+
+mod commits;
+mod plan;
+mod undo;
+
+mod apply;
+mod changes;
+mod scan;
+mod shown;
+
+pub mod patch;
+mod pathspec;
+
+mod base;
 mod binary;
+mod blob;
+mod ignore;
 mod inert;
-mod patch;
+mod listing;
+mod merge;
 mod risk;
-mod settle;
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
+use agentvm_sys::mount::{self, Attributes};
 use anyhow::{Context, Result};
-use rustix::fs::FileType;
+use serde::{Deserialize, Serialize};
 
-use crate::fs::{Base, Bases, Found, TreePath};
-use crate::progress::Progress;
+use crate::fs::{Hidden, Journal, ReviewedMount, TreePath};
+use crate::stored;
 
-pub use inert::write_inertly;
-pub use patch::{Entry, entries};
+pub use accept::{Acceptance, HeldBack, Wanted};
+pub use base::now;
+use base::{Base, Contents};
+pub use blob::Blob;
+pub use changes::{Change, Changes};
+pub use commits::{Branch, NewCommits};
+pub use overlay::overlay_options;
+pub use pathspec::{Pathspec, Places};
+pub use plan::Plan;
+pub use shown::Shown;
+pub use undo::{Action, UndoRecord};
 
-/// One mount, as the host has it and as the guest does.
-pub struct Review {
+const DESCRIPTION: &str = "mount.json";
+/// Version 1 is an [overlay](overlay).
+const VERSION: u32 = 2;
+const TREE: &str = "tree";
+const JOURNAL: &str = "copied";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Description {
     pub source: PathBuf,
     pub destination: PathBuf,
-    pub host: OwnedFd,
-    pub guest: OwnedFd,
-    pub bases: Bases,
+    /// Whether the profile names it, or it is only reviewed along with those that it names.
+    pub is_named: bool,
+    /// The profile's patterns.
+    pub hide: Vec<String>,
+    /// Where other mounts cover it, or where `data_dir` is in it. Nothing there is compared.
+    pub excluded: Vec<TreePath>,
+    /// Whether the guest's tree may have placeholders.
+    pub is_lazy: bool,
+    /// Whether the guest's mount is still an overlay, which the guest's tree only mirrors.
+    pub is_overlay: bool,
 }
 
-#[derive(Clone, Debug)]
-pub struct Change {
-    pub path: TreePath,
-    pub host: Kind,
-    pub guest: Kind,
-    /// The host has changed it too.
-    pub is_conflict: bool,
-    /// How it could make something run on the host.
-    pub risk: Option<&'static str>,
-}
+impl Description {
+    /// `None` if `folder` holds no review.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(DESCRIPTION);
+        stored::read(&path, VERSION)
+            .or_else(|error| overlay::read_description(&path).or(Err(error)))
+    }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Nothing,
-    Directory,
-    /// With its permissions.
-    File(u32),
-    Link,
-    /// A socket, a FIFO or a device, none of which is ever copied.
-    Special,
-}
+    fn write(&self, folder: &Path) -> Result<()> {
+        stored::write(&folder.join(DESCRIPTION), VERSION, self)
+    }
 
-impl Kind {
-    fn of(found: Option<&Found>) -> Self {
-        match found.map(|found| (found.status.kind(), found.status.mode())) {
-            None => Self::Nothing,
-            Some((FileType::Directory, _)) => Self::Directory,
-            Some((FileType::RegularFile, mode)) => Self::File(mode & 0o777),
-            Some((FileType::Symlink, _)) => Self::Link,
-            Some(_) => Self::Special,
-        }
+    /// What the file server needs in order to fill placeholders.
+    pub fn for_server(&self, folder: &Path) -> Result<ReviewedMount> {
+        let source =
+            mount::clone(rustix::fs::CWD, &self.source, true).with_context(|| self.missing())?;
+        let set = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
+        Attributes { set, recursive: true, ..Attributes::default() }.apply(&source)?;
+        Ok(ReviewedMount {
+            destination: self.destination.clone(),
+            source,
+            journal: open_journal(folder)?,
+        })
+    }
+
+    fn missing(&self) -> String {
+        format!("the host's folder must be back at {} for its review", self.source.display())
     }
 }
 
-fn base_of(found: Option<&Found>) -> Base {
-    Base::of(found.map(|found| &found.status))
+/// Where the guest's tree is in a review's folder.
+pub fn tree_in(folder: &Path) -> PathBuf {
+    folder.join(TREE)
+}
+
+/// Ends the review in `folder`, with all that it holds.
+pub fn remove(folder: &Path) -> Result<()> {
+    // What a command that is killed leaves must not pass for a tree that the guest has emptied.
+    let _ = std::fs::remove_file(folder.join(DESCRIPTION));
+    let entries = std::fs::read_dir(tree_in(folder)).into_iter().flatten().flatten();
+    let _ = crate::parallel::try_map(&entries.map(|it| it.path()).collect::<Vec<_>>(), |path| {
+        let _ = std::fs::remove_dir_all(path);
+        anyhow::Ok(())
+    });
+    remove_all(folder)
+}
+
+/// Removes whatever is at `path`, following no link there.
+fn remove_all(path: &Path) -> Result<()> {
+    match std::fs::remove_file(path).or_else(|_| std::fs::remove_dir_all(path)) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("remove {}", path.display())),
+    }
+}
+
+fn open_journal(folder: &Path) -> Result<Journal> {
+    let path = folder.join(JOURNAL);
+    let file = File::options().read(true).append(true).create(true).open(&path);
+    file.map(Journal).with_context(|| format!("open {}", path.display()))
+}
+
+/// Whoever changes it holds the lock on the container's folder, and keeps the guest still.
+pub struct Review {
+    pub description: Description,
+    folder: PathBuf,
+    /// The destination, as a path in the view.
+    place: TreePath,
+    hidden: Hidden,
+    base: Base,
+    contents: Contents,
+    guest: OwnedFd,
+    /// `None` if the folder has gone.
+    owner: Option<OwnedFd>,
+    overlay: Option<OwnedFd>,
+}
+
+/// One of the two trees that can be written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Side {
+    Owner,
+    Guest,
 }
 
 impl Review {
-    /// In order of path.
-    pub fn changes(&self) -> Result<Vec<Change>> {
-        let bases = self.bases.read().context("read the list of changes")?;
-        let (total, mut progress) = (bases.len() as u64, Progress::new("comparing"));
-        let mut changes = Vec::new();
-        for (done, (path, base)) in (0..).zip(bases) {
-            progress.show(done, total);
-            changes.extend(self.compare(&path, base).with_context(|| format!("compare {path}"))?);
+    pub fn open(folder: &Path, description: Description) -> Result<Self> {
+        let mut base = Base::read(folder)?;
+        base.absorb(&open_journal(folder)?)?;
+        Self::with_base(folder, description, base)
+    }
+
+    fn with_base(folder: &Path, description: Description, base: Base) -> Result<Self> {
+        Ok(Self {
+            folder: folder.to_owned(),
+            place: TreePath::from_path(&description.destination)?,
+            hidden: Hidden::parse(&description.hide)?,
+            base,
+            contents: Contents::open(folder)?,
+            guest: mount::locate(tree_in(folder)).context("open the guest's tree")?,
+            owner: mount::locate(&description.source).ok(),
+            overlay: None,
+            description,
+        })
+    }
+
+    /// A path of this mount, as one from the container's root.
+    pub fn in_view(&self, path: &TreePath) -> TreePath {
+        // One that is too long for that is still told from the others.
+        self.place.join(path.as_bytes()).unwrap_or_else(|_| path.clone())
+    }
+
+    /// Whether the base or the guest has anything at this path from the container's root.
+    pub fn knows(&self, in_view: &TreePath) -> bool {
+        self.place.starts_with(in_view)
+            || in_view.below(&self.place).is_some_and(|path| {
+                self.base.get(&path).is_some() || matches!(path.find(&self.guest), Ok(Some(_)))
+            })
+    }
+
+    /// Has these paths from the container's root count from the base that they had at `time`, to
+    /// which a rewind is about to take the guest's tree.
+    pub fn rewind_base<'a>(
+        &mut self,
+        paths: impl Iterator<Item = &'a TreePath>,
+        time: i64,
+    ) -> Result<()> {
+        self.base.rewind(&paths.filter_map(|path| path.below(&self.place)).collect(), time);
+        self.save_base()
+    }
+
+    /// To be called when no snapshot is left to rewind to.
+    pub fn forget_history(&mut self) {
+        self.base.forget_history();
+    }
+
+    fn tree(&self, side: Side) -> Result<&OwnedFd> {
+        match side {
+            Side::Owner => self.owner.as_ref().with_context(|| self.description.missing()),
+            Side::Guest => Ok(&self.guest),
         }
-        Ok(changes)
     }
 
-    pub fn is_settled(&self) -> Result<bool> {
-        Ok(self.changes()?.is_empty())
+    fn is_hidden(&self, path: &TreePath) -> bool {
+        !self.hidden.is_empty() && self.hidden.outermost_in(&self.in_view(path)).is_some()
     }
 
-    fn compare(&self, path: &TreePath, base: Base) -> Result<Option<Change>> {
-        let (on_host, in_guest) = (path.find(&self.host)?, path.find(&self.guest)?);
-        let (host, guest) = (Kind::of(on_host.as_ref()), Kind::of(in_guest.as_ref()));
-        let guest = if guest == Kind::Special { Kind::Nothing } else { guest };
-        let has_host_changed = !base_of(on_host.as_ref()).is_still(base);
-        // The guest has touched it, and left it as it was.
-        if has_host_changed && base_of(in_guest.as_ref()).is_copy_of(base) {
-            return Ok(None);
-        }
-        let is_same = match (&on_host, &in_guest) {
-            (Some(a), Some(b)) if host == guest && host != Kind::Directory => {
-                have_same_bytes(a, b)?
-            }
-            _ => host == guest || (host, guest) == (Kind::Special, Kind::Nothing),
-        };
-        // A directory cannot take a file's place in one step, or the reverse, so an `accept` that
-        // was killed may have left neither.
-        let is_between =
-            host == Kind::Nothing && (base == Base::Directory) != (guest == Kind::Directory);
-        let risk = risk::assess(path, in_guest.as_ref(), self.guest.as_fd());
-        let is_conflict = has_host_changed && !is_between;
-        Ok((!is_same).then(|| Change { path: path.clone(), host, guest, is_conflict, risk }))
+    fn is_excluded(&self, path: &TreePath) -> bool {
+        self.description.excluded.iter().any(|excluded| path.starts_with(excluded))
     }
-}
 
-/// Opens a regular file that is held.
-fn open(found: &Found) -> io::Result<File> {
-    if found.status.kind() != FileType::RegularFile {
-        return Err(io::Error::other("it is changing; try again"));
-    }
-    File::open(format!("/proc/self/fd/{}", found.handle.as_raw_fd()))
-}
-
-fn link_target(found: &Found) -> io::Result<Vec<u8>> {
-    Ok(rustix::fs::readlinkat(&found.handle, c"", Vec::new())?.into_bytes())
-}
-
-/// Both are links, or both are regular files.
-fn have_same_bytes(a: &Found, b: &Found) -> io::Result<bool> {
-    if a.status.kind() == FileType::Symlink {
-        return Ok(link_target(a)? == link_target(b)?);
-    }
-    if a.status.size() != b.status.size() {
-        return Ok(false);
-    }
-    let (mut a, mut b) = (BufReader::new(open(a)?), BufReader::new(open(b)?));
-    loop {
-        let (left, right) = (a.fill_buf()?, b.fill_buf()?);
-        let len = left.len().min(right.len());
-        if len == 0 || left[..len] != right[..len] {
-            return Ok(left.is_empty() && right.is_empty());
-        }
-        a.consume(len);
-        b.consume(len);
+    fn save_base(&self) -> Result<()> {
+        self.contents.sync()?;
+        self.base.write(&self.folder)
     }
 }

@@ -1,211 +1,196 @@
-//! Writes changes as a patch that `git apply` takes.
+//! Writes the difference between two versions of a file, as a patch that `git apply` takes.
 
-use std::collections::HashMap;
-use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::io::{self, Write};
 
-use anyhow::{Context, Result};
-use similar::{Algorithm, DiffOp, DiffTag};
+use rustix::fs::FileType;
+use similar::{DiffOp, DiffTag};
 
 use super::binary::{object_name, quote, write_literal};
+use super::blob::Blob;
 use super::inert::{is_inert, write_inertly};
-use super::{Change, Kind, Review, link_target, open};
+use super::merge::{compare, lines};
 use crate::fs::TreePath;
 
-/// Files are compared in memory, and `git apply` takes no patch of 1 GiB.
+/// `git apply` takes no patch of 1 GiB.
 const MAX_LEN: u64 = 512 << 20;
-const MAX_TEXT_LEN: usize = 32 << 20;
-/// After this, the rest of a file is shown as replaced.
-const PATIENCE: Duration = Duration::from_secs(2);
 const CONTEXT_LINES: usize = 3;
 const LINK: u32 = 0o120_000;
 
-/// One file's part of a patch.
-pub struct Entry<'a> {
-    review: &'a Review,
-    /// The change that takes the host's file away, and the one that brings the guest's.
-    /// They differ for a file that has been renamed.
-    pub old: Option<&'a Change>,
-    pub new: Option<&'a Change>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Style {
+    /// Every byte, for `git apply`.
+    Exact,
+    /// For a person: binary files are only named, and control characters are spelt out.
+    Readable { has_colour: bool },
 }
 
-/// A file's mode as git has it. Directories have none.
-fn git_mode(kind: Kind) -> Option<u32> {
-    match kind {
-        Kind::File(mode) => Some(if mode & 0o100 == 0 { 0o100_644 } else { 0o100_755 }),
-        Kind::Link => Some(LINK),
-        _ => None,
-    }
+/// One file's part of a patch. At least one side is there, and neither is a directory.
+pub struct FileDiff {
+    /// Differs from `path` for a file that has been renamed.
+    pub old_path: TreePath,
+    pub path: TreePath,
+    pub old: Option<Blob>,
+    pub new: Option<Blob>,
+    pub risk: Option<&'static str>,
+    pub is_conflict: bool,
 }
 
-/// `None` if it is too large.
-fn read(root: &OwnedFd, path: &TreePath) -> Result<Option<Vec<u8>>> {
-    let found = path.find(root)?.with_context(|| format!("{path} is changing; try again"))?;
-    if Kind::of(Some(&found)) == Kind::Link {
-        return Ok(Some(link_target(&found)?));
-    }
-    let mut bytes = Vec::new();
-    if found.status.size() > MAX_LEN {
-        return Ok(None);
-    }
-    let read = open(&found).and_then(|file| file.take(MAX_LEN).read_to_end(&mut bytes));
-    read.map(|_| Some(bytes)).with_context(|| format!("read {path}"))
-}
-
-/// The entries for these changes. A file that has only moved is one entry.
-pub fn entries<'a>(review: &'a Review, changes: &'a [Change]) -> Result<Vec<Entry<'a>>> {
-    let fingerprint = |root, change: &Change, kind| -> Result<_> {
-        let bytes = read(root, &change.path)?.filter(|bytes| !bytes.is_empty());
-        Ok(bytes.map(|bytes| (object_name(&bytes), kind == Kind::Link, change.is_in_git())))
-    };
-    let mut removed = HashMap::<_, Vec<&Change>>::new();
-    for change in changes.iter().rev().filter(|it| it.guest == Kind::Nothing) {
-        if git_mode(change.host).is_some()
-            && let Some(key) = fingerprint(&review.host, change, change.host)?
-        {
-            removed.entry(key).or_default().push(change);
-        }
-    }
-    let (mut entries, mut moved) = (Vec::new(), std::collections::HashSet::new());
-    for change in changes {
-        let [old, new] = [change.host, change.guest].map(|kind| git_mode(kind).and(Some(change)));
-        let mut add = |old, new| entries.push(Entry { review, old, new });
-        match (old, new) {
-            (None, None) => {}
-            (None, Some(_)) if change.host == Kind::Nothing && !removed.is_empty() => {
-                let key = fingerprint(&review.guest, change, change.guest)?;
-                let origin = key.and_then(|key| removed.get_mut(&key)?.pop());
-                moved.extend(origin.map(|origin| &origin.path));
-                add(origin, new);
-            }
-            (Some(_), Some(_)) if (change.host == Kind::Link) != (change.guest == Kind::Link) => {
-                add(old, None);
-                add(None, new);
-            }
-            _ => add(old, new),
-        }
-    }
-    entries.retain(|it| it.new.is_some() || !it.old.is_some_and(|old| moved.contains(&old.path)));
-    Ok(entries)
-}
-
-impl Change {
-    /// `git apply` refuses a whole patch that has such a path.
-    pub fn is_in_git(&self) -> bool {
-        self.path.names().any(|name| name.eq_ignore_ascii_case(b".git"))
+fn git_mode(blob: &Blob) -> u32 {
+    match blob.state.kind() {
+        FileType::Symlink => LINK,
+        _ if blob.state.mode & 0o100 == 0 => 0o100_644,
+        _ => 0o100_755,
     }
 }
 
-enum Body {
-    Same,
-    TooLarge,
-    Binary(Vec<u8>, Vec<u8>),
-    Text(Vec<u8>, Vec<u8>),
+fn text_of(blob: Option<&Blob>) -> Option<Vec<&[u8]>> {
+    blob.map_or(Some(Vec::new()), |blob| lines(blob.bytes()?))
 }
 
-impl Entry<'_> {
-    /// The change that it is listed under.
-    pub fn change(&self) -> &Change {
-        self.new.or(self.old).expect("an entry has a side")
-    }
-
-    fn body(&self) -> Result<Body> {
-        let side = |change: Option<&Change>, root| {
-            change.map_or(Ok(Some(Vec::new())), |it| read(root, &it.path))
-        };
-        let (Some(old), Some(new)) =
-            (side(self.old, &self.review.host)?, side(self.new, &self.review.guest)?)
-        else {
-            return Ok(Body::TooLarge);
-        };
-        let is_text = |bytes: &[u8]| bytes.len() <= MAX_TEXT_LEN && !bytes.contains(&0);
-        Ok(match (old == new, is_text(&old) && is_text(&new)) {
-            (true, _) => Body::Same,
-            (false, true) => Body::Text(old, new),
-            (false, false) => Body::Binary(old, new),
+impl FileDiff {
+    /// `None` if neither side is a file or a link.
+    pub fn new(path: TreePath, sides: [Option<Blob>; 2]) -> Option<Self> {
+        let [old, new] = sides.map(|side| side.filter(|it| !it.state.is_directory()));
+        let is_file = old.is_some() || new.is_some();
+        is_file.then(|| Self {
+            old_path: path.clone(),
+            path,
+            old,
+            new,
+            risk: None,
+            is_conflict: false,
         })
+    }
+
+    fn has_same_content(&self) -> io::Result<bool> {
+        self.old
+            .as_ref()
+            .zip(self.new.as_ref())
+            .map_or(Ok(false), |(old, new)| old.has_same_content(new))
     }
 
     /// How many lines it adds and removes, unless it is not text.
-    pub fn line_counts(&self) -> Result<Option<(usize, usize)>> {
-        Ok(match self.body()? {
-            Body::Same => Some((0, 0)),
-            Body::TooLarge | Body::Binary(..) => None,
-            Body::Text(old, new) => {
-                let edits = compare(&lines(&old), &lines(&new)).into_iter();
-                let edits = edits.filter(|edit| edit.tag() != DiffTag::Equal);
-                let count =
-                    |(a, r), it: DiffOp| (a + it.new_range().len(), r + it.old_range().len());
-                Some(edits.fold((0, 0), count))
-            }
-        })
+    pub fn line_counts(&self) -> io::Result<Option<(usize, usize)>> {
+        if self.has_same_content()? {
+            return Ok(Some((0, 0)));
+        }
+        Ok(text_of(self.old.as_ref()).zip(text_of(self.new.as_ref())).map(|(old, new)| {
+            let edits = compare(&old, &new).into_iter().filter(|edit| edit.tag() != DiffTag::Equal);
+            edits.fold((0, 0), |(a, r), it| (a + it.new_range().len(), r + it.old_range().len()))
+        }))
     }
 
-    /// Writes it, with its paths below `prefix`. Returns false if it is too large to write.
-    pub fn write(&self, prefix: &TreePath, out: &mut impl Write) -> Result<bool> {
-        let body = self.body()?;
-        let path =
-            |side: Option<&Change>| prefix.join(side.unwrap_or(self.change()).path.as_bytes());
-        let (from, to) = (path(self.old)?, path(self.new)?);
-        let modes =
-            (self.old.and_then(|it| git_mode(it.host)), self.new.and_then(|it| git_mode(it.guest)));
-        match body {
-            Body::TooLarge => return Ok(false),
-            // Only permissions that git does not know of differ.
-            Body::Same if from == to && modes.0 == modes.1 => return Ok(true),
-            _ => {}
+    /// Returns false if the patch names the file, and cannot hold its bytes.
+    pub fn write(&self, style: Style, out: &mut impl Write) -> io::Result<bool> {
+        let (old, new) = (self.old.as_ref(), self.new.as_ref());
+        // git has no patch that turns a link into a file, or the reverse.
+        if old.zip(new).is_some_and(|(old, new)| old.state.kind() != new.state.kind()) {
+            let is_whole = self.write_sides([old, None], [&self.old_path; 2], style, out)?;
+            return Ok(self.write_sides([None, new], [&self.path; 2], style, out)? && is_whole);
         }
+        self.write_sides([old, new], [&self.old_path, &self.path], style, out)
+    }
+
+    fn write_sides(
+        &self,
+        [old, new]: [Option<&Blob>; 2],
+        [from, to]: [&TreePath; 2],
+        style: Style,
+        out: &mut impl Write,
+    ) -> io::Result<bool> {
         let (a, b) = (quote("a/", from.as_bytes()), quote("b/", to.as_bytes()));
-        writeln!(out, "diff --git {a} {b}")?;
-        let mut kept_mode = String::new();
-        match modes {
-            (None, Some(mode)) => writeln!(out, "new file mode {mode:o}")?,
-            (Some(mode), None) => writeln!(out, "deleted file mode {mode:o}")?,
-            (Some(old), Some(new)) if old != new => {
-                writeln!(out, "old mode {old:o}\nnew mode {new:o}")?
-            }
-            (mode, _) => kept_mode = format!(" {:o}", mode.unwrap_or_default()),
+        let (modes, is_same) = (
+            [old, new].map(|it| it.map(git_mode)),
+            old.and(new).is_some() && self.has_same_content()?,
+        );
+        if is_same && from == to && modes[0] == modes[1] {
+            let [old, new] = [old, new].map(|it| it.map_or(0, |it| it.state.mode & 0o777));
+            let note = format!("# {b}: mode {old:o} => {new:o}\n");
+            return if old == new {
+                Ok(true)
+            } else {
+                out.write_all(note.as_bytes()).map(|()| true)
+            };
         }
+        let mut head = format!("diff --git {a} {b}\n");
+        head += &match modes {
+            [None, Some(mode)] => format!("new file mode {mode:o}\n"),
+            [Some(mode), None] => format!("deleted file mode {mode:o}\n"),
+            [Some(old), Some(new)] if old != new => format!("old mode {old:o}\nnew mode {new:o}\n"),
+            _ => String::new(),
+        };
         if from != to {
             let (from, to) = (quote("", from.as_bytes()), quote("", to.as_bytes()));
-            writeln!(out, "similarity index 100%\nrename from {from}\nrename to {to}")?;
+            head += if is_same { "similarity index 100%\n" } else { "" };
+            head += &format!("rename from {from}\nrename to {to}\n");
         }
-        let (Body::Binary(old, new) | Body::Text(old, new)) = &body else { return Ok(true) };
+        let (a, b) = (old.map_or("/dev/null", |_| &a), new.map_or("/dev/null", |_| &b));
+        let mut hunks = Vec::new();
+        let texts = text_of(old).zip(text_of(new));
+        if let Some((old, new)) = texts.as_ref().filter(|_| !is_same) {
+            write_hunks(&mut hunks, old, new)?;
+        }
+        let names = if hunks.is_empty() { String::new() } else { format!("--- {a}\n+++ {b}\n") };
+        let is_binary = texts.is_none() && !is_same;
+
+        if let Style::Readable { has_colour } = style {
+            head += &if is_binary { format!("Binary files {a} and {b} differ\n") } else { names };
+            return write_readably(out, &head, &hunks, has_colour).map(|()| true);
+        }
+        if is_same {
+            return out.write_all(head.as_bytes()).map(|()| true);
+        }
+        let is_usable = |blob: Option<&Blob>| {
+            blob.is_none_or(|it| it.state.size <= MAX_LEN && it.reader().is_some())
+        };
+        if !is_usable(old) || !is_usable(new) {
+            return writeln!(out, "# Binary files {a} and {b} differ").map(|()| false);
+        }
         let name =
-            |side: Option<&Change>, bytes| side.map_or("0".repeat(40), |_| object_name(bytes));
-        writeln!(out, "index {}..{}{kept_mode}", name(self.old, old), name(self.new, new))?;
-        let mut text = Vec::new();
-        if let Body::Text(..) = body {
-            let (a, b) =
-                (self.old.map_or("/dev/null", |_| &a), self.new.map_or("/dev/null", |_| &b));
-            writeln!(text, "--- {a}\n+++ {b}")?;
-            write_hunks(&mut text, &lines(old), &lines(new))?;
+            |blob: Option<&Blob>| match blob.and_then(|it| Some((it.state.size, it.reader()?))) {
+                Some((size, bytes)) => object_name(size, bytes),
+                None => Ok("0".repeat(40)),
+            };
+        let mode = modes[0].filter(|_| modes[0] == modes[1]).map(|it| format!(" {it:o}"));
+        writeln!(out, "{head}index {}..{}{}", name(old)?, name(new)?, mode.unwrap_or_default())?;
+        if !is_binary && is_inert(&hunks) {
+            out.write_all(names.as_bytes())?;
+            return out.write_all(&hunks).map(|()| true);
         }
-        if !text.is_empty() && is_inert(&text) {
-            out.write_all(&text)?;
-        } else {
-            writeln!(out, "GIT binary patch")?;
-            write_literal(out, new)?;
-            write_literal(out, old)?;
-            // Text still has to be read, and `git apply` skips what it takes for a comment.
-            write_inertly(out, "# ", &text)?;
+        writeln!(out, "GIT binary patch")?;
+        for blob in [new, old] {
+            let bytes = blob.and_then(Blob::reader).unwrap_or(Box::new(io::empty()));
+            write_literal(out, blob.map_or(0, |it| it.state.size), bytes)?;
         }
-        Ok(true)
+        // Text still has to be read, and `git apply` skips what it takes for a comment.
+        write_inertly(out, "# ", names.as_bytes())?;
+        write_inertly(out, "# ", &hunks).map(|()| true)
     }
 }
 
-fn lines(bytes: &[u8]) -> Vec<&[u8]> {
-    bytes.split_inclusive(|&byte| byte == b'\n').collect()
-}
-
-fn compare(old: &[&[u8]], new: &[&[u8]]) -> Vec<DiffOp> {
-    similar::capture_diff_slices_deadline(
-        Algorithm::Myers,
-        old,
-        new,
-        Some(Instant::now() + PATIENCE),
-    )
+/// In git's colours.
+fn write_readably(
+    out: &mut impl Write,
+    head: &str,
+    hunks: &[u8],
+    has_colour: bool,
+) -> io::Result<()> {
+    let head = head.as_bytes().split_inclusive(|&byte| byte == b'\n').map(|line| (line, "1"));
+    let hunks = hunks.split_inclusive(|&byte| byte == b'\n').map(|line| match line[0] {
+        b'+' => (line, "32"),
+        b'-' => (line, "31"),
+        b'@' => (line, "36"),
+        _ => (line, ""),
+    });
+    head.chain(hunks).try_for_each(|(line, colour)| {
+        if !has_colour || colour.is_empty() {
+            return write_inertly(out, "", line);
+        }
+        let mut text = Vec::new();
+        write_inertly(&mut text, &format!("\x1b[{colour}m"), line)?;
+        text.pop();
+        out.write_all(&[&text[..], b"\x1b[m\n"].concat())
+    })
 }
 
 fn write_hunks(out: &mut impl Write, old: &[&[u8]], new: &[&[u8]]) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use crate::fs::{Found, Hidden, TreePath};
+use crate::fs::{FileState, Hidden, TreePath};
 
 const LEAVES: &str = "a link that leaves the tree";
 
@@ -14,18 +14,9 @@ const LEAVES: &str = "a link that leaves the tree";
 const RISKS: [(&str, &[&str]); 5] = [
     (
         "git runs it",
-        &[".git/hooks", ".githooks", ".husky", ".pre-commit-config.yaml", "lefthook.yml"],
+        &["*.git/hooks", ".githooks", ".husky", ".pre-commit-config.yaml", "lefthook.yml"],
     ),
-    (
-        "it tells git what to run",
-        &[
-            ".git/config*",
-            ".git/commondir",
-            ".git/info/attributes",
-            ".gitattributes",
-            ".gitmodules",
-        ],
-    ),
+    ("it tells git what to run", &["*.git/config*", ".gitattributes", ".gitmodules", ".lfsconfig"]),
     (
         "an editor or an agent runs it",
         &[
@@ -78,49 +69,40 @@ const RISKS: [(&str, &[&str]); 5] = [
     ),
 ];
 
-/// `found` is what the guest has at `path`, below `root`.
+/// `state` is what the guest has at `path`, below `root`.
 pub fn assess(
     path: &TreePath,
-    found: Option<&Found>,
+    state: Option<FileState>,
     root: BorrowedFd<'_>,
 ) -> Option<&'static str> {
-    match found.map(|found| (found, found.status.kind())) {
-        Some((_, FileType::Directory)) => None,
-        Some((link, FileType::Symlink)) if leaves_tree(path, link, root) => Some(LEAVES),
-        _ => by_name(path),
-    }
+    let is_link = state.is_some_and(|it| it.kind() == FileType::Symlink);
+    if is_link && leaves_tree(path, root) { Some(LEAVES) } else { by_name(path) }
 }
 
-fn by_name(path: &TreePath) -> Option<&'static str> {
+pub fn by_name(path: &TreePath) -> Option<&'static str> {
     static RULES: LazyLock<[(&str, Hidden); 5]> =
         LazyLock::new(|| RISKS.map(|(risk, it)| (risk, Hidden::parse(it).unwrap_or_default())));
-    let mut names: Vec<&[u8]> = path.names().collect();
-    // A submodule's or a worktree's repository is as good as the main one.
-    if let Some(git) = names.iter().position(|name| name.eq_ignore_ascii_case(b".git")) {
-        let is_key =
-            |name: &&[u8]| matches!(*name, b"hooks" | b"commondir") || name.starts_with(b"config");
-        match names[git + 1..].iter().position(is_key) {
-            Some(between) if matches!(names[git + 1], b"modules" | b"worktrees") => {
-                names.drain(git + 1..git + 1 + between);
-            }
-            // A file by this name says where the repository is.
-            _ if git + 1 == names.len() => return Some(RISKS[1].0),
-            _ => {}
-        }
-    }
+    let names: Vec<&[u8]> = path.names().collect();
     let covers = |rule: &Hidden| {
         let upwards = |len: usize| names[..len].iter().rev().copied();
         (1..=names.len()).any(|len| rule.covers(upwards(len)))
     };
-    RULES.iter().find(|(_, rule)| covers(rule)).map(|&(risk, _)| risk)
+    // A folder with a HEAD can pass for a bare repository, whose settings git then obeys.
+    let is_head = names.last() == Some(&&b"HEAD"[..]);
+    RULES
+        .iter()
+        .find(|(_, rule)| covers(rule))
+        .map(|&(risk, _)| risk)
+        .or(is_head.then_some(RISKS[1].0))
 }
 
 /// By its own text, or by way of other links.
-fn leaves_tree(path: &TreePath, link: &Found, root: BorrowedFd<'_>) -> bool {
+fn leaves_tree(link: &TreePath, root: BorrowedFd<'_>) -> bool {
     let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::BENEATH);
-    let followed = rustix::fs::openat2(root, path.as_bytes(), flags, Mode::empty(), resolve);
-    matches!(followed, Err(Errno::XDEV))
-        || super::link_target(link).map_or(true, |target| climbs_out(path, &target))
+    let followed = rustix::fs::openat2(root, link.as_bytes(), flags, Mode::empty(), resolve);
+    let found = link.find(root).ok().flatten();
+    let target = found.and_then(|it| rustix::fs::readlinkat(it.handle, c"", Vec::new()).ok());
+    matches!(followed, Err(Errno::XDEV)) || target.is_none_or(|it| climbs_out(link, it.as_bytes()))
 }
 
 fn climbs_out(link: &TreePath, target: &[u8]) -> bool {
@@ -145,17 +127,18 @@ mod tests {
     fn what_runs_later_is_flagged_at_any_depth() {
         assert!(RISKS.iter().all(|(_, patterns)| Hidden::parse(patterns).is_ok()));
         for text in [
-            ".git/hooks/pre-commit",
-            "sub/.GIT/config",
-            ".git/modules/a/b/hooks/post-merge",
-            "sub/.git",
+            ".husky/pre-commit",
+            "sub/bare.GIT/config",
+            "sub/bare.git/hooks/post-merge",
+            "sub/HEAD",
             ".vscode/tasks.json",
             ".github/workflows/ci.yml",
             "a/.envrc",
         ] {
             assert!(by_name(&path(text)).is_some(), "{text}");
         }
-        for text in ["src/hooks/a.js", ".git/index", ".git/refs/heads/config", ".github/README.md"]
+        for text in
+            ["src/hooks/a.js", "src/head/a.js", "bare.git/refs/heads/config", ".github/README.md"]
         {
             assert_eq!(by_name(&path(text)), None, "{text}");
         }

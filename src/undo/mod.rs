@@ -1,6 +1,7 @@
 //! The workflows of `docs/undo.md` and `docs/review.md`. Each takes a [`Subject`], does the work
 //! and returns a report. `cli` only parses the arguments and prints that report.
 
+pub mod review;
 mod subject;
 
 pub use subject::{Search, Subject};

@@ -7,6 +7,7 @@ pub mod fanotify;
 pub mod fd;
 pub mod heap;
 pub mod hook;
+pub mod lease;
 pub mod mount;
 pub mod net;
 pub mod process;

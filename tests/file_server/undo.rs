@@ -55,7 +55,7 @@ impl Logged {
         let (root, log) = (File::open(self.guest.path("")).unwrap(), self.segment());
         let rewind = Rewind::plan(root.as_fd(), &self.segments[segment..], time).unwrap();
         let die = |done, _| assert!(done < steps || resume_unwind(Box::new(())));
-        let apply = AssertUnwindSafe(|| rewind.apply((log, true), Vec::new(), die));
+        let apply = AssertUnwindSafe(|| rewind.apply((log, true), die));
         if let Ok(outcome) = catch_unwind(apply) {
             outcome.unwrap();
         }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use agentvm::fs::wire::*;
-use agentvm::fs::{Bases, Guards, Hidden};
+use agentvm::fs::{Guards, Hidden, Journal, ReviewedMount};
 use zerocopy::IntoBytes;
 
 use super::Body;
@@ -29,7 +29,14 @@ fn serve(view: &View, input: &[u8]) -> bool {
         guards.hidden = Hidden::parse(&["h*", "x/y"]).unwrap();
     }
     if reviews {
-        guards.reviewed.push(("/w".into(), Bases(tempfile::tempfile().unwrap())));
+        // The view's own root has the same names as the mount, and stands for the owner's folder.
+        for path in ["/view/w/d", "/view/w/f"] {
+            // Before Linux 6.6, a tmpfs cannot have the mark.
+            let _ = agentvm::fs::copy::mark_placeholder(fs::File::open(path).unwrap());
+        }
+        let (source, journal) =
+            (fs::File::open("/view").unwrap().into(), Journal(tempfile::tempfile().unwrap()));
+        guards.reviewed.push(ReviewedMount { destination: "/w".into(), source, journal });
     }
     let mut client = Client::mount(view, guards, if is_stock { u32::MAX >> 1 } else { u32::MAX });
     steps.fold(true, |is_accepted, step| {

@@ -15,6 +15,7 @@ pub struct Target {
 mod control;
 mod dns;
 mod files;
+mod git;
 mod http;
 mod packets;
 mod plan;
@@ -30,4 +31,4 @@ macro_rules! targets {
 }
 
 pub static TARGETS: &[Target] =
-    targets![control, dns, files, http, packets, plan, rules, snapshots, undo, virtio];
+    targets![control, dns, files, git, http, packets, plan, rules, snapshots, undo, virtio];

@@ -68,6 +68,7 @@ lifetime = "8h"
 dns = ["192.0.2.53:53"]
 proxy = "https://a:b%20@proxy.test:3128"
 review = ["/work"]
+direct = ["/cache"]
 hide = ["*.pem"]
 [profiles.a.secrets.KEY]
 command = ["./key", "a"]

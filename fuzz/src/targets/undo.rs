@@ -52,7 +52,7 @@ fn change_and_rewind(view: &View, input: &[u8]) -> bool {
     let root = File::open(view::PATH).unwrap();
     let log = (tempfile::tempfile().unwrap(), true);
     let rewound = Rewind::plan(root.as_fd(), &segments, i64::MAX)
-        .and_then(|rewind| rewind.apply(log, Vec::new(), |_, _| {}));
+        .and_then(|rewind| rewind.apply(log, |_, _| {}));
     if harms.is_empty() {
         rewound.as_ref().expect("a sound log can be rewound by");
         assert_eq!(contents(Path::new(view::PATH)), before);

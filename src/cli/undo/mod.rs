@@ -1,6 +1,7 @@
-//! The commands of `docs/undo.md`. They are for people, and take a container's name.
+//! The commands of `docs/undo.md` and `docs/review.md`. They are for people, and take a container's name.
 
 mod copies;
+mod diff;
 mod review;
 mod snapshots;
 
@@ -14,13 +15,15 @@ use super::Globals;
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Apply a container's edits under review to the host's folder
-    Accept(review::Selection),
+    Accept(review::Accept),
     /// Print a container's edits under review, as a patch
-    Diff(review::Diff),
+    Diff(diff::Diff),
     /// Drop a container's edits under review
-    Discard(review::Selection),
+    Discard(review::Discard),
     /// Start a copy of a running container, with its processes
     Fork(copies::Fork),
+    /// Bring the host's newer work into a container's folders under review
+    Refresh(review::Refresh),
     /// Put a container's memory, processes and files back as a snapshot has them
     Rewind(snapshots::Rewind),
     /// Save a running container's state to rewind to, or remove snapshots
@@ -34,10 +37,11 @@ pub enum Command {
 impl Command {
     pub fn run(self, globals: &Globals) -> Result<()> {
         let (verb, name, outcome) = match &self {
-            Self::Accept(it) => ("accept the edits of", &it.name, it.accept(globals)),
+            Self::Accept(it) => ("accept the edits of", &it.selection.name, it.run(globals)),
             Self::Diff(it) => ("show the edits of", &it.selection.name, it.run(globals)),
-            Self::Discard(it) => ("discard the edits of", &it.name, it.discard(globals)),
+            Self::Discard(it) => ("discard the edits of", &it.selection.name, it.run(globals)),
             Self::Fork(it) => ("fork", &it.name, it.run(globals)),
+            Self::Refresh(it) => ("refresh", &it.name, it.run(globals)),
             Self::Rewind(it) => ("rewind", &it.name, it.run(globals)),
             Self::Snapshot(it) if it.rm => ("remove snapshots of", &it.name, it.remove(globals)),
             Self::Snapshot(it) => ("snapshot", &it.name, it.take(globals)),

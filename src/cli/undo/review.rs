@@ -1,253 +1,206 @@
-//! `diff`, `accept` and `discard`.
+//! `accept`, `discard` and `refresh`.
 
-use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::ffi::OsString;
+use std::io::{self, Write};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 
+use super::diff::{When, place, remark_on, write_commits, write_file, write_stat};
 use super::remark;
 use crate::cli::figures::counted;
+use crate::cli::pager::Pager;
 use crate::cli::{Globals, print};
 use crate::container::Kept;
-use crate::fs::TreePath;
-use crate::review::{self, Change, Entry, Kind, Review, write_inertly};
+use crate::review::{Action, HeldBack};
 use crate::undo::Subject;
+use crate::undo::review::{self, AcceptOptions, Accepted, Choice, Conflicts};
 
 #[derive(Debug, Args)]
 pub struct Selection {
     /// The container's name or id
     pub name: String,
-    /// Only these files and folders: as `diff` shows them, or in full in the container or on the
-    /// host
+    /// Only these files, folders and patterns, as git takes them
     #[arg(value_name = "PATH")]
-    paths: Vec<PathBuf>,
+    pub(super) paths: Vec<OsString>,
+}
+
+impl Selection {
+    pub(super) fn subject(&self, globals: &Globals) -> Result<Subject> {
+        find(globals, &self.name)
+    }
+}
+
+fn find(globals: &Globals, name: &str) -> Result<Subject> {
+    let subject = Subject::find(globals.search()?, name, Kept::has_review_folder)?;
+    for (_, other) in subject.namesakes.iter().filter(|(kept, _)| kept.has_review()) {
+        remark(format_args!(
+            "an earlier {} may have edits; name it as {:.12}, or see `agentvm prune`",
+            other.name,
+            other.id.as_str()
+        ));
+    }
+    Ok(subject)
+}
+
+/// Prints each conflict on a line of its own, for scripts.
+fn naming_conflicts<T>(outcome: Result<T>) -> Result<T> {
+    if let Some(Conflicts { paths, .. }) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {
+        paths.iter().try_for_each(|path| print(format_args!("conflict {path}")))?;
+    }
+    outcome
+}
+
+fn undo(globals: &Globals, name: &str, action: Action) -> Result<()> {
+    let count = naming_conflicts(review::undo(&find(globals, name)?, action))?;
+    print(format_args!("undid the last {action}, of {}", counted(count, "change")))
 }
 
 #[derive(Debug, Args)]
-pub struct Diff {
-    /// List the files, with how many lines each gains and loses
+pub struct Accept {
+    /// Leave the files alone, and add the edits to the container's branch as a last commit
     #[arg(long)]
-    stat: bool,
+    branch: bool,
+    /// Also the paths that are flagged, since they could make something run on the host
+    #[arg(long)]
+    flagged: bool,
+    /// Also the files that git ignores
+    #[arg(long)]
+    ignored: bool,
+    /// Show each file, and ask
+    #[arg(short, long)]
+    patch: bool,
+    /// Take back the last accept
+    #[arg(long, conflicts_with_all = ["branch", "flagged", "ignored", "patch", "paths"])]
+    undo: bool,
     #[command(flatten)]
     pub selection: Selection,
 }
 
-/// The chosen changes to one mount.
-struct Part {
-    review: Review,
-    /// What its paths are shown below. Empty for the mount that holds all the others.
-    prefix: TreePath,
-    changes: Vec<Change>,
-}
-
-impl Part {
-    fn show(&self, path: &TreePath) -> String {
-        self.prefix.join(path.as_bytes()).map_or_else(|_| path.to_string(), |it| it.to_string())
-    }
-
-    /// Where in this mount a path from the command line is.
-    fn locate(&self, wanted: &Path) -> Option<TreePath> {
-        let prefix = Path::new(std::ffi::OsStr::from_bytes(self.prefix.as_bytes()));
-        let wanted: PathBuf = wanted.components().filter(|it| *it != Component::CurDir).collect();
-        [&self.review.destination, &self.review.source, prefix].into_iter().find_map(|root| {
-            let is_above = root.starts_with(&wanted) && root.is_absolute() == wanted.is_absolute();
-            let inside = if is_above { Path::new("") } else { wanted.strip_prefix(root).ok()? };
-            inside.as_os_str().as_bytes().to_vec().try_into().ok()
-        })
-    }
-
-    fn remark_on_risks(&self) {
-        for Change { path, risk, .. } in &self.changes {
-            risk.iter()
-                .for_each(|risk| remark(format_args!("flagged: {}: {risk}", self.show(path))));
+impl Accept {
+    pub fn run(&self, globals: &Globals) -> Result<()> {
+        let name = &self.selection.name;
+        if self.undo {
+            return undo(globals, name, Action::Accept);
         }
-    }
-}
-
-impl Selection {
-    fn open(&self, globals: &Globals) -> Result<(Subject, Vec<Part>)> {
-        let subject = Subject::find(globals.search()?, &self.name, Kept::has_review)?;
-        for (_, other) in &subject.namesakes {
-            remark(format_args!(
-                "an earlier {} may have edits; name it as {:.12}, or see `agentvm prune`",
-                other.name,
-                other.id.as_str()
-            ));
-        }
-        let reviews = subject.kept.reviews()?;
+        let choice =
+            if self.patch { self.ask(globals)? } else { Choice::Words(&self.selection.paths) };
+        let options =
+            AcceptOptions { flagged: self.flagged, ignored: self.ignored, to_branch: self.branch };
+        let accepted =
+            naming_conflicts(review::accept(&self.selection.subject(globals)?, choice, options))?;
+        self.report(&accepted)?;
         ensure!(
-            !reviews.is_empty() || subject.container.is_none(),
-            "none of its mounts is under review; name one in `review` in its profile"
+            accepted.is_whole(),
+            "not all has been accepted; read `agentvm diff {name}`, and accept again"
         );
-        if reviews.is_empty() {
-            remark("it has left no edits under review; its other mounts were written directly");
-        }
-        let outermost = reviews.first().map(|review| review.destination.clone());
-        let top = outermost.filter(|top| reviews.iter().all(|it| it.destination.starts_with(top)));
-        let (top, mut parts) = (top.unwrap_or_else(|| "/".into()), Vec::new());
-        for review in reviews {
-            let prefix = review.destination.strip_prefix(&top)?.as_os_str().as_bytes().to_vec();
-            parts.push(Part { changes: review.changes()?, prefix: prefix.try_into()?, review });
-        }
-        self.narrow(&mut parts).map(|()| (subject, parts))
-    }
-
-    fn narrow(&self, parts: &mut [Part]) -> Result<()> {
-        for wanted in &self.paths {
-            // One that has no change left may have been dealt with by a command that was cut off.
-            let is_known = |part: &Part| {
-                let (Some(root), Ok(touched)) = (part.locate(wanted), part.review.bases.read())
-                else {
-                    return false;
-                };
-                touched.keys().any(|path| path.below(&root).is_some())
-            };
-            ensure!(
-                !wanted.as_os_str().is_empty() && parts.iter().any(is_known),
-                "it has not changed {wanted:?}; see `agentvm diff --stat {}`",
-                self.name
-            );
-        }
-        for part in parts.iter_mut().filter(|_| !self.paths.is_empty()) {
-            let roots: Vec<_> = self.paths.iter().filter_map(|it| part.locate(it)).collect();
-            part.changes
-                .retain(|change| roots.iter().any(|root| change.path.below(root).is_some()));
-        }
         Ok(())
     }
 
-    pub fn accept(&self, globals: &Globals) -> Result<()> {
-        let (subject, parts) = self.open(globals)?;
-        let mut conflicts = Vec::new();
-        for part in &parts {
-            conflicts
-                .extend(part.review.conflicts(&part.changes)?.into_iter().map(|it| part.show(it)));
+    fn ask(&self, globals: &Globals) -> Result<Choice<'_>> {
+        let mut diff = review::Diff::open(
+            self.selection.subject(globals)?,
+            &self.selection.paths,
+            self.ignored,
+        )?;
+        let (mut chosen, mut has_quit) = (Vec::new(), false);
+        diff.for_each_file(|file| {
+            let mut out = Pager::open(false);
+            let remarks = write_file(&file, When::Auto.style(), &mut out)?;
+            out.finish()?;
+            remarks.iter().for_each(remark);
+            match ask(&format!("Accept {}?", file.path))? {
+                Some(true) => chosen.extend([file.old_path, file.path]),
+                answer => has_quit = answer.is_none(),
+            }
+            Ok(!has_quit)
+        })?;
+        let commits = if has_quit { Vec::new() } else { diff.commits() };
+        write_commits(&commits, &self.selection.name, &mut io::stdout())?;
+        let with_commits = !commits.is_empty() && ask("Accept these commits?")? == Some(true);
+        let paths = chosen.iter().map(|path| diff.in_view(path)).collect::<Result<_>>()?;
+        diff.finish().map(|()| Choice::Files { paths, with_commits })
+    }
+
+    fn report(&self, accepted: &Accepted) -> Result<()> {
+        let mut out = Pager::open(false);
+        write_stat(&accepted.summary, &mut out)?;
+        out.finish()?;
+        print(format_args!("accepted {}", counted(accepted.count, "change")))?;
+        for branch in &accepted.branches {
+            let (commits, at) = (counted(branch.commits, "commit"), place(&branch.repository));
+            print(format_args!("added {commits} to the branch {}{at}", branch.name))?;
         }
-        conflicts.iter().try_for_each(|path| print(format_args!("conflict {path}")))?;
-        if let [first, others @ ..] = &conflicts[..] {
-            let more = if others.is_empty() {
-                String::new()
+        for (path, reason) in &accepted.held_back {
+            let way = if matches!(reason, HeldBack::Flagged(_)) {
+                "; name it, or add --flagged"
             } else {
-                format!(" and {} more", others.len())
+                ""
             };
-            bail!(
-                "nothing was changed, since the host has changed {first}{more} too; merge by hand \
-                 from `agentvm diff` and discard the conflict, or accept other paths by name"
-            );
+            remark(format_args!("held back: {path}: {reason}{way}"));
         }
-        parts.iter().for_each(Part::remark_on_risks);
-        finish(&subject, parts, "accepted", Review::accept)
-    }
-
-    pub fn discard(&self, globals: &Globals) -> Result<()> {
-        let (subject, parts) = self.open(globals)?;
-        finish(&subject, parts, "discarded", Review::discard)
+        for branch in &accepted.unseen_commits {
+            remark(format_args!("held back: the commits for {branch}: {}", HeldBack::NotShown));
+        }
+        if accepted.ignored > 0 {
+            remark(format_args!(
+                "not accepted: {} that git ignores; add --ignored",
+                counted(accepted.ignored, "file")
+            ));
+        }
+        remark_on(&accepted.left_out);
+        Ok(())
     }
 }
 
-fn finish(
-    subject: &Subject,
-    parts: Vec<Part>,
-    verb: &str,
-    settle: fn(&Review, &[Change]) -> Result<()>,
-) -> Result<()> {
-    let count = parts.iter().map(|part| part.changes.len()).sum();
-    parts.into_iter().try_for_each(|part| settle(&part.review, &part.changes))?;
-    if subject.container.is_none() {
-        subject.kept.close_settled_reviews()?;
+/// `None` to ask no more, which the end of the input means too.
+fn ask(question: &str) -> Result<Option<bool>> {
+    loop {
+        write!(io::stderr(), "{question} [y,n,q] ")?;
+        let answer = io::stdin().lines().next().transpose()?;
+        match answer.as_deref().unwrap_or("q").trim().to_lowercase().as_str() {
+            "y" | "yes" => return Ok(Some(true)),
+            "n" | "no" => return Ok(Some(false)),
+            "q" | "quit" => return Ok(None),
+            _ => remark("y accepts this, n leaves it for later, and q leaves it and all the rest"),
+        }
     }
-    print(format_args!("{verb} {}", counted(count, "change")))
 }
 
-impl Diff {
+#[derive(Debug, Args)]
+pub struct Discard {
+    /// Take back the last discard
+    #[arg(long, conflicts_with = "paths")]
+    undo: bool,
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+impl Discard {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let (subject, parts) = self.selection.open(globals)?;
-        // A pager may keep us waiting. Only a mount of our own must keep the container from starting.
-        let _subject = subject.container.is_none().then_some(subject);
-        let mut out = BufWriter::new(io::stdout().lock());
-        let written = match self.stat {
-            true => write_stat(&parts, &mut out),
-            false => parts.iter().try_for_each(|part| write_patch(part, &mut out)),
-        };
-        let is_unread = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
-        match written.and_then(|()| Ok(out.flush()?)) {
-            Err(error) if error.downcast_ref().is_some_and(is_unread) => Ok(()),
-            written => written,
+        if self.undo {
+            return undo(globals, &self.selection.name, Action::Discard);
         }
+        let count = review::discard(&self.selection.subject(globals)?, &self.selection.paths)?;
+        print(format_args!("discarded {}", counted(count, "change")))
     }
 }
 
-fn write_patch(part: &Part, out: &mut impl Write) -> Result<()> {
-    let mut in_git = 0;
-    for entry in review::entries(&part.review, &part.changes)? {
-        let (change, mut text) = (entry.change(), Vec::new());
-        in_git += usize::from(change.is_in_git());
-        if change.is_in_git() && change.risk.is_none() {
-            continue;
-        }
-        if !entry.write(&part.prefix, &mut text)? {
-            remark(format_args!("left out: {} is too large for a patch", part.show(&change.path)));
-        }
-        if change.is_in_git() {
-            // It has to be read, and `git apply` skips what it takes for a comment.
-            write_inertly(out, "# ", &text)?;
-        } else if io::stdout().is_terminal() {
-            write_inertly(out, "", &text)?;
-        } else {
-            out.write_all(&text)?;
-        }
-    }
-    out.flush()?;
-    if in_git > 0 {
-        let files = counted(in_git, "file");
-        remark(format_args!(
-            "left out: {files} in .git, which `git apply` refuses and `accept` applies"
-        ));
-    }
-    for change in part.changes.iter().filter(|change| change.is_conflict) {
-        remark(format_args!("conflict: the host has changed {} too", part.show(&change.path)));
-    }
-    part.remark_on_risks();
-    Ok(())
+#[derive(Debug, Args)]
+pub struct Refresh {
+    /// The container's name or id
+    pub name: String,
 }
 
-fn write_stat(parts: &[Part], out: &mut impl Write) -> Result<()> {
-    let (mut rows, mut added, mut removed) = (Vec::new(), 0, 0);
-    for part in parts {
-        for entry in review::entries(&part.review, &part.changes)? {
-            let counts = entry.line_counts()?;
-            let (more, fewer) = counts.unwrap_or_default();
-            (added, removed) = (added + more, removed + fewer);
-            let size = counts.map_or("binary".into(), |_| format!("+{more} -{fewer}"));
-            let paths = [entry.old, entry.new].into_iter().flatten().map(|it| part.show(&it.path));
-            let mut paths: Vec<_> = paths.collect();
-            paths.dedup();
-            rows.push((paths.join(" => "), [vec![size], notes(&entry)].concat().join(", ")));
+impl Refresh {
+    pub fn run(&self, globals: &Globals) -> Result<()> {
+        let refreshed = naming_conflicts(review::refresh(&find(globals, &self.name)?))?;
+        for repository in &refreshed.diverged {
+            remark(format_args!(
+                "the container has moved its branches{}, so it has the host's as host/BRANCH",
+                place(repository)
+            ));
         }
+        print(format_args!("brought in {} from the host", counted(refreshed.count, "change")))
     }
-    let width = rows.iter().map(|(path, _)| path.chars().count()).max().unwrap_or(0).min(60);
-    rows.iter().try_for_each(|(path, summary)| writeln!(out, " {path:width$} | {summary}"))?;
-    if !rows.is_empty() {
-        let (added, removed) = (counted(added, "insertion"), counted(removed, "deletion"));
-        writeln!(out, " {} changed, {added}(+), {removed}(-)", counted(rows.len(), "file"))?;
-    }
-    Ok(())
-}
-
-fn notes(entry: &Entry<'_>) -> Vec<String> {
-    let kind = match (entry.old.map(|it| it.host), entry.new.map(|it| it.guest)) {
-        (None, Some(Kind::Link)) => Some("new link".into()),
-        (None, _) => Some("new".into()),
-        (_, None) => Some("removed".into()),
-        (Some(Kind::File(old)), Some(Kind::File(new))) if old != new => {
-            Some(format!("mode {old:o} => {new:o}"))
-        }
-        _ => None,
-    };
-    let sides = || [entry.new, entry.old].into_iter().flatten();
-    let conflict = sides().any(|it| it.is_conflict).then(|| "CONFLICT".into());
-    let risk = sides().find_map(|it| it.risk).map(|risk| format!("FLAGGED: {risk}"));
-    [kind, conflict, risk].into_iter().flatten().collect()
 }

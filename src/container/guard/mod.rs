@@ -93,7 +93,6 @@ impl Container {
         plan: &mut Plan,
         is_continued: bool,
     ) -> Result<Charter> {
-        refuse_visible_secrets(&policy, &plan.view)?;
         let kept = self.kept();
         // An engine's id is one container's for ever. One that was typed may now be another's.
         if !is_continued && !self.record.id.is_generated() {
@@ -184,7 +183,7 @@ fn shared_paths(view: &View) -> impl Iterator<Item = (PathBuf, bool)> {
     binds.chain([(view.root.clone(), !view.read_only)])
 }
 
-fn refuse_visible_secrets(policy: &Policy, view: &View) -> Result<()> {
+pub(super) fn refuse_visible_secrets(policy: &Policy, view: &View) -> Result<()> {
     for secret in &policy.secrets {
         if let SecretSource::File(file) = &secret.source
             && let Ok(file) = file.canonicalize()

@@ -42,6 +42,7 @@ impl Session {
     pub fn open(&mut self, id: NodeId, open: OpenIn) -> Result<OpenOut> {
         let flags = access(open.flags.into())?;
         let (path, before) = self.tree.path_by_name(id)?;
+        self.tree.read_through(id)?;
         let open = |session: &mut Self| session.tree.open_through(id, &path, flags);
         let is_reading = flags == OFlags::RDONLY;
         let file = if is_reading { open(self) } else { self.altering(id, &path, NO_BYTES, open) }?;
@@ -116,14 +117,18 @@ impl Session {
         mut run: impl FnMut(&mut Self, &Descriptor) -> Result<T>,
     ) -> Result<T> {
         let flags = access(request.handle)?;
+        if flags != OFlags::RDONLY {
+            self.tree.fill(id)?;
+        }
         if request.flags & OFlags::DIRECT.bits() != 0 {
-            match self.tree.open(id, flags | OFlags::DIRECT).and_then(|file| run(self, &file)) {
+            match self.tree.open_contents(id, flags | OFlags::DIRECT).and_then(|it| run(self, &it))
+            {
                 // The guest does not know the alignment that the host's disk needs.
                 Err(Errno::INVAL) => {}
                 result => return result,
             }
         }
-        let file = self.tree.open(id, flags)?;
+        let file = self.tree.open_contents(id, flags)?;
         run(self, &file)
     }
 
@@ -171,11 +176,11 @@ impl Session {
             libc::SEEK_HOLE => SeekFrom::Hole(seek.offset),
             _ => return Err(Errno::INVAL),
         };
-        rustix::fs::seek(self.tree.open(id, access(seek.handle)?)?, target)
+        rustix::fs::seek(self.tree.open_contents(id, access(seek.handle)?)?, target)
     }
 
     pub fn copy(&mut self, caller: &InHeader, mut copy: CopyIn) -> Result<Size> {
-        let source = self.tree.open(caller.node, access(copy.handle)?)?;
+        let source = self.tree.open_contents(caller.node, access(copy.handle)?)?;
         let target = self.tree.open(copy.target, access(copy.target_handle)?)?;
         let len = usize::try_from(copy.length.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;
         let bytes = span(copy.target_offset, len as u64);

@@ -112,6 +112,7 @@ impl Session {
         umask: u32,
         make: impl FnOnce(&Descriptor, Mode) -> Result<T>,
     ) -> Result<T> {
+        self.tree.fill(caller.node)?;
         // The guest tries to create what it has not looked up. The witness must not take the file
         // that is there for one about to go.
         if !self.witness.is_idle()
@@ -177,7 +178,7 @@ impl Session {
         let may_move_piecemeal = is_directory
             && (flags - RenameFlags::NOREPLACE).is_empty()
             && mount(id)? == mount(to.new_parent)?
-            && self.tree.path_in_view(id).is_ok_and(|path| self.witness.reviews(&path));
+            && self.tree.mounts.is_overlay(self.tree.nodes.get(id)?.identity());
         self.naming(&places, None, |session| match session.change(id, &file, rename) {
             Err(Errno::XDEV) if may_move_piecemeal => {
                 session.tree.move_piecemeal(id, to.new_parent, new)

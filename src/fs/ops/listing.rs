@@ -22,6 +22,7 @@ impl Session {
         if wanted.offset == END_OF_DIRECTORY {
             return Ok(());
         }
+        self.tree.fill(id)?;
         let directory = self.tree.open(id, OFlags::RDONLY)?;
         rustix::fs::seek(&directory, SeekFrom::Start(wanted.offset))?;
         let mut room = reply.room().min(wanted.size.min(MAX_TRANSFER) as usize);

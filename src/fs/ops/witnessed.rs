@@ -28,6 +28,7 @@ impl Session {
         bytes: Range<u64>,
         make: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
+        self.tree.fill(id)?;
         if self.witness.is_idle() {
             return make(self);
         }
@@ -47,6 +48,10 @@ impl Session {
         if places.iter().any(|&(parent, name)| self.tree.hides(parent, name)) {
             return Err(Errno::ACCESS);
         }
+        linked.map_or(Ok(()), |(id, _)| self.tree.fill(id))?;
+        for &(parent, name) in places {
+            self.tree.fill_entry(parent, name, places.len() > 1)?;
+        }
         if self.witness.is_idle() {
             return make(self);
         }
@@ -65,7 +70,7 @@ impl Session {
             for rest in &moved {
                 let (directory, rest) = (directory.as_fd(), name.join(rest.as_bytes())?);
                 let name = Renamed { directory, parent: parent.clone(), rest };
-                // The log and a review must not come to hold a hidden file. `mv` copies instead.
+                // The log must not come to hold a hidden file. `mv` copies instead.
                 if self.tree.hides_path(places[0].0, &name.path()?) && name.find()?.is_some() {
                     return Err(Errno::XDEV);
                 }

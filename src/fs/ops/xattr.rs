@@ -8,6 +8,7 @@ use rustix::io::{Errno, Result};
 
 use super::Session;
 use super::witnessed::NO_BYTES;
+use crate::fs::copy::PLACEHOLDER_MARK;
 use crate::fs::descriptors::path_of;
 use crate::fs::message::{Reply, Request};
 use crate::fs::meta::{LABEL, MAX_XATTR};
@@ -38,7 +39,11 @@ pub fn has_default_acl(directory: impl AsFd) -> bool {
 }
 
 fn check_visible(name: &CStr) -> Result<()> {
-    if name.to_bytes_with_nul() == HIDDEN { Err(Errno::OPNOTSUPP) } else { Ok(()) }
+    if is_visible(name.to_bytes_with_nul()) { Ok(()) } else { Err(Errno::OPNOTSUPP) }
+}
+
+fn is_visible(name_with_nul: &[u8]) -> bool {
+    ![HIDDEN, PLACEHOLDER_MARK.to_bytes_with_nul()].contains(&name_with_nul)
 }
 
 /// Answers with `value`, or with its size if that is what the guest asked for.
@@ -72,7 +77,7 @@ impl Session {
     pub fn list_xattrs(&mut self, id: NodeId, room: Size, reply: &mut Reply<'_>) -> Result<()> {
         let (file, mut list) = (self.tree.path(id)?, vec![0; MAX_XATTR]);
         let len = rustix::fs::listxattr(path_of(&file), &mut list)?;
-        let names = list[..len].split_inclusive(|&byte| byte == 0).filter(|&name| name != HIDDEN);
+        let names = list[..len].split_inclusive(|&byte| byte == 0).filter(|name| is_visible(name));
         answer(&names.collect::<Vec<_>>().concat(), room, reply)
     }
 

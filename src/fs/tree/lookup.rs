@@ -18,6 +18,7 @@ impl Tree {
         if self.hides(parent, name) {
             return Err(Errno::NOENT);
         }
+        self.fill(parent)?;
         let directory = self.path(parent)?;
         let status = Status::at(&directory, name)?;
         let is_mount = status.identity().mount != self.nodes.get(parent)?.identity().mount;

@@ -8,6 +8,7 @@ mod lookup;
 mod mounts;
 mod moving;
 mod paths;
+mod placeholders;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use super::hide::Hidden;
 use super::inode_numbers::InodeNumbers;
 use super::name::Name;
 use super::nodes::{Node, NodeId, Nodes};
+use super::placeholder::Source;
 use super::status::{Identity, Status};
 use super::watch::Watches;
 use super::wire::ROOT;
@@ -30,6 +32,7 @@ pub struct Anchors {
     pub root: Descriptor,
     pub own_descriptors: OwnedFd,
     pub hidden: Hidden,
+    pub reviewed: Vec<Source>,
 }
 
 pub struct Tree {

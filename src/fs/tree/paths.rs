@@ -36,7 +36,9 @@ impl Tree {
     }
 
     fn may_hide(&self, directory: NodeId) -> bool {
+        // No hidden file is ever copied into a mount under review.
         !self.anchors.hidden.is_empty()
+            && self.source(directory).is_none()
             && self.nodes.get(directory).is_ok_and(|node| !self.mounts.is_private(node.identity()))
     }
 

@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FallocateFlags, FileType, OFlags};
@@ -14,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use super::Recorder;
 use super::history::{FileId, History, OldFile, Was};
 use super::log::MAX_DATA_LEN;
-use crate::fs::bases::Bases;
 use crate::fs::change::{Altered, Change, Renamed};
 use crate::fs::descriptors::path_of;
 use crate::fs::message::errno;
@@ -205,10 +203,8 @@ impl<'a> Rewind<'a> {
     pub fn apply(
         mut self,
         (log, keeps_bytes): (File, bool),
-        reviewed: Vec<(PathBuf, Bases)>,
         mut progress: impl FnMut(u64, u64),
     ) -> Result<Survey> {
-        self.witness = Witness::new(self.root, reviewed)?;
         let recorder = Recorder::new(log, u64::MAX, keeps_bytes).context("write the undo log")?;
         self.witness.use_recorder(Some(recorder));
 

@@ -1,0 +1,47 @@
+//! The objects of a guest's repository, and the file server's journal of what it has copied.
+
+use std::io::Write;
+
+use agentvm::fs::{CopyRecord, Journal};
+use agentvm::git::{ObjectId, check};
+
+use super::Body;
+use crate::cell::Cell;
+
+const ID: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
+
+pub fn prepare(_: Cell) -> Body {
+    let hash = ID.parse::<ObjectId>().unwrap().kind();
+    Box::new(move |input| match input.split_first().map(|(kind, bytes)| (kind % 4, bytes)) {
+        Some((0, bytes)) => {
+            check::commit(bytes, hash).map(|it| (it.tree(), it.parents().count())).is_ok()
+        }
+        Some((1, bytes)) => check::tree(bytes, hash).is_ok_and(|tree| {
+            for name in tree.entries.iter().map(|it| it.filename.to_ascii_lowercase()) {
+                assert!(
+                    !matches!(&name[..], b"" | b"." | b".." | b".git") && !name.contains(&b'/')
+                );
+            }
+            true
+        }),
+        Some((2, bytes)) => check::gitmodules(bytes).is_ok(),
+        Some((_, json)) => {
+            let mut file = tempfile::tempfile().unwrap();
+            write!(file, "\0{:08x}", crc32fast::hash(json))
+                .and_then(|()| file.write_all(json))
+                .unwrap();
+            Journal(file).read(0, |_: CopyRecord| ()).unwrap() > 0
+        }
+        None => false,
+    })
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let who = "A <a@b.test> 1 +0100";
+    let commit =
+        format!("\0tree {ID}\nparent {ID}\nauthor {who}\ncommitter {who}\ngpgsig a\n b\n\nc\n");
+    let tree = format!("\x01100644 .gitmodules\0{0}40000 git\0{0}", "i".repeat(20));
+    let modules = "\x02[submodule \"a\"]\n\tpath = a\n\turl = ../a.git\n";
+    let record = "\x03[[97,47,98],{\"mode\":33188,\"size\":1,\"modified\":2}]";
+    [&commit, &tree, modules, record].map(|text| text.as_bytes().to_vec()).into()
+}

@@ -1,0 +1,83 @@
+//! Output that may be long, which on a terminal goes through the user's pager.
+
+use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Result, ensure};
+
+/// Once its reader has had enough, the rest is dropped in silence.
+pub struct Pager {
+    out: BufWriter<Box<dyn Write>>,
+    process: Option<Child>,
+}
+
+impl Pager {
+    pub fn open(is_wanted: bool) -> Self {
+        let mut process = (is_wanted && io::stdout().is_terminal()).then(spawn).flatten();
+        let out: Box<dyn Write> = match process.as_mut().and_then(|it| it.stdin.take()) {
+            Some(pipe) => Box::new(pipe),
+            None => Box::new(io::stdout()),
+        };
+        Self { out: BufWriter::new(out), process }
+    }
+
+    /// Waits for the pager to end. One that has failed may have shown nothing.
+    pub fn finish(mut self) -> Result<()> {
+        self.flush()?;
+        if let Some(status) = self.close()? {
+            ensure!(
+                status.success(),
+                "the pager failed ({status}); check $PAGER, or add --no-pager"
+            );
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) -> io::Result<Option<std::process::ExitStatus>> {
+        self.out = BufWriter::new(Box::new(io::sink()));
+        self.process.take().map(|mut it| it.wait()).transpose()
+    }
+
+    fn unless_unread<T>(&mut self, written: io::Result<T>, otherwise: T) -> io::Result<T> {
+        match written {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                *self.out.get_mut() = Box::new(io::sink());
+                Ok(otherwise)
+            }
+            written => written,
+        }
+    }
+}
+
+fn spawn() -> Option<Child> {
+    let mut command = match std::env::var_os("PAGER") {
+        Some(pager) if pager.is_empty() => return None,
+        Some(pager) => {
+            let mut shell = Command::new("/bin/sh");
+            shell.arg("-c").arg(pager);
+            shell
+        }
+        None => Command::new("less"),
+    };
+    // As under git: colours pass, and what fits on one screen just stays there.
+    command.env("LESS", std::env::var_os("LESS").unwrap_or("FRX".into()));
+    command.stdin(Stdio::piped()).spawn().ok()
+}
+
+impl Write for Pager {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.out.write(bytes);
+        self.unless_unread(written, bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let flushed = self.out.flush();
+        self.unless_unread(flushed, ())
+    }
+}
+
+impl Drop for Pager {
+    fn drop(&mut self) {
+        let _ = self.close();
+    }
+}

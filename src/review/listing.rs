@@ -1,0 +1,88 @@
+//! Walks a tree that may be changing, several directories at a time.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::Dir;
+use rustix::io::Errno;
+
+use crate::fs::copy::is_placeholder;
+use crate::fs::{FileState, Status, TreePath};
+use crate::parallel;
+
+/// The most paths in one tree, not counting ignored folders that nobody has looked into.
+pub const MAX_PATHS: usize = 2_000_000;
+const BATCH: usize = 256;
+
+pub struct Listed {
+    pub path: TreePath,
+    pub state: FileState,
+    pub changed: i64,
+}
+
+#[derive(Default)]
+pub struct Listing {
+    pub directory: TreePath,
+    pub entries: Vec<Listed>,
+    pub is_placeholder: bool,
+    /// Whether it is closed to us, or has an entry whose path is too long to use.
+    pub is_incomplete: bool,
+}
+
+impl Listing {
+    pub fn has(&self, name: &[u8]) -> bool {
+        self.entries.iter().any(|entry| entry.path.names().next_back() == Some(name))
+    }
+}
+
+/// Hands each directory to `visit`, parents first, with the value that came with it. `visit` adds
+/// the subdirectories that it wants.
+pub fn walk<T: Default + Sync>(
+    root: &OwnedFd,
+    mut visit: impl FnMut(Listing, T, &mut Vec<(TreePath, T)>) -> Result<()>,
+) -> Result<()> {
+    let (mut waiting, mut count) = (vec![(TreePath::default(), T::default())], 0);
+    while !waiting.is_empty() {
+        let batch = waiting.split_off(waiting.len().saturating_sub(BATCH));
+        let listings = parallel::try_map(&batch, |(path, _)| {
+            list(root, path).with_context(|| format!("list /{path}"))
+        })?;
+        for (listing, (_, value)) in listings.into_iter().zip(batch) {
+            count += listing.entries.len();
+            ensure!(count <= MAX_PATHS, "the folder has over {MAX_PATHS} files");
+            visit(listing, value, &mut waiting)?;
+        }
+    }
+    Ok(())
+}
+
+/// What goes away meanwhile is left out.
+fn list(root: &OwnedFd, path: &TreePath) -> Result<Listing> {
+    let mut listing = Listing { directory: path.clone(), ..Listing::default() };
+    let Some(found) = path.find(root)?.filter(|it| it.is_directory()) else { return Ok(listing) };
+    let directory = match crate::fs::copy::open_directory(&found.handle, b".") {
+        Err(Errno::NOENT) => return Ok(listing),
+        Err(Errno::ACCESS) => return Ok(Listing { is_incomplete: true, ..listing }),
+        opened => opened?,
+    };
+    listing.is_placeholder = is_placeholder(&directory);
+    for entry in Dir::new(directory)?.take(MAX_PATHS + 3) {
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        if matches!(name, b"." | b"..") {
+            continue;
+        }
+        let status = match Status::of_entry(&found.handle, name) {
+            Err(Errno::NOENT) => continue,
+            status => status?,
+        };
+        match (path.join(name), FileState::of(&status)) {
+            (Ok(path), Some(state)) => {
+                listing.entries.push(Listed { path, state, changed: status.changed() })
+            }
+            (Err(_), _) => listing.is_incomplete = true,
+            _ => {}
+        }
+    }
+    Ok(listing)
+}
