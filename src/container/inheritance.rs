@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::bundle::Bundle;
 use super::kept::Lock;
-use super::{Id, Kept, guard, review, tracked};
+use super::{Id, Kept, guard, hide, tracked};
 use crate::plan::Settings;
 use crate::snapshot::Shelf;
 
@@ -23,7 +23,7 @@ impl Inheritance {
     pub fn take(id: &Id, bundle: &mut Bundle, settings: &Settings) -> Result<Self> {
         let (kept, profile) = (Kept::new(&settings.data_dir, id), settings.profile.as_ref());
         if let Some(profile) = profile {
-            review::check_hidden(&bundle.plan.view, profile)?;
+            hide::check_hidden(&bundle.plan.view, profile)?;
             tracked::refuse_hidden(&bundle.plan.view, profile)?;
             // Before any copy takes a mount's place.
             guard::refuse_visible_secrets(&profile.policy, &bundle.plan.view)

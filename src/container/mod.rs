@@ -5,6 +5,7 @@ mod checkpoint;
 mod create;
 mod exec;
 mod guard;
+mod hide;
 mod hold;
 mod id;
 mod inheritance;

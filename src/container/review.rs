@@ -247,18 +247,3 @@ impl Container {
         Ok(Guards { hidden: Hidden::parse(&profile.hide)?, reviewed, undo_log })
     }
 }
-
-/// A mount whose own name is to be hidden could not be made in the guest.
-pub(super) fn check_hidden(view: &crate::plan::View, profile: &Profile) -> Result<()> {
-    let hidden = Hidden::parse(&profile.hide)?;
-    for mount in view.mounts.iter().filter(|it| matches!(it.source, ViewSource::Bind { .. })) {
-        let names: Vec<_> =
-            mount.destination.iter().skip(1).map(|it| it.as_encoded_bytes()).collect();
-        ensure!(
-            !hidden.covers(names.into_iter().rev()),
-            "the profile hides {}; drop that mount, or change `hide`",
-            mount.destination.display()
-        );
-    }
-    Ok(())
-}

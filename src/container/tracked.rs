@@ -47,11 +47,11 @@ pub(super) fn refuse_hidden(view: &View, profile: &Profile) -> Result<()> {
 
 fn check(hidden: &Hidden, destination: &Path, path: &TreePath) -> Result<()> {
     let whole = TreePath::from_path(&destination.join(path.as_path()))?;
-    if let Some(covered) = hidden.outermost_in(&whole) {
-        bail!(
-            "the profile hides /{whole}, which git tracks, so the container would see it as \
-             deleted; add \"!/{covered}\" to `hide`, or stop tracking the file"
-        );
-    }
-    Ok(())
+    let Some(covered) = hidden.outermost_in(&whole) else { return Ok(()) };
+    let literal = |c: char| if " ,;|{}()$*?[]".contains(c) { format!("[{c}]") } else { c.into() };
+    let exception: String = covered.to_string().chars().map(literal).collect();
+    bail!(
+        "the profile hides /{whole}, which git tracks, so the container would see it as deleted; \
+         add \"!/{exception}\" to `hide`, or stop tracking the file"
+    )
 }

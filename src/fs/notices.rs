@@ -146,15 +146,20 @@ impl Notices {
     }
 
     fn encode(&mut self, tree: &mut Tree, change: &Change, bytes: &mut Vec<u8>) {
-        if change.name.as_ref().is_some_and(|name| tree.hides(change.node, name)) {
-            return;
+        let mut events = change.events;
+        if let Some(name) = change.name.as_ref().filter(|name| !tree.shows(change.node, name)) {
+            if !tree.forget_shown(change.node, name) {
+                return;
+            }
+            // The guest had a file of its own there, which has gone or is now hidden.
+            events = IN_DELETE;
         }
         let (kind, name, found) = match &change.name {
             Some(name) => (notice::ENTRY, name.as_bytes(), tree.locate(change.node, name)),
             None => (notice::INODE, &b""[..], Ok(None)),
         };
         let order = if found.is_ok() { IF_PRESENT } else { IF_ABSENT };
-        for event in order.into_iter().filter(|event| change.events & event != 0) {
+        for event in order.into_iter().filter(|event| events & event != 0) {
             let record = Notice {
                 kind: if change.is_own { kind | notice::QUIET } else { kind },
                 events: event | change.events & IN_ISDIR,

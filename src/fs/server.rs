@@ -197,6 +197,9 @@ fn dispatch(
     reply: &mut Reply<'_>,
 ) -> Result<()> {
     let node = header.node;
+    if uses_file(header.opcode) {
+        session.tree.check_visible(node)?;
+    }
     match header.opcode {
         opcode::LOOKUP => reply.put(&session.look_up(node, &request.name()?)?),
         opcode::FORGET => request.take().map(|lookups| session.forget(node, lookups)),
@@ -249,6 +252,12 @@ fn dispatch(
         // Among these are OPENDIR and FLUSH. The guest stops sending them, which saves round trips.
         _ => Err(Errno::NOSYS),
     }
+}
+
+/// Whether the request reads or changes its node, and does not merely let go of it.
+fn uses_file(request: u32) -> bool {
+    use opcode::{BATCH_FORGET, FORGET, NOTICES, RELEASE, SETLK};
+    ![BATCH_FORGET, FORGET, NOTICES, RELEASE, SETLK].contains(&request)
 }
 
 /// Whether a watch may report what the request does.

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use rustix::fs::{FileType, MemfdFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::descriptors::Descriptor;
+use super::hide::own;
 use super::inode_numbers::InodeNumbers;
 use super::locks::Claim;
 use super::nodes::{Node, NodeId, Place};
@@ -116,6 +118,9 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
     for node in nodes.iter_mut().filter(|node| node.kind == libc::S_IFREG) {
         let held = (node.displaced || node.opens > 0).then(|| tree.status(node.id).ok()).flatten();
         let Some((path, status)) = held.filter(|(_, status)| status.links() == 0) else { continue };
+        if tree.check_visible(node.id).is_err() {
+            continue;
+        }
         room = room.checked_sub(status.size()).ok_or_else(|| {
             io::Error::other(format!(
                 "deleted files that are still open, such as {}, exceed {} MiB; close them first",
@@ -158,7 +163,13 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
     node.birth = found.as_ref().map_or(0, |(_, status)| status.birth());
     tree.nodes.insert(saved.id, node)?;
     match found {
-        Some((file, _)) if saved.copy.is_some() => tree.keep(saved.id, OFlags::RDWR, file)?,
+        Some((file, _)) if saved.copy.is_some() => {
+            if tree.covers_node(saved.id) {
+                // Without its mark the file is stale, which need not fail the whole restore.
+                let _ = own::mark_visible(file.as_fd());
+            }
+            tree.keep(saved.id, OFlags::RDWR, file)?;
+        }
         Some((path, status))
             if kind == FileType::Directory || status.identity().mount != parent_mount =>
         {

@@ -34,7 +34,7 @@ impl<'a> Entry<'a> {
     }
 
     /// An error of `parse` names the line of its own string.
-    pub fn list<T>(&self, parse: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+    pub fn list<T>(&self, mut parse: impl FnMut(&str) -> Result<T>) -> Result<Vec<T>> {
         let wrong = || self.must_be(r#"a list of strings, such as ["a", "b"]"#);
         let values = self.item.as_array().ok_or_else(wrong)?.iter();
         values

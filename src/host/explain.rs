@@ -17,13 +17,22 @@ pub fn validity(file: &Path, profiles: &[Profile]) -> Vec<String> {
     if profiles.is_empty() {
         lines.push("it has no profile; add [profiles.NAME]".into());
     }
-    for Profile { name, policy, .. } in profiles {
+    for Profile { name, policy, hide, .. } in profiles {
         let (allow, deny) = (policy.rules.allow.iter().count(), policy.rules.deny.iter().count());
         let secrets = policy.secrets.len();
         lines.push(format!("{name}: rules: {allow} allow, {deny} deny; secrets: {secrets}"));
-        lines.extend(notes(policy).iter().map(|note| format!("{name}: note: {note}")));
+        let notes = notes(policy).into_iter().chain(hide.iter().filter_map(|it| space_note(it)));
+        lines.extend(notes.map(|note| format!("{name}: note: {note}")));
     }
     lines
+}
+
+/// `Login Data` is one name and `secrets tokens` is meant as two, and nothing tells them apart.
+fn space_note(pattern: &str) -> Option<String> {
+    let has_space = pattern.trim().replace("[ ]", "").contains(' ');
+    has_space.then(|| {
+        format!("{pattern:?} in hide is one pattern; give each its own quotes if it is a list")
+    })
 }
 
 /// What is valid, but will not do what its writer hopes.

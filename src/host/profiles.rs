@@ -67,7 +67,8 @@ fn profile(table: &Entry<'_>, folder: &Path) -> Result<Profile> {
             }
             "direct" => profile.direct = entry.list(mount_point)?,
             "hide" => {
-                profile.hide = entry.list(|it| Hidden::parse(&[it]).map(|_| it.to_owned()))?
+                let mut hidden = Hidden::default();
+                profile.hide = entry.list(|it| hidden.push_checked(it).map(|()| it.to_owned()))?;
             }
             _ => return Err(entry.unknown(KEYS)),
         }

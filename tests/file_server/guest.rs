@@ -75,7 +75,11 @@ impl Guest {
 
     /// A new server for the same view, which the guest has not mounted.
     pub fn successor(&self) -> Self {
-        Self::connect(self.root.clone(), Guards::default())
+        self.guarded_successor(Guards::default())
+    }
+
+    pub fn guarded_successor(&self, guards: Guards) -> Self {
+        Self::connect(self.root.clone(), guards)
     }
 
     pub fn path(&self, path: &str) -> PathBuf {

@@ -5,6 +5,7 @@ mod guest;
 
 mod bad_input;
 mod files;
+mod hide;
 mod host_changes;
 mod locks;
 mod review;

@@ -234,27 +234,3 @@ fn without_the_journal_edits_are_still_found_and_copies_are_none() {
     guest.host("echo edit | tee -a w/c >>w/a/a/c; rm ../review/copied");
     assert_eq!(changed(&guest), ["a/a/c", "c"]);
 }
-
-#[test]
-fn no_request_reaches_a_hidden_file() {
-    let script = "mkdir work/ci; touch .env work/.env work/plain work/ci/key";
-    let hidden = Hidden::parse(&[".env", "ci/key"]).unwrap();
-    let mut guest = Guest::guarded(script, u64::MAX, |_| Guards { hidden, ..Guards::default() });
-    let [work, ci, _] = ["work", "work/ci", ".env"].map(|path| guest.node(path));
-    assert_eq!(["work/.env", "work/ci/key"].map(|path| guest.look_up(path).node), [0, 0]);
-    assert_eq!([work, ci].map(|directory| guest.list(directory).len()), [4, 2]);
-
-    assert_eq!(guest.call(opcode::UNLINK, work, &[&c(".env")]), Err(Errno::ACCESS));
-    assert_eq!(guest.create(work, ".env", 0o644, 0).err(), Some(Errno::ACCESS));
-    guest.node("work/plain");
-    for (old, new, errno) in
-        [(".env", "x", Errno::NOENT), ("plain", ".env", Errno::ACCESS), ("ci", "x", Errno::XDEV)]
-    {
-        assert_eq!(
-            guest.call(opcode::RENAME, work, &[work.as_bytes(), &c(old), &c(new)]),
-            Err(errno)
-        );
-    }
-    guest.host("echo secret >work/.env");
-    assert!(guest.notices(false).iter().all(|(_, name)| name != ".env"));
-}

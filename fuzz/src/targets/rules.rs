@@ -25,10 +25,7 @@ pub fn prepare(_: Cell) -> Body {
             }
             1 => text.parse().map(|rule| check_rule(&rule, &path)).is_ok(),
             2 => Host::with_port(text).map(|(host, _)| check_host(&host)).is_ok(),
-            _ => Hidden::parse(&[text]).is_ok_and(|hidden| {
-                let names = path.rsplit('/').map(str::as_bytes);
-                hidden.covers(names.clone()) | hidden.depends_on(names)
-            }),
+            _ => check_patterns(text, &path),
         }
     })
 }
@@ -47,6 +44,27 @@ fn check_rule(rule: &Rule, path: &str) {
         let is_denied = matches!(denying.decide(target), Decision::Denied(_));
         assert!(is_denied || !allowing.decide(target).is_allowed(), "{rule} and {request:?}");
     }
+}
+
+/// `text` has a pattern on each line. A list that is taken must parse, and no exception may hide.
+fn check_patterns(text: &str, path: &str) -> bool {
+    let (patterns, mut hidden) = (text.lines().collect::<Vec<_>>(), Hidden::default());
+    let names = path.rsplit('/').map(str::as_bytes);
+    for pattern in &patterns {
+        let was_covered = hidden.covers(names.clone());
+        if hidden.push_checked(pattern).is_err() {
+            return false;
+        }
+        let (is_exception, is_covered) =
+            (pattern.trim().starts_with('!'), hidden.covers(names.clone()));
+        assert!(is_covered == was_covered || is_covered != is_exception, "{pattern}");
+    }
+    assert_eq!(
+        Hidden::parse(&patterns).unwrap().covers(names.clone()),
+        hidden.covers(names.clone())
+    );
+    assert!(!hidden.differs_below(names.clone(), names));
+    true
 }
 
 /// A host has one spelling.
@@ -69,7 +87,7 @@ dns = ["192.0.2.53:53"]
 proxy = "https://a:b%20@proxy.test:3128"
 review = ["/work"]
 direct = ["/cache"]
-hide = ["*.pem"]
+hide = ["*.pem", "!ca.pem"]
 [profiles.a.secrets.KEY]
 command = ["./key", "a"]
 interval = "5m"
@@ -89,6 +107,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         (2, "A-1.Test.:80", ""),
         (2, "[::ffff:192.0.2.1]:443", ""),
         (3, "**/a/[b-d]*.pe?", "x/a/c.pem"),
+        (3, "*.pem\n!/w/tests/**\n!ca[0-9].pem\nkeys/*\n!keys/*.pub", "w/tests/a/c.pem"),
     ];
     let seed = |(kind, text, path): (u8, &str, &str)| {
         script(&[&[&[kind], text.as_bytes()], &[path.as_bytes()]])

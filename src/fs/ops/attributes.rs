@@ -126,6 +126,10 @@ impl Session {
     }
 
     fn truncate(&mut self, id: NodeId, path: &Descriptor, size: u64) -> Result<()> {
+        if self.tree.covers_node(id) {
+            let file = self.tree.reopen(id, path, OFlags::WRONLY)?;
+            return self.with_own(path, |_, own| own.truncate(file.as_fd(), size));
+        }
         if self.tree.nodes.get(id)?.opens == 0 {
             return rustix::fs::ftruncate(self.tree.reopen(id, path, OFlags::WRONLY)?, size);
         }

@@ -70,6 +70,10 @@ impl Session {
 
     pub fn read(&mut self, id: NodeId, read: TransferIn, reply: &mut Reply<'_>) -> Result<()> {
         let len = read.size.min(MAX_TRANSFER) as usize;
+        if self.tree.covers_node(id) {
+            let file = self.tree.path(id)?;
+            return self.with_own(&file, |_, own| reply.put(own.bytes(read.offset, len)));
+        }
         // The guest takes a short read for the end of the file. On the host it may be less.
         let mut done = 0;
         while done < len {
@@ -88,7 +92,7 @@ impl Session {
         &mut self,
         caller: &InHeader,
         write: TransferIn,
-        data: &Request<'_>,
+        data: &mut Request<'_>,
         notices: &mut Notices,
     ) -> Result<Size> {
         let (id, len) = (caller.node, write.size.min(MAX_TRANSFER) as usize);
@@ -96,11 +100,20 @@ impl Session {
             && write.transfer_flags & WRITE_FROM_CACHE == 0;
         let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
         let bytes = if appends { NO_BYTES } else { span(write.offset, len as u64) };
-        let (count, old_size) = self.transfer(id, &write, |session, file| {
-            session.modify(caller, id, file, bytes.clone(), |before| {
-                Ok((data.write_to(file.as_fd(), write.offset, len, flags)?, before.size()))
-            })
-        })?;
+        let (count, old_size) = if self.tree.covers_node(id) {
+            let (file, data) = (self.tree.open(id, access(write.handle)?)?, data.bytes(len)?);
+            self.with_own(&file, |session, own| {
+                let (size, offset) = (own.size(), if appends { own.size() } else { write.offset });
+                let apply = |_: &Status| own.write(file.as_fd(), offset, &data);
+                Ok((session.modify(caller, id, &file, bytes, apply)?, size))
+            })?
+        } else {
+            self.transfer(id, &write, |session, file| {
+                session.modify(caller, id, file, bytes.clone(), |before| {
+                    Ok((data.write_to(file.as_fd(), write.offset, len, flags)?, before.size()))
+                })
+            })?
+        };
         if appends && old_size != write.offset {
             // The host appended too, so the guest has cached these bytes at the wrong offset.
             self.tree.nodes.get_mut(id)?.stamp = Stamp::default();
@@ -155,6 +168,9 @@ impl Session {
     }
 
     pub fn allocate(&mut self, caller: &InHeader, wanted: FallocateIn) -> Result<()> {
+        if self.tree.covers_node(caller.node) {
+            return Err(Errno::OPNOTSUPP);
+        }
         let file = self.tree.open(caller.node, access(wanted.handle)?)?;
         let mode = FallocateFlags::from_bits_retain(wanted.mode);
         let bytes =
@@ -180,6 +196,10 @@ impl Session {
     }
 
     pub fn copy(&mut self, caller: &InHeader, mut copy: CopyIn) -> Result<Size> {
+        if self.tree.covers_node(caller.node) || self.tree.covers_node(copy.target) {
+            // The guest's kernel then reads and writes.
+            return Err(Errno::OPNOTSUPP);
+        }
         let source = self.tree.open_contents(caller.node, access(copy.handle)?)?;
         let target = self.tree.open(copy.target, access(copy.target_handle)?)?;
         let len = usize::try_from(copy.length.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;

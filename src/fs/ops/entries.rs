@@ -10,6 +10,7 @@ use rustix::io::{Errno, Result};
 use super::data::access;
 use super::{Session, xattr};
 use crate::fs::descriptors::{Descriptor, path_of};
+use crate::fs::hide::own;
 use crate::fs::message::Reply;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
@@ -28,7 +29,8 @@ impl Session {
         // Always exclusive: the guest has not judged its user's rights to a file that it did not
         // know of, and that file could be a device or a link.
         let flags = access(create.flags.into())? | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = self.make_named(caller, name, create.mode, create.umask, |directory, mode| {
+        let new = (FileType::RegularFile, create.mode, create.umask);
+        let file = self.make_named(caller, name, new, |directory, mode| {
             rustix::fs::openat(directory, name.as_c_str(), flags, mode)
         });
         let is_exclusive = create.flags & OFlags::EXCL.bits() != 0;
@@ -48,7 +50,11 @@ impl Session {
         let file = self.make(caller, create.mode, create.umask, |directory, mode| {
             rustix::fs::openat(directory, c".", flags, mode)
         })?;
-        self.adopt(caller.node, &c"(nameless)".try_into()?, file, create, reply)
+        let name = c"(nameless)".try_into()?;
+        if self.tree.covers(caller.node, &name) {
+            own::mark_new(file.as_fd())?;
+        }
+        self.adopt(caller.node, &name, file, create, reply)
     }
 
     /// Hands the guest a file that has just been created and opened.
@@ -74,7 +80,7 @@ impl Session {
 
     pub fn make_node(&mut self, caller: &InHeader, node: MknodIn, name: &Name) -> Result<EntryOut> {
         let kind = FileType::from_raw_mode(node.mode);
-        self.make_named(caller, name, node.mode, node.umask, |directory, mode| {
+        self.make_named(caller, name, (kind, node.mode, node.umask), |directory, mode| {
             rustix::fs::mknodat(directory, name.as_c_str(), kind, mode, node.rdev.into())
         })?;
         self.existing_entry(caller.node, name)
@@ -86,7 +92,8 @@ impl Session {
         wanted: MkdirIn,
         name: &Name,
     ) -> Result<EntryOut> {
-        self.make_named(caller, name, wanted.mode, wanted.umask, |directory, mode| {
+        let new = (FileType::Directory, wanted.mode, wanted.umask);
+        self.make_named(caller, name, new, |directory, mode| {
             rustix::fs::mkdirat(directory, name.as_c_str(), mode)
         })?;
         self.existing_entry(caller.node, name)
@@ -98,7 +105,7 @@ impl Session {
         name: &Name,
         target: &CStr,
     ) -> Result<EntryOut> {
-        self.make_named(caller, name, 0, 0, |directory, _| {
+        self.make_named(caller, name, (FileType::Symlink, 0, 0), |directory, _| {
             rustix::fs::symlinkat(target, directory, name.as_c_str())
         })?;
         self.existing_entry(caller.node, name)
@@ -108,11 +115,14 @@ impl Session {
         &mut self,
         caller: &InHeader,
         name: &Name,
-        mode: u32,
-        umask: u32,
+        (kind, mode, umask): (FileType, u32, u32),
         make: impl FnOnce(&Descriptor, Mode) -> Result<T>,
     ) -> Result<T> {
         self.tree.fill(caller.node)?;
+        let is_covered = self.tree.covers(caller.node, name);
+        if is_covered && !matches!(kind, FileType::RegularFile | FileType::Directory) {
+            return Err(Errno::ACCESS);
+        }
         // The guest tries to create what it has not looked up. The witness must not take the file
         // that is there for one about to go.
         if !self.witness.is_idle()
@@ -121,7 +131,13 @@ impl Session {
         {
             return Err(Errno::EXIST);
         }
-        self.naming(&[(caller.node, name)], None, |session| session.make(caller, mode, umask, make))
+        self.naming(&[(caller.node, name)], None, |session| {
+            let made = session.make(caller, mode, umask, make)?;
+            if is_covered {
+                session.mark_made(caller.node, name, kind)?;
+            }
+            Ok(made)
+        })
     }
 
     /// Makes a file in the request's directory, with the owner and mode that Linux would give it.
@@ -141,12 +157,15 @@ impl Session {
     }
 
     pub fn link(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<EntryOut> {
+        self.tree.check_visible(id)?;
+        self.prepare_link(id, parent, name)?;
         let (file, directory) = (self.tree.path(id)?, self.tree.path(parent)?);
         let link = |session: &mut Self, _: &Status| {
             let (own, follow) = (session.tree.own_descriptors(), AtFlags::SYMLINK_FOLLOW);
             rustix::fs::linkat(own, path_of(&file), &directory, name.as_c_str(), follow)
         };
         self.naming(&[(parent, name)], Some((id, &file)), |it| it.change(id, &file, link))?;
+        self.follow_if_covered(id, parent, name);
         self.existing_entry(parent, name)
     }
 
@@ -158,22 +177,17 @@ impl Session {
 
     pub fn rename(&mut self, parent: NodeId, to: RenameIn, old: &Name, new: &Name) -> Result<()> {
         let flags = RenameFlags::from_bits(to.flags).ok_or(Errno::INVAL)?;
+        let id = self.tree.locate(parent, old)?.ok_or(Errno::STALE)?;
+        let places = [(parent, old), (to.new_parent, new)];
+        let flags = self.prepare_rename(id, places, flags)?;
         let source = self.tree.path(parent)?;
         let rename = |session: &mut Self, _: &Status| {
             session.tree.displace(to.new_parent, new, |target| {
                 rustix::fs::renameat_with(&source, old.as_c_str(), target, new.as_c_str(), flags)
             })
         };
-        let id = self.tree.locate(parent, old)?.ok_or(Errno::STALE)?;
         let file = self.tree.path(id)?;
-        let places = [(parent, old), (to.new_parent, new)];
         let is_directory = self.tree.nodes.get(id)?.kind == FileType::Directory;
-        if (is_directory && self.tree.hides_below(parent, old))
-            || (flags.contains(RenameFlags::EXCHANGE) && self.tree.hides_below(to.new_parent, new))
-        {
-            // `mv` then copies what it can see.
-            return Err(Errno::XDEV);
-        }
         let mount = |id| self.tree.nodes.get(id).map(|node| node.identity().mount);
         let may_move_piecemeal = is_directory
             && (flags - RenameFlags::NOREPLACE).is_empty()
@@ -185,6 +199,7 @@ impl Session {
             }
             renamed => renamed.map(drop),
         })?;
+        self.follow_if_covered(id, to.new_parent, new);
         // The rename has happened. A node that cannot follow it is stale, and will be looked up.
         let _ = self.tree.locate(to.new_parent, new);
         if flags.contains(RenameFlags::EXCHANGE) {

@@ -5,6 +5,7 @@ mod data;
 mod entries;
 mod listing;
 mod locking;
+mod own;
 mod sync;
 mod witnessed;
 mod xattr;

@@ -58,20 +58,23 @@ impl Session {
         let mut located = Vec::new();
         let mut moved = BTreeSet::from([TreePath::default()]);
         for &(parent, name) in places {
-            let (directory, parent) = (self.tree.path(parent)?, self.tree.path_in_view(parent)?);
+            let (directory, path) = (self.tree.path(parent)?, self.tree.path_in_view(parent)?);
             let name = TreePath::try_from(name.as_bytes().to_vec())?;
             if places.len() > 1 {
                 moved.extend(name.walk(&directory, MAX_MOVED)?);
             }
-            located.push((directory, parent, name));
+            located.push((parent, directory, path, name));
         }
         let mut names = Vec::new();
-        for (directory, parent, name) in &located {
+        for (id, directory, parent, name) in &located {
             for rest in &moved {
                 let (directory, rest) = (directory.as_fd(), name.join(rest.as_bytes())?);
                 let name = Renamed { directory, parent: parent.clone(), rest };
                 // The log must not come to hold a hidden file. `mv` copies instead.
-                if self.tree.hides_path(places[0].0, &name.path()?) && name.find()?.is_some() {
+                if self.tree.covers_path(*id, &name.rest)
+                    && let Some(found) = name.find()?
+                    && !self.tree.own.is_own(found.handle.as_fd(), &found.status)
+                {
                     return Err(Errno::XDEV);
                 }
                 names.push(name);

@@ -10,6 +10,7 @@ use super::Session;
 use super::witnessed::NO_BYTES;
 use crate::fs::copy::PLACEHOLDER_MARK;
 use crate::fs::descriptors::path_of;
+use crate::fs::hide::own::MARK;
 use crate::fs::message::{Reply, Request};
 use crate::fs::meta::{LABEL, MAX_XATTR};
 use crate::fs::name::Name;
@@ -42,8 +43,8 @@ fn check_visible(name: &CStr) -> Result<()> {
     if is_visible(name.to_bytes_with_nul()) { Ok(()) } else { Err(Errno::OPNOTSUPP) }
 }
 
-fn is_visible(name_with_nul: &[u8]) -> bool {
-    ![HIDDEN, PLACEHOLDER_MARK.to_bytes_with_nul()].contains(&name_with_nul)
+fn is_visible(name: &[u8]) -> bool {
+    ![LABEL, MARK, PLACEHOLDER_MARK].map(CStr::to_bytes_with_nul).contains(&name)
 }
 
 /// Answers with `value`, or with its size if that is what the guest asked for.

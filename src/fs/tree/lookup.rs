@@ -15,7 +15,7 @@ use crate::fs::status::{Identity, Status};
 impl Tree {
     /// Gives the guest one more reference to the file of this name.
     pub fn look_up(&mut self, parent: NodeId, name: &Name) -> Result<(NodeId, Status)> {
-        if self.hides(parent, name) {
+        if !self.shows(parent, name) {
             return Err(Errno::NOENT);
         }
         self.fill(parent)?;
@@ -71,7 +71,7 @@ impl Tree {
 
     /// Brings the node of this name up to date with its place, if the guest has such a node.
     pub fn locate(&mut self, parent: NodeId, name: &Name) -> Result<Option<NodeId>> {
-        if self.hides(parent, name) {
+        if !self.shows(parent, name) {
             return Err(Errno::NOENT);
         }
         let status = Status::at(self.path(parent)?, name)?;
@@ -118,7 +118,7 @@ impl Tree {
         self.is_same_file(self.nodes.get(id).ok()?, status).then_some(id)
     }
 
-    fn move_to(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<()> {
+    pub fn move_to(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<()> {
         let old_parent = self.nodes.set_place(id, parent, name)?;
         self.prune(old_parent);
         Ok(())

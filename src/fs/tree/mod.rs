@@ -10,6 +10,7 @@ mod moving;
 mod paths;
 mod placeholders;
 
+use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use rustix::io::{Errno, Result};
 
 use super::descriptors::{Descriptor, Descriptors, Worth, path_of};
 use super::hide::Hidden;
+use super::hide::own::OwnFiles;
 use super::inode_numbers::InodeNumbers;
 use super::name::Name;
 use super::nodes::{Node, NodeId, Nodes};
@@ -38,6 +40,9 @@ pub struct Anchors {
 pub struct Tree {
     anchors: Arc<Anchors>,
     descriptors: Descriptors,
+    /// Hashes of the covered names that the guest has been shown.
+    shown: HashSet<u64>,
+    pub own: OwnFiles,
     pub nodes: Nodes,
     pub numbers: InodeNumbers,
     pub mounts: Mounts,
@@ -51,6 +56,8 @@ impl Tree {
         let mut tree = Self {
             anchors,
             descriptors: Descriptors::default(),
+            shown: HashSet::new(),
+            own: OwnFiles::default(),
             nodes: Nodes::default(),
             numbers: InodeNumbers::default(),
             mounts: Mounts::new(status.identity().mount),
