@@ -17,7 +17,9 @@ use crate::guest::{Guest, c, run};
 
 /// A guest that has `../project`, which `script` has filled, under review at `w`.
 fn reviewed(script: &str) -> Guest {
-    let script = format!("mkdir w ../project; cd ../project; {}; {script}", deeds::FILL);
+    // `git apply` cannot put a folder in the place of a link to itself, even by git's own patch.
+    let fill = format!("{}; ln -sfn nowhere b/c", deeds::FILL);
+    let script = format!("mkdir w ../project; cd ../project; {fill}; {script}");
     Guest::guarded(&script, u64::MAX, |view| {
         let (folder, hide) = (view.join("../review"), vec![".env".to_owned()]);
         let description = Description {
