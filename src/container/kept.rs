@@ -101,6 +101,13 @@ impl Kept {
         }
     }
 
+    /// Waits until no command on any container is writing to a folder under review. Several
+    /// containers may have the same one.
+    pub fn lock_host_folders(&self) -> Result<Lock> {
+        let data_dir = File::open(self.path.parent().context("data_dir has no parent")?)?;
+        Ok(data_dir.lock().map(|()| Lock(data_dir))?)
+    }
+
     pub fn label(&self) -> Result<Option<Label>> {
         stored::read(&self.path.join(LABEL), VERSION)
     }

@@ -139,6 +139,7 @@ fn top_of(parts: &[Part]) -> PathBuf {
 
 /// Runs `work`, which changes the reviews, while the guest stands still.
 fn while_still<T>(subject: &Subject, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _lock = subject.kept.lock_host_folders()?;
     let hold = subject.container.as_ref().map(|container| container.hold_still()).transpose()?;
     subject.kept.reopen_reviews()?;
     let outcome = work();
