@@ -1,12 +1,17 @@
 //! Makes an empty, journalled ext4 in a sparse file, since neither side need have `mkfs`.
 //!
-//! All metadata lies at the start, and nothing has a checksum. Zeros are then a valid empty bitmap,
-//! inode table or journal, so almost nothing has to be written. The offsets are those of Linux's
-//! `Documentation/filesystems/ext4`.
+//! Nothing has a checksum. Zeros are then a valid empty bitmap, inode table or journal, so almost
+//! nothing has to be written. All metadata lies at the start, but for a backup in the last group.
+//! The offsets are those of Linux's `Documentation/filesystems/ext4`.
+
+mod damage;
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
+
+pub use damage::{Condition, append_backup, examine};
 
 pub const BLOCK: u32 = 4096;
 /// Of blocks and of inodes alike: as many as one bitmap block has bits.
@@ -18,12 +23,15 @@ const JOURNAL_BLOCKS: u32 = 16384;
 
 const SUPERBLOCK_AT: u64 = 1024;
 const MAGIC: u16 = 0xef53;
+const JOURNAL_MAGIC: u32 = 0xc03b_3998;
+/// Stands before the superblock for as long as a disk is being made, and so holds no files.
+const UNFINISHED: &[u8] = b"agentvm has not finished making this disk";
 const ROOT: u32 = 2;
 const JOURNAL: u32 = 8;
 /// Also the number of inodes in use, since all before it are reserved.
 const LOST_AND_FOUND: u32 = 11;
 
-/// has_journal, ext_attr, dir_index, sparse_super2 (with no copies of the superblock).
+/// has_journal, ext_attr, dir_index, sparse_super2 (the superblock names the groups of its backups).
 const COMPATIBLE: u32 = 0x4 | 0x8 | 0x20 | 0x200;
 /// filetype, extent, flex_bg.
 const INCOMPATIBLE: u32 = 0x2 | 0x40 | 0x200;
@@ -46,7 +54,8 @@ impl Layout {
     fn new(groups: u32) -> Self {
         let block_bitmaps = 1 + (groups * DESCRIPTOR_SIZE).div_ceil(BLOCK);
         let root = block_bitmaps + 2 * groups;
-        let tables = root + 2 + JOURNAL_BLOCKS;
+        // The second group begins with a backup, since that is where e2fsck looks for one.
+        let tables = PER_GROUP + block_bitmaps;
         Self {
             groups,
             block_bitmaps,
@@ -57,6 +66,23 @@ impl Layout {
             tables,
             free: tables + groups * TABLE_BLOCKS,
         }
+    }
+
+    /// The groups that begin with a copy of the superblock and of the descriptors.
+    fn backups(&self) -> [u32; 2] {
+        [1, self.groups - 1]
+    }
+
+    /// The blocks in use. Each run begins where a group does.
+    fn used(&self) -> [Range<u32>; 3] {
+        let last = (self.groups - 1) * PER_GROUP;
+        [0..self.journal + JOURNAL_BLOCKS, PER_GROUP..self.free, last..last + self.block_bitmaps]
+    }
+
+    fn free_blocks_in(&self, group: u32) -> u32 {
+        let (start, end) = (group * PER_GROUP, (group + 1) * PER_GROUP);
+        let overlap = |run: Range<u32>| run.end.min(end).saturating_sub(run.start.max(start));
+        PER_GROUP - self.used().map(overlap).iter().sum::<u32>()
     }
 }
 
@@ -82,25 +108,26 @@ impl Record {
     }
 }
 
-/// The superblock is written last, so a file that has one is complete.
-pub fn is_formatted(disk: &File) -> io::Result<bool> {
-    let mut magic = [0; 2];
-    disk.read_at(&mut magic, SUPERBLOCK_AT + 0x38)?;
-    Ok(magic != [0; 2])
-}
-
 /// A group is 128 MiB.
 pub fn format(disk: &File, groups: u32) -> io::Result<()> {
     let layout = Layout::new(groups);
-    let offset = |block: u32| u64::from(block) * u64::from(BLOCK);
     let write = |block, bytes: &[u8]| disk.write_all_at(bytes, offset(block));
     let mut unique = [0; 32];
     rustix::rand::getrandom(&mut unique, rustix::rand::GetRandomFlags::empty())?;
 
     disk.set_len(0)?;
+    write(0, UNFINISHED)?;
+    disk.sync_data()?;
     disk.set_len(offset(groups * PER_GROUP))?;
-    write(1, &(0..groups).flat_map(|group| descriptor(&layout, group).0).collect::<Vec<_>>())?;
-    write(layout.block_bitmaps, &ones(layout.free))?;
+    let descriptors: Vec<_> = (0..groups).flat_map(|group| descriptor(&layout, group).0).collect();
+    write(1, &descriptors)?;
+    for group in layout.backups() {
+        write(group * PER_GROUP, &superblock(&layout, &unique, group).0)?;
+        write(group * PER_GROUP + 1, &descriptors)?;
+    }
+    for run in layout.used() {
+        write(layout.block_bitmaps + run.start / PER_GROUP, &ones(run.end - run.start))?;
+    }
     write(layout.inode_bitmaps, &ones(LOST_AND_FOUND))?;
     write(layout.root, &directory(&[(ROOT, "."), (ROOT, ".."), (LOST_AND_FOUND, "lost+found")]))?;
     write(layout.lost_and_found, &directory(&[(LOST_AND_FOUND, "."), (ROOT, "..")]))?;
@@ -113,16 +140,21 @@ pub fn format(disk: &File, groups: u32) -> io::Result<()> {
         disk.write_all_at(&inode.0, offset(layout.tables) + u64::from((number - 1) * INODE_SIZE))?;
     }
     disk.sync_data()?;
-    disk.write_all_at(&superblock(&layout, &unique).0, SUPERBLOCK_AT)
+    write(0, &[Record::new(1024).0, superblock(&layout, &unique, 0).0].concat())?;
+    disk.sync_data()
 }
 
-fn superblock(layout: &Layout, unique: &[u8; 32]) -> Record {
+fn offset(block: u32) -> u64 {
+    u64::from(block) * u64::from(BLOCK)
+}
+
+fn superblock(layout: &Layout, unique: &[u8; 32], group: u32) -> Record {
     let count = layout.groups * PER_GROUP;
     let (uuid, hash_seed) = unique.split_at(16);
     Record::new(1024)
         .word(0x00, count) // inodes
         .word(0x04, count) // blocks
-        .word(0x0c, count - layout.free)
+        .word(0x0c, (0..layout.groups).map(|group| layout.free_blocks_in(group)).sum())
         .word(0x10, count - LOST_AND_FOUND)
         .word(0x18, (BLOCK / 1024).ilog2())
         .word(0x1c, (BLOCK / 1024).ilog2())
@@ -131,11 +163,12 @@ fn superblock(layout: &Layout, unique: &[u8; 32]) -> Record {
         .word(0x28, PER_GROUP)
         .half(0x36, 0xffff) // no check after so many mounts
         .half(0x38, MAGIC.into())
-        .half(0x3a, 1) // clean
+        .half(0x3a, (group == 0).into()) // clean, which a backup never is
         .half(0x3c, 2) // read-only after an error
         .word(0x4c, 1) // the revision that has features
         .word(0x54, LOST_AND_FOUND)
         .half(0x58, INODE_SIZE)
+        .half(0x5a, group)
         .word(0x5c, COMPATIBLE)
         .word(0x60, INCOMPATIBLE)
         .word(0x64, READ_ONLY_COMPATIBLE)
@@ -148,16 +181,17 @@ fn superblock(layout: &Layout, unique: &[u8; 32]) -> Record {
         .half(0x15e, 32)
         .word(0x160, 1) // signed hashes
         .bytes(0x174, &[4]) // 16 groups allocate as one
+        .word(0x24c, layout.backups()[0])
+        .word(0x250, layout.backups()[1])
 }
 
 fn descriptor(layout: &Layout, group: u32) -> Record {
-    let used_blocks = layout.free.saturating_sub(group * PER_GROUP).min(PER_GROUP);
     let (used_inodes, directories) = if group == 0 { (LOST_AND_FOUND, 2) } else { (0, 0) };
     Record::new(DESCRIPTOR_SIZE)
         .word(0x0, layout.block_bitmaps + group)
         .word(0x4, layout.inode_bitmaps + group)
         .word(0x8, layout.tables + group * TABLE_BLOCKS)
-        .half(0xc, PER_GROUP - used_blocks)
+        .half(0xc, layout.free_blocks_in(group))
         .half(0xe, PER_GROUP - used_inodes)
         .half(0x10, directories)
 }
@@ -195,7 +229,7 @@ fn directory(entries: &[(u32, &str)]) -> Vec<u8> {
 /// The journal's fields are big-endian.
 fn journal_header(uuid: &[u8]) -> Record {
     // Magic, kind (superblock, version 2), unused, block size, length, first block, first sequence.
-    let words = [0xc03b_3998, 4, 0, BLOCK, JOURNAL_BLOCKS, 1, 1].map(u32::to_be_bytes);
+    let words = [JOURNAL_MAGIC, 4, 0, BLOCK, JOURNAL_BLOCKS, 1, 1].map(u32::to_be_bytes);
     let users = 1u32.to_be_bytes();
     Record::new(1024).bytes(0, words.as_flattened()).bytes(0x30, uuid).bytes(0x40, &users)
 }
@@ -208,23 +242,4 @@ fn ones(count: u32) -> Vec<u8> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::os::unix::fs::MetadataExt;
-    use std::process::Command;
-
-    use super::*;
-
-    #[test]
-    fn e2fsck_finds_nothing_wrong_and_the_file_is_sparse() {
-        let disk = tempfile::NamedTempFile::new().unwrap();
-        assert!(!is_formatted(disk.as_file()).unwrap());
-        // Enough for the metadata to spill out of the first group.
-        format(disk.as_file(), 24).unwrap();
-        assert!(is_formatted(disk.as_file()).unwrap());
-        assert!(disk.as_file().metadata().unwrap().blocks() * 512 < 1 << 20);
-
-        let check = Command::new("/sbin/e2fsck").arg("-fn").arg(disk.path()).output().unwrap();
-        let report = String::from_utf8_lossy(&check.stdout);
-        assert!(check.status.success() && !report.contains("? no"), "{report}");
-    }
-}
+mod tests;

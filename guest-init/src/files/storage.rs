@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::mount::MountAttrFlags;
 use rustix::thread::CapabilitySet;
 
-use super::ext4;
+use super::ext4::{self, Condition};
 
 const STORAGE_PATHS: [&str; 6] = [
     "/var/lib/buildkit",
@@ -65,7 +65,7 @@ pub fn disk_for(
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(None),
         control => control?,
     };
-    let Some(disk) = open_disk(directory)? else { return Ok(None) };
+    let Some(disk) = open_disk(directory, &spec.destination)? else { return Ok(None) };
     let (path, _device) = attach(&control, &disk).context("set up a loop device")?;
     let options = [&format!("source={path}"), "discard", "no_prefetch_block_bitmaps"];
     let mounted = mount::create("ext4", &options, attributes);
@@ -73,7 +73,7 @@ pub fn disk_for(
 }
 
 /// A directory that holds other files is left as it is, since a disk would hide them.
-fn open_disk(directory: &OwnedFd) -> Result<Option<File>> {
+fn open_disk(directory: &OwnedFd, destination: &Path) -> Result<Option<File>> {
     let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let exists = rustix::fs::statat(directory, DISK, AtFlags::SYMLINK_NOFOLLOW).is_ok();
     let listing = rustix::fs::openat(directory, ".", OFlags::CLOEXEC, Mode::empty())?;
@@ -88,8 +88,26 @@ fn open_disk(directory: &OwnedFd) -> Result<Option<File>> {
         }
         locked => locked?,
     }
-    if !ext4::is_formatted(&disk)? {
-        ext4::format(&disk, DISK_GROUPS).with_context(|| format!("format {DISK}"))?;
+    let place = destination.display();
+    match ext4::examine(&disk, DISK_GROUPS).with_context(|| format!("read {DISK}"))? {
+        Condition::Formatted => {}
+        Condition::Blank => {
+            ext4::format(&disk, DISK_GROUPS).with_context(|| format!("format {DISK}"))?;
+        }
+        Condition::Damaged { backup } => {
+            let fault = format!("the engine disk for {place} has lost its superblock");
+            let appended = || ext4::append_backup(&disk, DISK_GROUPS).context(fault.clone());
+            let Some(block) = backup.map_or_else(appended, |block| Ok(Some(block)))? else {
+                bail!(
+                    "{fault}, and too much else for e2fsck to repair it; restore {DISK} from a \
+                     copy, or move it out of the volume to start afresh"
+                )
+            };
+            bail!(
+                "{fault}; in the volume's folder on the host, run `e2fsck -y -B {} -b {block} {DISK}`",
+                ext4::BLOCK
+            )
+        }
     }
     Ok(Some(disk))
 }
