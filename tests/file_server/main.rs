@@ -8,6 +8,7 @@ mod files;
 mod hide;
 mod host_changes;
 mod locks;
+mod moving;
 mod review;
 mod snapshots;
 mod undo;
