@@ -55,6 +55,11 @@ impl Meta {
         FileType::from_raw_mode(self.mode)
     }
 
+    /// As `stat` gives it, for which a link is as long as its target.
+    pub fn apparent_size(&self) -> u64 {
+        self.size + self.target.len() as u64
+    }
+
     /// Makes an empty file of this kind, which only its owner can use so far.
     pub fn make(&self, directory: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
         match self.kind() {

@@ -1,5 +1,7 @@
 //! What the undo log says of each path and file: how it was at a snapshot, and how we left it.
 
+mod copied;
+
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
@@ -21,8 +23,11 @@ pub struct History {
     pub files: Vec<OldFile>,
     /// The time of each directory whose entries have changed.
     pub modified: BTreeMap<TreePath, i64>,
+    /// How we left the files that may since have been replaced by copies.
+    copied: HashMap<FileId, Slot>,
     by_key: HashMap<Key, FileId>,
     stamps: HashMap<Key, u64>,
+    since: i64,
 }
 
 pub struct Trail {
@@ -58,6 +63,7 @@ pub struct OldFile {
     is_foreign: bool,
 }
 
+#[derive(Clone)]
 pub struct Piece {
     pub range: Range<u64>,
     /// `None` for a hole.
@@ -77,7 +83,7 @@ struct Stored {
 impl History {
     /// `segments` begin at the snapshot that was taken at `since`.
     pub fn read(segments: &[File], since: i64) -> Result<Self> {
-        let mut history = Self::default();
+        let mut history = Self { since, ..Self::default() };
         for (index, segment) in segments.iter().enumerate() {
             log::read(segment, |record, tail| history.learn(index, record, tail))?;
         }
@@ -118,6 +124,7 @@ impl History {
                 self.by_key.remove(&key);
                 self.stamps.remove(&key);
             }
+            (Record::Copied, _) => self.expect_copies(),
             (Record::File { .. } | Record::Data { .. }, _) => {}
         }
     }
@@ -130,6 +137,7 @@ impl History {
     }
 
     fn found(&mut self, path: TreePath, occupant: Occupant, meta: Option<Meta>) {
+        self.join_copy(&path, occupant);
         let seen = self.resolve(occupant);
         if let Some(meta) = &meta {
             self.modified.entry(path.clone()).or_insert(meta.modified);

@@ -76,9 +76,17 @@ impl Slot {
     pub const CHANGING: u64 = 0;
 
     pub fn of(file: impl AsFd, status: &Status) -> Self {
-        let [changed, modified] = [status.changed(), status.modified()].map(i64::cast_unsigned);
-        let stamp = changed ^ modified.rotate_left(21) ^ status.size().rotate_left(42);
+        let stamp = status.changed().cast_unsigned() ^ Self::mix(status.size(), status.modified());
         Self { key: Key::of(file, status), stamp: stamp.max(1) }
+    }
+
+    /// When the file's status last changed, if it had this size and time of modification.
+    pub fn time_of_change(&self, size: u64, modified: i64) -> i64 {
+        (self.stamp ^ Self::mix(size, modified)).cast_signed()
+    }
+
+    fn mix(size: u64, modified: i64) -> u64 {
+        modified.cast_unsigned().rotate_left(21) ^ size.rotate_left(42)
     }
 }
 
@@ -132,6 +140,8 @@ pub enum Record {
     Foreign(Key),
     /// The file is no more, and another may get its key.
     Gone(Key),
+    /// The engine's store has moved, so its files may now be copies with other keys.
+    Copied,
 }
 
 pub struct Writer {
@@ -178,6 +188,14 @@ impl Writer {
     fn write(&self, bytes: &[u8], at: u64) -> Result<()> {
         self.file.write_all_at(bytes, at).map_err(|error| errno(&error))
     }
+}
+
+/// Fills an empty segment with the one fact that the files may have been copied to another disk.
+pub fn note_copying(segment: File) -> Result<()> {
+    let mut writer = Writer::new(segment)?;
+    writer.append(&Record::Copied, &[])?;
+    writer.commit()?;
+    rustix::fs::fdatasync(&writer.file)
 }
 
 /// What follows a record.

@@ -14,5 +14,6 @@ mod recorder;
 mod log;
 mod ranges;
 
+pub use log::note_copying;
 pub(super) use recorder::Recorder;
 pub use rewind::{Action, Rewind, Survey};

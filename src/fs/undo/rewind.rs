@@ -87,6 +87,7 @@ impl<'a> Rewind<'a> {
 
     /// Searches the view for files that were changed, lost the name that we know, and have another.
     fn find_strays(&mut self) -> Result<()> {
+        self.history.find_copies(self.root)?;
         let files = self.history.files.iter().enumerate();
         let mut strays: HashSet<_> =
             files.filter(|(_, it)| it.is_wanted && it.is_shared).map(|(id, _)| id).collect();

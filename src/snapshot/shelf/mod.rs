@@ -76,6 +76,17 @@ struct Catalogue {
     pending: Option<Pending>,
 }
 
+/// The part of a rootfs's path that stays when an engine's store is moved: all from the id that
+/// the engine made up for the container's layer. A path with no such id must stay whole.
+fn unmoved_part(rootfs: &Path) -> &Path {
+    let is_id = |name: &str| name.len() == 64 && name.bytes().all(|it| it.is_ascii_hexdigit());
+    let layer = rootfs
+        .ancestors()
+        .take(2)
+        .find(|it| it.file_name().and_then(|name| name.to_str()).is_some_and(is_id));
+    layer.and_then(|layer| rootfs.strip_prefix(layer.parent()?).ok()).unwrap_or(rootfs)
+}
+
 /// Whoever changes it holds the lock on the container's folder.
 #[derive(Debug)]
 pub struct Shelf {
@@ -112,11 +123,18 @@ impl Shelf {
     pub fn claim(&mut self, rootfs: &Path) -> Result<()> {
         let owner = &mut self.catalogue.rootfs;
         ensure!(
-            owner == rootfs || owner.as_os_str().is_empty() || self.catalogue.points.is_empty(),
+            unmoved_part(owner) == unmoved_part(rootfs)
+                || owner.as_os_str().is_empty()
+                || self.catalogue.points.is_empty(),
             "another container with this id has left snapshots; choose another id, or remove them \
              with `agentvm snapshot --rm --all`"
         );
+        let has_moved = owner != rootfs && !owner.as_os_str().is_empty();
         rootfs.clone_into(owner);
+        if has_moved && self.needs_log() {
+            crate::fs::undo::note_copying(self.begin_segment()?.0).context("write the undo log")?;
+            self.save()?;
+        }
         Ok(())
     }
 
