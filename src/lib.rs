@@ -8,6 +8,8 @@ pub mod undo;
 
 pub mod host;
 
+pub mod engine;
+
 pub mod container;
 
 pub mod review;

@@ -51,7 +51,7 @@ impl Ls {
         let mut gone = match self.all {
             true => Kept::all(&globals.data_dir()?),
             // A fault in the configuration must not hide what is running.
-            false => globals.data_dir().map(|it| waiting(&it)).unwrap_or_default(),
+            false => globals.data_dir().map(|it| census::kept::waiting(&it)).unwrap_or_default(),
         };
         gone.retain(|(_, label)| sandboxes.iter().all(|it| it.container.record.id != label.id));
         if let Some(name) = &self.name {
@@ -69,13 +69,6 @@ impl Ls {
         let header = ["NAME", "ID", "ENGINE", "BACKEND", "STATE", "MEMORY", "UPTIME", "WARNING"];
         print_lines(table::render(header, rows.iter().map(Row::cells)))
     }
-}
-
-/// The containers that their engine can start again, and that have snapshots or edits to review.
-fn waiting(data_dir: &Path) -> Vec<(Kept, Label)> {
-    let mut all = Kept::all(data_dir);
-    all.retain(|(kept, label)| kept.has_work() && census::kept::present_name(label).is_some());
-    all
 }
 
 impl<'a> Row<'a> {

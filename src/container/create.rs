@@ -73,6 +73,7 @@ fn plan(creation: &Creation<'_>) -> Result<(Record, Bundle, Option<Origin>, Inhe
     let Creation { id, settings, .. } = creation;
     let mut bundle = Bundle::load(creation.bundle, settings)?;
     log::debug!(target: "timeline", "planned");
+    Kept::new(&settings.data_dir, id).check_copy(id, &bundle.path, settings)?;
     let inheritance = Inheritance::take(id, &mut bundle, settings).map_err(host_fault)?;
     let origin = match creation.checkpoint {
         Some(directory) => {

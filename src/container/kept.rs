@@ -24,6 +24,9 @@ pub struct Label {
     /// What its user called it, or else its id.
     pub name: String,
     pub engine: Option<String>,
+    /// Tells the engine that made it from another of the same kind.
+    #[serde(default)]
+    pub engine_id: Option<String>,
     /// RFC 3339, of its latest start.
     pub created: String,
     pub bundle: PathBuf,

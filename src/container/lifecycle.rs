@@ -12,6 +12,7 @@ use super::{Container, Status, procfs};
 use crate::broker;
 use crate::machine::Remote;
 use crate::monitor::Request;
+use crate::plan::confinement::merge_limits;
 use crate::plan::resources;
 
 /// As long as runc waits for a killed container.
@@ -85,7 +86,7 @@ impl Container {
         self.set_status(if self.record.was_started { Status::Running } else { Status::Created })
     }
 
-    pub fn update(&self, resources: &LinuxResources) -> Result<()> {
+    pub fn update(&mut self, resources: &LinuxResources) -> Result<()> {
         ensure!(self.status() != Status::Stopped, "container not running");
         resources::check_update(resources, self.record.shape)?;
         let (limits, monitor) = (resources::for_guest(resources)?, self.monitor()?);
@@ -100,7 +101,11 @@ impl Container {
             ensure!(used < limit, "rejecting memory limit {limit} <= usage {used}");
         }
         self.record.cgroup.apply(&resources::for_host_group(resources))?;
-        if limits.is_empty() { Ok(()) } else { monitor.ask(&Request::Update(limits)) }
+        if !limits.is_empty() {
+            monitor.ask(&Request::Update(limits))?;
+        }
+        merge_limits(&mut self.record.updated_limits, &serde_json::to_value(resources)?);
+        self.save()
     }
 
     /// The host's processes that stand for the container's: the monitor, and each exec's stand-in.

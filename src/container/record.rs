@@ -50,6 +50,9 @@ pub struct Record {
     /// Whether it gets its machine only when it is started, from a snapshot.
     #[serde(default)]
     pub starts_from_snapshot: bool,
+    /// The parts of `linux.resources` that `update` has set.
+    #[serde(default)]
+    pub updated_limits: serde_json::Value,
     /// Present under a profile.
     #[serde(default)]
     pub guard: Option<Guard>,
@@ -151,6 +154,7 @@ impl Record {
             hostname: bundle.plan.guest.hostname.clone(),
             reviewed: Vec::new(),
             starts_from_snapshot: false,
+            updated_limits: serde_json::Value::Null,
             guard: None,
         }
     }

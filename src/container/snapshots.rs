@@ -109,16 +109,17 @@ pub struct Offspring<'a> {
 
 impl Offspring<'_> {
     /// Has the container that `label` names, which has never run, start from this guest.
-    pub fn bequeath(self, label: &Label) -> Result<Kept> {
+    /// `image` is the one that was made for it.
+    pub fn bequeath(self, label: &Label, image: &str) -> Result<()> {
         let record = &self.parent.record;
         let pending = Pending { label: SUSPENDED.into(), is_copy: true, ..Pending::default() };
         let guest = (self.draft.try_clone()?, record.shape);
         let mut shelf = Shelf::open(self.nursery.path())?;
         shelf.add(self.point.clone(), Some(pending), guest, &record.settings)?;
+        self.nursery.set_origin(self.parent, image)?;
         self.nursery.set_label(label)?;
         let kept = Kept::new(&record.settings.data_dir, &label.id);
-        std::fs::rename(self.nursery.path(), kept.path())?;
-        Ok(kept)
+        Ok(std::fs::rename(self.nursery.path(), kept.path())?)
     }
 }
 

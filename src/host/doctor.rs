@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Access, access};
 
 use super::backend::{EMULATOR_CAVEAT, Kvm};
-use super::engines::Engine;
+use super::engines::EngineConfig;
 use super::{config, explain, kernel, paths, proof, say};
 use crate::jail::caller;
 use crate::jail::cgroup::Version;
@@ -63,7 +63,7 @@ pub fn run(explicit_config: Option<&Path>, out: impl Write) -> Result<i32> {
         }
         Err(error) => drop(report.add("config", Err(error))?),
     }
-    let engines = Engine::all()?;
+    let engines = EngineConfig::all()?;
     for engine in &engines {
         report.add(&engine.kind.to_string(), registration(engine))?;
     }
@@ -72,7 +72,9 @@ pub fn run(explicit_config: Option<&Path>, out: impl Write) -> Result<i32> {
         for obstacle in explain::obstacles(&profile.policy) {
             report.add("profile", Ok(Note(format!("{}: {obstacle}", profile.name))))?;
         }
-        for Engine { kind, .. } in engines.iter().filter(|engine| !engine.knows(&profile.name)) {
+        for EngineConfig { kind, .. } in
+            engines.iter().filter(|engine| !engine.knows(&profile.name))
+        {
             let note = format!("{kind} does not know {}; run `agentvm setup`", profile.name);
             report.add("profile", Ok(Note(note)))?;
         }
@@ -191,7 +193,7 @@ fn restore(settings: &Settings) -> Result<Finding> {
     }
 }
 
-fn registration(engine: &Engine) -> Result<Finding> {
+fn registration(engine: &EngineConfig) -> Result<Finding> {
     let file = engine.file.display();
     let Some(program) = engine.registered()? else {
         return Ok(Note(format!("agentvm is not in {file}; run `agentvm setup`")));

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::backend::{self, EMULATOR_CAVEAT, Kvm};
 use super::config::{self, Config};
 use super::edit::Edit;
-use super::engines::{self, Engine, Kind, Registration, Runtime, buildkit};
+use super::engines::{self, EngineConfig, Kind, Registration, Runtime, buildkit};
 use super::toml::{self, Draft};
 use super::{explain, find_program, kernel, paths, proof, say};
 use crate::plan::{BackendKind, Settings};
@@ -45,7 +45,7 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
     if let Some(name) = choices.profile.filter(|name| !registration.profiles.contains(name)) {
         bail!("{} has no profile {name:?}; `agentvm policy list` names them", file.display());
     }
-    let engines = if choices.register { Engine::all()? } else { Vec::new() };
+    let engines = if choices.register { EngineConfig::all()? } else { Vec::new() };
     // Whatever can be seen to be wrong is reported before minutes go into a kernel.
     engines.iter().try_for_each(|engine| engine.plan(&registration).map(drop))?;
 
@@ -79,8 +79,8 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
 
 /// Takes agentvm out of the engines' files. Its own configuration and data stay.
 pub fn undo(config: Option<&Path>, is_dry_run: bool, out: &mut impl Write) -> Result<()> {
-    let engines = Engine::all()?;
-    let edits = engines.iter().map(Engine::plan_undo).collect::<Result<Vec<_>>>()?;
+    let engines = EngineConfig::all()?;
+    let edits = engines.iter().map(EngineConfig::plan_undo).collect::<Result<Vec<_>>>()?;
     let mut scribe = Scribe { out, is_dry_run };
     for (engine, edit) in engines.iter().zip(edits) {
         let needs_restart = engine.kind == Kind::Docker && edit.is_some() && !is_dry_run;
@@ -174,7 +174,7 @@ struct Scribe<'a, W> {
 }
 
 impl<W: Write> Scribe<'_, W> {
-    fn register(&mut self, engine: &Engine, registration: &Registration<'_>) -> Result<()> {
+    fn register(&mut self, engine: &EngineConfig, registration: &Registration<'_>) -> Result<()> {
         let edit = engine.plan(registration)?;
         if !self.is_dry_run && (engine.kind != Kind::Docker || registration.default.is_some()) {
             registration.write_scripts()?;
@@ -193,7 +193,7 @@ impl<W: Write> Scribe<'_, W> {
         }
     }
 
-    fn change_engine(&mut self, engine: &Engine, edit: Option<Edit>) -> Result<()> {
+    fn change_engine(&mut self, engine: &EngineConfig, edit: Option<Edit>) -> Result<()> {
         let has_changed = self.apply(engine.kind, &engine.file, edit)?;
         let note = has_changed.then(|| engine.reload()).flatten();
         note.map_or(Ok(()), |note| say(self.out, "", note))

@@ -23,6 +23,7 @@ use super::{Container, Kept, Status};
 use crate::audit::{Log, Meters};
 use crate::broker::gate::Charter;
 use crate::broker::gate::control::{Order, Reply};
+use crate::plan::confinement::Reach;
 use crate::plan::{Plan, View, ViewSource, egress};
 use crate::policy::{Change, Policy, SecretSource};
 use crate::stored;
@@ -38,6 +39,9 @@ pub struct Guard {
     pub variables: Vec<(String, String)>,
     /// The engine's, if no guest can write it.
     resolv_conf: Option<PathBuf>,
+    /// What the profile allowed at the start. A fork's copy may be allowed no more.
+    #[serde(default)]
+    pub reach: Option<Reach>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -108,6 +112,7 @@ impl Container {
             policy.intercepts() || policy.proxy.as_ref().is_some_and(|it| it.is_encrypted);
         let host_roots = if needs_roots { trust::host_roots() } else { Vec::new() };
         let mut guard = Guard { resolv_conf: naming::resolv_conf(&plan.view), ..Guard::default() };
+        guard.reach = Some(Reach::of(&policy));
         let mut keeper = None;
         if policy.intercepts() {
             let (socket, authority) =

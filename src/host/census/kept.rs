@@ -1,21 +1,22 @@
 //! Finds what is kept of containers, by the names that their users know.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::names::{self, Clues};
 use crate::container::{Container, Kept, Label};
+use crate::engine::{self, Identity, Presence};
 
 /// What a container's folder is to say of it. `root` is its state root.
 pub fn label(container: &Container, root: &Path) -> Label {
     let record = &container.record;
-    let (engine, name) = names::identify(&Clues::of(record));
+    let (engine, identity) = engine::identify(&record.into()).unzip();
+    let Identity { name, engine_id } = identity.unwrap_or_default();
     Label {
         id: record.id.clone(),
         name: name.unwrap_or_else(|| record.id.to_string()),
-        engine: engine.map(str::to_owned),
+        engine: engine.map(|engine| engine.name().into()),
+        engine_id,
         created: record.created.clone(),
         bundle: record.bundle.clone(),
         rootfs: record.rootfs.clone(),
@@ -29,14 +30,26 @@ pub fn put_label(container: &Container, root: &Path) -> Result<()> {
     if kept.exists() { kept.set_label(&label(container, root)) } else { Ok(()) }
 }
 
-/// What Docker or Podman calls the container now. `None` once it has been removed.
-pub fn present_name(Label { id, bundle, rootfs, .. }: &Label) -> Option<String> {
-    names::identify(&Clues { id: id.as_str(), bundle, rootfs, annotations: &BTreeMap::new() }).1
+/// What Docker or Podman calls the container now, if their files show that.
+fn present_name(label: &Label) -> Option<String> {
+    engine::identify(&label.into())?.1.name
 }
 
 /// Whether the container is known to be beyond starting again.
 pub fn is_removed(label: &Label) -> bool {
-    matches!(label.engine.as_deref(), Some("docker" | "podman")) && present_name(label).is_none()
+    engine::of(label).is_some_and(|engine| matches!(engine.exists(label), Presence::Gone))
+}
+
+/// The containers that their engine still has, and that have snapshots or edits to review.
+pub fn waiting(data_dir: &Path) -> Vec<(Kept, Label)> {
+    let is_present = |label: &Label| {
+        engine::of(label).is_some_and(|engine| matches!(engine.exists(label), Presence::Present))
+    };
+    let mut all = Kept::all(data_dir);
+    all.retain(|(kept, label)| {
+        kept.has_work() && kept.live_container().is_none() && is_present(label)
+    });
+    all
 }
 
 /// The folders of the containers that had this id, else this name, else an id that begins so.

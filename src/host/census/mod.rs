@@ -1,7 +1,6 @@
 //! The caller's sandboxes on this host, whichever engine made them.
 
 pub mod kept;
-mod names;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -13,6 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use crate::container::{Container, NotFound, Store};
+use crate::engine;
 
 pub struct Sandbox {
     pub container: Container,
@@ -52,8 +52,9 @@ pub fn take(roots: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Sandbox>> {
     for root in roots {
         for container in Store::new(root.clone()).list()? {
             let record = &container.record;
-            let (engine, name) = names::identify(&names::Clues::of(record));
-            let name = name.unwrap_or_else(|| record.id.to_string());
+            let (engine, identity) = engine::identify(&record.into()).unzip();
+            let name = identity.and_then(|it| it.name).unwrap_or_else(|| record.id.to_string());
+            let engine = engine.map(|engine| engine.name());
             sandboxes.push(Sandbox { container, engine, name, root: root.clone() });
         }
     }

@@ -9,7 +9,8 @@ use agentvm_sys::process::Child;
 use rustix::process::Pid;
 use serde_json::Value;
 
-use super::{docker_api, is_ours};
+use super::is_ours;
+use crate::engine::docker::api;
 use crate::jail::caller;
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -47,9 +48,7 @@ fn hang_up(folder: &Path) -> Option<()> {
 
 /// Not through the client, which may be set to reach another daemon.
 fn info(socket: &Path) -> Option<Value> {
-    let stream = UnixStream::connect(socket).ok()?;
-    stream.set_read_timeout(Some(PATIENCE)).ok()?;
-    docker_api::get(&stream, &stream, "/info").ok()
+    api::ask_on(UnixStream::connect(socket).ok()?, "/info", None).ok()
 }
 
 fn has_taken_up(info: &Value, file: &Value) -> bool {

@@ -1,10 +1,8 @@
 //! Makes agentvm known to the engines on this host, and unknown again.
 
 pub mod buildkit;
-pub mod client;
 mod containerd;
 mod docker;
-mod docker_api;
 mod dockerd;
 mod podman;
 
@@ -30,7 +28,8 @@ pub enum Kind {
     Containerd,
 }
 
-pub struct Engine {
+/// The file by which one engine knows its runtimes.
+pub struct EngineConfig {
     pub kind: Kind,
     /// The engine's configuration for this user.
     pub file: PathBuf,
@@ -103,7 +102,7 @@ pub fn remove_scripts(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-impl Engine {
+impl EngineConfig {
     /// Those that are installed or configured.
     pub fn all() -> Result<Vec<Self>> {
         let found = [

@@ -1,0 +1,77 @@
+//! containerd, by itself and under Kubernetes.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Client, Clues, Engine, Identity, Presence};
+use crate::container::Label;
+
+pub struct Containerd;
+
+impl Engine for Containerd {
+    fn name(&self) -> &'static str {
+        "containerd"
+    }
+
+    fn identify(&self, clues: &Clues<'_>) -> Option<Identity> {
+        let name = clues.annotations.get("nerdctl/name").cloned();
+        namespace(clues.bundle).map(|_| Identity { name, ..Identity::default() })
+    }
+
+    fn exists(&self, label: &Label) -> Presence {
+        Presence::from_search(is_listed(label))
+    }
+}
+
+pub struct Kubernetes;
+
+impl Engine for Kubernetes {
+    fn name(&self) -> &'static str {
+        "kubernetes"
+    }
+
+    /// The name is `NAMESPACE/POD/CONTAINER`, and `NAMESPACE/POD` for the pod's own sandbox.
+    fn identify(&self, clues: &Clues<'_>) -> Option<Identity> {
+        let name = clues.joined([
+            "io.kubernetes.cri.sandbox-namespace",
+            "io.kubernetes.cri.sandbox-name",
+            "io.kubernetes.cri.container-name",
+        ]);
+        (namespace(clues.bundle)? == "k8s.io").then(|| Identity { name, ..Identity::default() })
+    }
+
+    fn exists(&self, label: &Label) -> Presence {
+        Containerd.exists(label)
+    }
+
+    fn check_restart(&self, _: &Label) -> Result<()> {
+        bail!("Kubernetes never starts a container again")
+    }
+}
+
+/// The namespace of a bundle at `STATE/io.containerd.runtime.v2.task/NAMESPACE/ID`.
+pub fn namespace(bundle: &Path) -> Option<&str> {
+    let folder = bundle.parent()?;
+    folder.parent()?.ends_with("io.containerd.runtime.v2.task").then_some(())?;
+    folder.file_name()?.to_str()
+}
+
+/// Asks the daemon whose socket is in the state folder that held the bundle, as it is by default.
+fn is_listed(label: &Label) -> Result<bool> {
+    // Whoever made such a rootfs may run it again, whatever containerd has forgotten.
+    ensure!(label.rootfs.starts_with(&label.bundle), "the rootfs is not containerd's own");
+    let place = namespace(&label.bundle).zip(label.bundle.ancestors().nth(3));
+    let (namespace, state) = place.context("the bundle is not containerd's own")?;
+    let socket = state.join("containerd.sock");
+    ensure!(socket.exists(), "containerd is not listening at {}", socket.display());
+    let listed = Client { program: "ctr" }.run(&[
+        &format!("--address={}", socket.display()),
+        &format!("--namespace={namespace}"),
+        "--timeout=15s",
+        "containers",
+        "list",
+        "--quiet",
+    ])?;
+    Ok(listed.lines().any(|id| id == label.id.as_str()))
+}

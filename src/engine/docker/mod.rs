@@ -1,0 +1,108 @@
+//! Docker.
+
+pub mod api;
+mod copy;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::containerd::namespace;
+use super::{Client, Clues, CopyRequest, Details, Engine, Identity, Presence};
+use crate::container::{Id, Label};
+use crate::jail::caller;
+
+const CLIENT: Client = Client { program: "docker" };
+const MAX_ENGINE_ID_LEN: u64 = 256;
+
+pub(super) struct Docker;
+
+impl Engine for Docker {
+    fn name(&self) -> &'static str {
+        "docker"
+    }
+
+    /// A daemon can be given any of containerd's namespaces, so its files count too.
+    fn identify(&self, clues: &Clues<'_>) -> Option<Identity> {
+        let namespace = namespace(clues.bundle)?;
+        let Some((data_root, container)) = find_in_files(clues) else {
+            return is_default_namespace(namespace).then(Identity::default);
+        };
+        let engine_id = caller::read_trusted(&data_root.join("engine-id"), MAX_ENGINE_ID_LEN);
+        Some(Identity {
+            name: container["Name"].as_str().map(|name| name.trim_start_matches('/').into()),
+            engine_id: engine_id
+                .ok()
+                .flatten()
+                .map(|id| String::from_utf8_lossy(&id).trim().into()),
+        })
+    }
+
+    /// Files that are missing may only have moved, so only the daemon can say that it is gone.
+    fn exists(&self, label: &Label) -> Presence {
+        if find_in_files(&label.into()).is_some() {
+            return Presence::Present;
+        }
+        Presence::from_search(match api::ask(&format!("/containers/{}/json", label.id), None) {
+            Err(error) if error.is::<api::Missing>() => {
+                api::ask("/info", None).and_then(|info| is_still_stored(label, &info))
+            }
+            found => found.map(|_| true),
+        })
+    }
+
+    fn check_restart(&self, label: &Label) -> Result<()> {
+        CLIENT.check_restart(&label.id)
+    }
+
+    fn stop(&self, label: &Label) -> Result<()> {
+        CLIENT.run(&["kill", label.id.as_str()]).map(drop)
+    }
+
+    fn client(&self) -> Option<Client> {
+        Some(CLIENT)
+    }
+
+    fn check_copy(&self, original: &Details) -> Result<()> {
+        original.check_own_network()
+    }
+
+    fn copy(&self, request: &CopyRequest<'_>) -> Result<Id> {
+        copy::create(request)
+    }
+}
+
+/// `moby`, or under `userns-remap` `moby-UID.GID`.
+fn is_default_namespace(namespace: &str) -> bool {
+    let ids = namespace.strip_prefix("moby-").and_then(|ids| ids.split_once('.'));
+    namespace == "moby"
+        || ids.is_some_and(|(uid, gid)| [uid, gid].iter().all(|id| id.parse::<u32>().is_ok()))
+}
+
+/// The data root, and the container's file in it. Every storage driver keeps the rootfs below it.
+fn find_in_files<'a>(clues: &Clues<'a>) -> Option<(&'a Path, Value)> {
+    let file = format!("containers/{}/config.v2.json", clues.id);
+    let read = |folder: &'a Path| Some((folder, super::read_json(&folder.join(&file)).ok()??));
+    clues.rootfs.ancestors().skip(1).find_map(read)
+}
+
+/// For a container that the daemon with this `/info` does not list. A daemon also leaves out those
+/// of another storage driver. Fails unless it is the daemon that made the container.
+pub(super) fn is_still_stored(label: &Label, info: &Value) -> Result<bool> {
+    let data_root = Path::new(info["DockerRootDir"].as_str().context("Docker has no data root")?);
+    let folder = data_root.join("containers");
+    let is_maker = match &label.engine_id {
+        Some(id) => info["ID"] == id.as_str(),
+        None => {
+            data_root.canonicalize().is_ok_and(|root| label.rootfs.starts_with(root))
+                && super::predates(&folder, label)
+        }
+    };
+    ensure!(
+        is_maker,
+        "the Docker that answers, with its data in {}, may not be the one that made the container",
+        data_root.display()
+    );
+    Ok(folder.join(label.id.as_str()).try_exists()?)
+}

@@ -1,0 +1,168 @@
+//! What agentvm asks of the engine that made a container. A runtime is not even told which it is.
+
+mod client;
+mod containerd;
+mod crio;
+pub mod docker;
+mod podman;
+mod storage;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+pub use client::{Client, Details};
+
+use crate::container::{Id, Label, Record, Store};
+use crate::jail::caller;
+
+/// The first that knows a container is its engine. Docker runs on containerd, and CRI-O keeps its
+/// containers as Podman does, so each comes before the other.
+const ENGINES: [&dyn Engine; 5] = [
+    &docker::Docker,
+    &containerd::Kubernetes,
+    &containerd::Containerd,
+    &crio::Crio,
+    &podman::Podman,
+];
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+pub trait Engine: Sync {
+    /// As labels and `ls` have it.
+    fn name(&self) -> &'static str;
+
+    /// Recognises a container of this engine's. It reads only files, since the engine may be
+    /// waiting for the command that asks.
+    fn identify(&self, clues: &Clues<'_>) -> Option<Identity>;
+
+    /// Whether the engine still has the container, running or not.
+    fn exists(&self, label: &Label) -> Presence;
+
+    /// Refuses a container that the engine would not start again after [`Self::stop`].
+    fn check_restart(&self, _label: &Label) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends the container at once, so that no restart policy starts it again.
+    fn stop(&self, label: &Label) -> Result<()> {
+        end(label)
+    }
+
+    /// The engine's own command, if agentvm can drive it.
+    fn client(&self) -> Option<Client> {
+        None
+    }
+
+    /// Refuses, before any work is done, a container that [`Self::copy`] could not copy.
+    fn check_copy(&self, _original: &Details) -> Result<()> {
+        Ok(())
+    }
+
+    /// Creates a container with the original's settings and networks, and does not start it.
+    /// On failure no container is left.
+    fn copy(&self, _request: &CopyRequest<'_>) -> Result<Id> {
+        bail!("only Docker and Podman can make a copy")
+    }
+}
+
+/// What an engine says about one of its containers.
+#[derive(Debug)]
+pub enum Presence {
+    Present,
+    Gone,
+    /// The engine could not be asked, or is not the one that made the container. Nothing may be
+    /// deleted on this answer.
+    Unknown(anyhow::Error),
+}
+
+impl Presence {
+    fn from_search(is_found: Result<bool>) -> Self {
+        is_found.map_or_else(Self::Unknown, |found| if found { Self::Present } else { Self::Gone })
+    }
+}
+
+/// What a runtime learns of a container.
+pub struct Clues<'a> {
+    pub id: &'a str,
+    pub bundle: &'a Path,
+    pub rootfs: &'a Path,
+    pub annotations: &'a BTreeMap<String, String>,
+}
+
+impl<'a> From<&'a Record> for Clues<'a> {
+    fn from(Record { id, bundle, rootfs, annotations, .. }: &'a Record) -> Self {
+        Self { id: id.as_str(), bundle, rootfs, annotations }
+    }
+}
+
+impl<'a> From<&'a Label> for Clues<'a> {
+    fn from(Label { id, bundle, rootfs, .. }: &'a Label) -> Self {
+        static NONE: BTreeMap<String, String> = BTreeMap::new();
+        Self { id: id.as_str(), bundle, rootfs, annotations: &NONE }
+    }
+}
+
+impl Clues<'_> {
+    /// The values of those of these annotations that it has, with slashes between them.
+    fn joined(&self, keys: [&str; 3]) -> Option<String> {
+        let parts: Vec<&str> =
+            keys.iter().filter_map(|&key| Some(&**self.annotations.get(key)?)).collect();
+        (!parts.is_empty()).then(|| parts.join("/"))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Identity {
+    /// What the container's user calls it.
+    pub name: Option<String>,
+    /// What tells this installation of the engine from any other, wherever its files are moved.
+    pub engine_id: Option<String>,
+}
+
+pub struct CopyRequest<'a> {
+    pub original: &'a Details,
+    /// The original's `config.json`, with the limits that it has now.
+    pub spec: &'a Value,
+    pub name: &'a str,
+    /// An image of the original's rootfs.
+    pub image: &'a str,
+}
+
+/// `None` for a container that was made by hand.
+pub fn identify(clues: &Clues<'_>) -> Option<(&'static dyn Engine, Identity)> {
+    ENGINES.into_iter().find_map(|engine| Some((engine, engine.identify(clues)?)))
+}
+
+/// The engine of a container that may have gone.
+pub fn of(label: &Label) -> Option<&'static dyn Engine> {
+    let name = label.engine.as_deref()?;
+    // agentvm 0.1.0 also gave these two names to some containers of Docker and of CRI-O.
+    let found = identify(&label.into()).filter(|_| matches!(name, "containerd" | "podman"));
+    found.map(|(engine, _)| engine).or_else(|| ENGINES.into_iter().find(|it| it.name() == name))
+}
+
+/// Kills the container without its engine's help.
+pub fn end(label: &Label) -> Result<()> {
+    Store::new(label.root.clone()).open(&label.id).map_or(Ok(()), |container| container.end())
+}
+
+/// One of an engine's own files. `None` if there is no such file.
+fn read_json(path: &Path) -> Result<Option<Value>> {
+    let json = caller::read_trusted(path, MAX_FILE_BYTES)?;
+    let parse = |json: Vec<u8>| serde_json::from_slice(&json);
+    json.map(parse).transpose().with_context(|| format!("read {}", path.display()))
+}
+
+/// Whether a folder of an engine's was there when the container last started. A newer one in the
+/// same place, as on a disk that is not mounted, knows nothing of the container.
+fn predates(folder: &Path, label: &Label) -> bool {
+    let Ok(status) = folder.metadata() else { return false };
+    let started = humantime::parse_rfc3339(&label.created);
+    // Some file systems keep no time of birth.
+    status.created().ok().is_none_or(|born| started.is_ok_and(|started| born <= started))
+}
+
+#[cfg(test)]
+mod tests;
