@@ -16,7 +16,7 @@ fn overlaid(script: &str) -> Guest {
 }
 
 fn rename(guest: &mut Guest) -> Result<()> {
-    let over = guest.node("over");
+    let [over, _] = ["over", "over/old"].map(|path| guest.node(path));
     let to = RenameIn { new_parent: over, ..RenameIn::default() };
     guest.call(opcode::RENAME2, over, &[to.as_bytes(), &c("old"), &c("new")]).map(drop)
 }

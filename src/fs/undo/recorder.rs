@@ -147,6 +147,11 @@ impl Recorder {
         let found = name.find()?;
         if let Some(found) = found.as_ref().filter(|found| !found.is_directory()) {
             self.introduce(found.handle.as_fd(), &found.status)?;
+            // A directory that is moved file by file changes each of them.
+            let slot = Slot::of(&found.handle, &found.status);
+            if self.tracked(slot.key)?.slot != slot {
+                self.let_go(found.handle.as_fd(), &found.status)?;
+            }
         }
         let occupant = Occupant::found(found.as_ref());
         self.log.append(&Record::Left(name.path()?, occupant), &[]).map(drop)
