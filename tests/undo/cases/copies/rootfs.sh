@@ -1,7 +1,7 @@
 # What a fork commits is as good as the original's rootfs, and goes when the copy has gone.
 # shellcheck source=tests/undo/lib.sh
 . "$UNDO_LIB"
-engine images --all --quiet | sort >images
+engine images --all --quiet | sort >before
 counter
 inside 'mkdir -p /made/deep; echo text >/made/deep/file'
 quiet agentvm fork "$TAG" "$TAG-copy"
@@ -16,4 +16,4 @@ said agentvm prune "$TAG-third"
 quiet engine rm "$TAG-copy" "$TAG-third"
 said agentvm prune "$TAG-copy"
 said agentvm prune "$TAG-third"
-engine images --all --quiet | sort | diff images -
+engine images --all --quiet | sort | diff before -
