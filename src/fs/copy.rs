@@ -7,6 +7,7 @@ use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid, XattrFlags};
 use rustix::io::Errno;
@@ -101,7 +102,7 @@ pub fn copy_file(
     let Some(mut state) = FileState::of(&status).filter(|it| !it.is_directory()) else {
         return Ok(None);
     };
-    let (mut copy, mut bytes) = (create_file(to, name)?, None);
+    let (copy, mut bytes) = (create_file(to, name)?, None);
     let is_lazy = is_lazy && state.size > max_read;
     if is_lazy {
         mark_placeholder(&copy)?;
@@ -111,7 +112,7 @@ pub fn copy_file(
     } else {
         let read = bytes.insert(Vec::with_capacity(state.size.try_into().unwrap_or(0)));
         state.size = original.take(state.size).read_to_end(read)? as u64;
-        io::Write::write_all(&mut copy, read)?;
+        write_sparsely(&copy, read, 0)?;
     }
     copy_attributes(&copy, &status)?;
     let changed = if is_lazy { 0 } else { Status::of(&copy)?.changed() };
@@ -161,4 +162,16 @@ pub fn copy_bytes(mut from: &File, mut to: &File) -> io::Result<u64> {
         io::copy(&mut from.take(end - start), &mut to)?;
     }
     to.set_len(size).map(|()| size)
+}
+
+/// Writes past a file's end, and leaves holes for long runs of zeros.
+pub fn write_sparsely(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    const CHUNK: usize = 64 << 10;
+    for (at, chunk) in (offset..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
+        let is_last = at + chunk.len() as u64 == offset + bytes.len() as u64;
+        if is_last || chunk.iter().any(|&byte| byte != 0) {
+            file.write_all_at(chunk, at)?;
+        }
+    }
+    Ok(())
 }

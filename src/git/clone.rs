@@ -3,7 +3,6 @@
 //! It gets copies of all objects, so nothing that the owner prunes can go missing there. The guest
 //! may have had the folder already, so no link in it is followed.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::fd::AsFd;
@@ -107,7 +106,7 @@ impl<'a> GuestDir<'a> {
             .try_for_each(|it| self.copy(it))
     }
 
-    fn copy_objects(&self) -> Result<()> {
+    pub fn copy_objects(&self) -> Result<()> {
         let target = &self.target;
         self.target.subdirectory(&path("objects/pack")?)?;
         for objects in self.original.object_dirs()? {
@@ -144,14 +143,20 @@ impl Target {
     fn copy_folder(&self, objects: &Path, folder: &str) -> Result<()> {
         let Ok(from) = File::open(objects.join(folder)) else { return Ok(()) };
         let to = self.subdirectory(&path(&format!("objects/{folder}"))?)?;
-        let present = TreePath::default().find(&to)?.context("a folder has gone")?.children()?;
-        let present: HashSet<_> = present.into_iter().collect();
         let is_object = |name: &str| match name.split_once('.') {
             Some((_, kind)) => ["pack", "idx", "promisor", "mtimes"].contains(&kind),
             None => name.bytes().all(|byte| byte.is_ascii_hexdigit()),
         };
         let mut names = names_in(&objects.join(folder))?;
-        names.retain(|name| is_object(name) && !present.contains(name.as_bytes()));
+        // A power cut may have left a copy short.
+        let size =
+            |folder, name: &str| Status::of_entry(folder, name.as_bytes()).map(|it| it.size());
+        names.retain(|name| {
+            is_object(name)
+                && !size(&to, name).is_ok_and(|it| {
+                    it > 0 && size(&from, name).is_ok_and(|own| folder != "pack" || it >= own)
+                })
+        });
         // git uses a pack from when its index is there.
         names.sort_by_key(|name| name.ends_with(".idx"));
         for name in names {
@@ -176,7 +181,9 @@ impl Target {
         let put = || {
             let whole = path(name)?;
             let (parent, name) = whole.split().context("the name is empty")?;
-            self.replace(&self.subdirectory(&parent)?, name, self.mode & 0o666, fill)
+            self.replace(&self.subdirectory(&parent)?, name, self.mode & 0o666, |file| {
+                fill(file).and_then(|()| file.sync_data())
+            })
         };
         put().with_context(|| format!("write .git/{name} for the guest"))
     }

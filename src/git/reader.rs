@@ -22,7 +22,7 @@ use crate::jail::{self, Fence, Syscalls};
 
 /// The guest can make the process wait for ever, as with a FIFO in a ref's place.
 const PATIENCE: Duration = Duration::from_secs(30);
-const MAX_OBJECT_LEN: usize = 2 << 30;
+pub const MAX_OBJECT_LEN: usize = 2 << 30;
 const MAX_MEMORY: u64 = 6 << 30;
 const MAX_TEXT_LEN: u64 = 32 << 20;
 

@@ -102,6 +102,10 @@ impl Repository {
         &self.git_dir
     }
 
+    pub fn common_dir(&self) -> &Path {
+        &self.common_dir
+    }
+
     fn ref_store(&self) -> gix_ref::file::Store {
         let (git_dir, common_dir) = (self.git_dir.clone(), self.common_dir.clone());
         let mut store = match git_dir == common_dir {

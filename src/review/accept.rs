@@ -12,7 +12,7 @@ use super::merge::{Merge, merge};
 use super::plan::{Incoming, Plan};
 use super::{Change, Changes, Pathspec, Review, Shown, Side, UndoRecord, risk};
 use crate::fs::{Owner, TreePath};
-use crate::git::is_dot_git;
+use crate::git::{is_dot_git, is_git_dir};
 
 /// A file that is open for writing, and was written this lately, may be half of two versions.
 const WRITING_TIME: i64 = 5_000_000_000;
@@ -31,6 +31,8 @@ pub enum HeldBack {
     NotShown,
     BeingWritten,
     Flagged(&'static str),
+    /// It is one of the files of a bare repository of the owner's, or the like.
+    InRepository,
 }
 
 impl fmt::Display for HeldBack {
@@ -39,6 +41,9 @@ impl fmt::Display for HeldBack {
             Self::Changed => f.write_str("changed since the last diff"),
             Self::NotShown => f.write_str("not in the last diff"),
             Self::BeingWritten => f.write_str("still being written"),
+            Self::InRepository => {
+                f.write_str("part of a git repository's own folder, which is never written")
+            }
             Self::Flagged(risk) => write!(f, "flagged, since {risk}"),
         }
     }
@@ -146,6 +151,9 @@ impl Review {
         wanted: &Wanted<'_>,
         shown: &Shown,
     ) -> Result<Option<HeldBack>> {
+        if self.is_in_git_dir(path) {
+            return Ok(Some(HeldBack::InRepository));
+        }
         match shown.matches(path, change, blob) {
             Some(true) => {}
             Some(false) => return Ok(Some(HeldBack::Changed)),
@@ -163,6 +171,10 @@ impl Review {
         }
         let is_fresh = blob.is_some_and(|it| it.changed > base::now() - WRITING_TIME);
         Ok((is_fresh && self.has_writers(path)?).then_some(HeldBack::BeingWritten))
+    }
+
+    pub(super) fn is_in_git_dir(&self, path: &TreePath) -> bool {
+        path.ancestors().any(|it| is_git_dir(&self.description.source.join(it.as_path())))
     }
 
     fn has_writers(&self, path: &TreePath) -> Result<bool> {

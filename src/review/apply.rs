@@ -2,7 +2,6 @@
 //! moment, so a command that is cut off has only to be run again.
 
 use std::fs::File;
-use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
@@ -106,13 +105,13 @@ impl Review {
             Source::Kept(offset) => self.contents.read(*offset, state.size)?,
             _ => Vec::new(),
         };
-        let write = |mut file: &File| -> Result<()> {
+        let write = |file: &File| -> Result<()> {
             match (&original, source) {
                 (Some(original), _) => drop(copy::copy_bytes(&original.open()?, file)?),
                 (None, Source::Placeholder) => {
                     copy::mark_placeholder(file).map(|()| file.set_len(state.size))??
                 }
-                (None, _) => file.write_all(&kept)?,
+                (None, _) => copy::write_sparsely(file, &kept, 0)?,
             }
             if let (Some(original), Source::OtherTree(changed)) = (&original, source) {
                 ensure!(

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::blob::{Blob, Content, Digest};
+use crate::fs::copy::write_sparsely;
 use crate::fs::{CopyRecord, FileState, Journal, TreePath};
 use crate::git::Refs;
 use crate::stored;
@@ -139,6 +140,8 @@ pub fn below<'a, T>(
 pub struct Contents {
     file: File,
     end: AtomicU64,
+    /// What lies past this is in no saved base, and goes when this is dropped.
+    synced: AtomicU64,
 }
 
 impl Contents {
@@ -146,13 +149,16 @@ impl Contents {
         let path = folder.join(CONTENTS);
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
         let file = file.with_context(|| format!("open {}", path.display()))?;
-        Ok(Self { end: file.metadata()?.len().into(), file })
+        let len = file.metadata()?.len();
+        Ok(Self { file, end: len.into(), synced: len.into() })
     }
 
     /// Returns their offset.
     pub fn append(&self, bytes: &[u8]) -> Result<u64> {
         let offset = self.end.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-        self.file.write_all_at(bytes, offset).context("keep a file in data_dir").map(|()| offset)
+        write_sparsely(&self.file, bytes, offset)
+            .context("keep a file in data_dir")
+            .map(|()| offset)
     }
 
     pub fn read(&self, offset: u64, size: u64) -> Result<Vec<u8>> {
@@ -169,6 +175,15 @@ impl Contents {
     }
 
     pub fn sync(&self) -> Result<()> {
+        self.synced.store(self.end.load(Ordering::Relaxed), Ordering::Relaxed);
         self.file.sync_data().context("keep files in data_dir")
+    }
+}
+
+impl Drop for Contents {
+    fn drop(&mut self) {
+        if self.end.get_mut() > self.synced.get_mut() {
+            let _ = self.file.set_len(*self.synced.get_mut());
+        }
     }
 }

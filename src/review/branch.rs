@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::blob::Blob;
 use super::{Acceptance, Branch, Changes, NewCommits, Review, UndoRecord, Wanted};
 use crate::fs::TreePath;
-use crate::git::{Refs, Repository, TreeEdit};
+use crate::git::{MAX_OBJECT_LEN, Refs, Repository, TreeEdit};
 
 const MESSAGE: &str = "Add what was left uncommitted";
 
@@ -120,6 +120,10 @@ impl Review {
 
 fn edit(owners: &Repository, path: TreePath, blob: Option<Blob>) -> Result<TreeEdit> {
     let Some(blob) = blob.filter(|it| !it.state.is_directory()) else { return Ok((path, None)) };
+    ensure!(
+        blob.state.size <= MAX_OBJECT_LEN as u64,
+        "{path} is too large to commit; leave it out with ':!{path}'"
+    );
     let mut bytes = blob.reader().with_context(|| format!("read {path}"))?;
     Ok((path, Some((blob.state.mode, owners.write_blob(blob.state.size, &mut bytes)?))))
 }

@@ -5,9 +5,9 @@ use anyhow::{Context, Result};
 use super::base::below;
 use super::blob::Blob;
 use super::plan::{Incoming, Plan};
-use super::{Changes, Pathspec, Review, Side, UndoRecord};
+use super::{Change, Changes, Pathspec, Review, Side, UndoRecord};
 use crate::fs::TreePath;
-use crate::git::DOT_GIT;
+use crate::git::{DOT_GIT, is_dot_git};
 
 impl Review {
     /// Returns how many changes have been dropped. Without paths, the guest's commits go too, and
@@ -34,11 +34,7 @@ impl Review {
             if plan.has(path) {
                 continue;
             }
-            let blob = if self.is_hidden(path) {
-                None
-            } else {
-                Blob::read(self.tree(Side::Owner)?, path)?
-            };
+            let blob = self.owners_version(path, change)?;
             let is_gone_folder =
                 change.guest.is_none() && blob.as_ref().is_some_and(|it| it.state.is_directory());
             let is_lazy = self.description.is_lazy && change.is_ignored && is_gone_folder;
@@ -66,6 +62,16 @@ impl Review {
             self.start_afresh(Some(record))?;
         }
         Ok(count)
+    }
+
+    /// What the guest is to have in the place of a change. That it has made a file of some name
+    /// must not get it the owner's hidden file of that name.
+    pub(super) fn owners_version(&self, path: &TreePath, change: &Change) -> Result<Option<Blob>> {
+        let is_in_git = || path.names().any(is_dot_git) || self.is_in_git_dir(path);
+        if self.is_hidden(path) || change.base.is_none() && is_in_git() {
+            return Ok(None);
+        }
+        Blob::read(self.tree(Side::Owner)?, path)
     }
 
     /// Moves all of a repository but its objects and settings out of the guest's reach.

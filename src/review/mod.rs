@@ -10,6 +10,7 @@
 //! | `tree` | The guest's tree, which is the mount's source in the view |
 //! | `base`, `contents` | The [base](base): its paths, and its files' bytes |
 //! | `copied` | The ignored files that the file server has copied in. Only a cache. |
+//! | `boot` | When the guest's tree was last [known to be whole](repair) |
 //! | `shown` | [What `diff` has shown](shown) |
 //! | `undo` | [What the last `accept` or `discard` replaced](undo) |
 //!
@@ -22,6 +23,7 @@ mod diff;
 mod discard;
 mod overlay;
 mod refresh;
+mod repair;
 mod start;
 
 mod commits;

@@ -80,11 +80,7 @@ impl Review {
         let mut plan = Plan::new(Side::Guest);
         // These are on a branch of the owner's.
         for (path, change) in changes.files {
-            let blob = if self.is_hidden(&path) {
-                None
-            } else {
-                Blob::read(self.tree(Side::Owner)?, &path)?
-            };
+            let blob = self.owners_version(&path, &change)?;
             self.plan_replacement(
                 &mut plan,
                 Incoming { path, blob, is_ignored: change.is_ignored, is_lazy: false },
@@ -152,7 +148,7 @@ impl Review {
     }
 
     /// `None` if the guest has removed the working tree.
-    fn guest_dir<'a>(
+    pub(super) fn guest_dir<'a>(
         &self,
         path: &TreePath,
         owners: &'a Repository,

@@ -67,6 +67,14 @@ impl Review {
             }
             Ok(())
         })?;
+        // A repository's own folder need not be named .git.
+        let inside = scan
+            .repositories
+            .iter()
+            .filter_map(|(_, it)| it.common_dir().strip_prefix(&self.description.source).ok());
+        let git_dirs: Vec<_> =
+            inside.filter(|it| !it.ends_with(".git")).flat_map(TreePath::from_path).collect();
+        scan.entries.retain(|entry| !git_dirs.iter().any(|it| entry.path.starts_with(it)));
         Ok(scan)
     }
 }

@@ -1,6 +1,6 @@
 //! Makes the guest's tree and the base from the owner's folder, and readies them for a later start.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{DirBuilder, File};
 use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
@@ -13,7 +13,7 @@ use super::blob::MAX_LEN;
 use super::scan::Scanned;
 use super::{Description, Review, Side, remove_all, tree_in};
 use crate::fs::copy::{self, SMALL_FILE_LEN};
-use crate::fs::{Hidden, Status, TreePath};
+use crate::fs::{Hidden, TreePath};
 use crate::parallel;
 
 /// A file that git does not track is read through from this size on, like an ignored one.
@@ -29,6 +29,7 @@ impl Review {
             remove_all(folder)?;
             let review = Self::copy_owner(folder, description)?;
             review.save_base()?;
+            review.note_boot()?;
             review.description.write(folder).map(|()| review)
         };
         create().inspect_err(|_| drop(remove_all(folder)))
@@ -165,31 +166,4 @@ impl Review {
         inside.into_iter().chain([path.clone()]).for_each(|path| self.base.set(path, None));
         Ok(())
     }
-
-    /// Writes again each copy that a power cut kept from reaching the disk. It has the time of
-    /// change that it was made with, which no write of the guest's would have left, and is short.
-    pub fn repair(&mut self) -> Result<()> {
-        let marker = self.folder.join("boot");
-        let boot = fs::read("/proc/sys/kernel/random/boot_id")?;
-        if fs::read(&marker).is_ok_and(|earlier| earlier == boot) {
-            return Ok(());
-        }
-        for (path, entry) in self.base.entries() {
-            if let Some(found) = path.find(&self.guest)?.filter(|it| is_torn(entry, &it.status)) {
-                let blob = self.base_blob(path, *entry)?;
-                let Some(mut bytes) = blob.reader() else { continue };
-                let mut file = File::options().write(true).open(found.proc_path())?;
-                std::io::copy(&mut bytes, &mut file)?;
-                rustix::fs::futimens(&file, &crate::fs::timestamps(entry.state.modified))?;
-                file.sync_data()?;
-            }
-        }
-        // On a full disk, the next command only looks again.
-        let _ = fs::write(marker, boot);
-        Ok(())
-    }
-}
-
-fn is_torn(entry: &Entry, copy: &Status) -> bool {
-    entry.changed == copy.changed() && copy.size() < entry.state.size
 }

@@ -88,7 +88,11 @@ fn prune_work(kept: &Kept, is_gone: bool, force: bool, report: Report<'_>) -> Re
         return kept.remove_review().and_then(|()| report(Pruned::Removed(Thing::Edits)));
     }
     kept.close_settled_reviews()?;
-    if kept.has_review() { report(Pruned::Kept(Thing::Edits)) } else { Ok(()) }
+    if kept.has_review() {
+        return report(Pruned::Kept(Thing::Edits));
+    }
+    // All that can be left is the means to undo the last `accept` or `discard`.
+    if force || is_gone { kept.remove_review() } else { Ok(()) }
 }
 
 fn prune_image(kept: &Kept, label: &Label, report: Report<'_>) -> Result<()> {

@@ -45,7 +45,9 @@ pub struct Accepted {
 impl Accepted {
     /// Whether all that was asked for has arrived, other than flagged paths.
     pub fn is_whole(&self) -> bool {
-        self.held_back.iter().all(|(_, reason)| matches!(reason, HeldBack::Flagged(_)))
+        self.held_back
+            .iter()
+            .all(|(_, reason)| matches!(reason, HeldBack::Flagged(_) | HeldBack::InRepository))
             && self.unseen_commits.is_empty()
             && !self.left_out.iter().any(|it| matches!(it, LeftOut::Commits(..)))
     }
