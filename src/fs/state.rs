@@ -4,19 +4,21 @@
 //! saved. Each node is found again by its name, and must be of the same kind.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use agentvm_sys::record_lock::Range;
-use rustix::fs::{FileType, MemfdFlags, Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, MemfdFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::descriptors::Descriptor;
 use super::hide::own;
 use super::inode_numbers::InodeNumbers;
 use super::locks::Claim;
+use super::meta::set_modified;
 use super::nodes::{Node, NodeId, Place};
 use super::ops::Session;
 use super::owner::Owner;
@@ -55,7 +57,7 @@ struct SavedNode {
     copy: Option<Nameless>,
 }
 
-/// A file that exists only as long as the guest uses it.
+/// A file or directory that exists only as long as the guest uses it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Nameless {
     mode: u32,
@@ -134,6 +136,14 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
         node.copy = Some(Nameless { mode: status.mode(), uid, gid, contents });
         node.displaced = true;
     }
+    for node in nodes.iter_mut().filter(|node| node.kind == libc::S_IFDIR && node.id != ROOT) {
+        let status = tree.held(node.id).and_then(|held| Status::of(held).ok());
+        // overlayfs goes on counting the links of a deleted directory from a lower layer.
+        let Some(status) = status.filter(|it| node.displaced || it.links() == 0) else { continue };
+        let (uid, gid) = status.owner();
+        node.copy = Some(Nameless { mode: status.mode(), uid, gid, contents: Vec::new() });
+        node.displaced = true;
+    }
     Ok(SavedSession { is_patched: session.is_patched, nodes, locks: session.locks.claims() })
 }
 
@@ -148,6 +158,10 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
     let kind = FileType::from_raw_mode(saved.kind);
     let directory = tree.path(place.parent).ok();
     let found = match (&saved.copy, directory) {
+        (Some(copy), _) if kind == FileType::Directory => {
+            let ancestors: Vec<_> = tree.nodes.lineage(place.parent).collect();
+            ancestors.into_iter().find_map(|id| recreate_directory(&tree.path(id).ok()?, copy).ok())
+        }
         (Some(copy), directory) => Some(recreate(directory, copy)?),
         (None, Some(directory)) if !saved.displaced => open_entry(&directory, &place.name).ok(),
         (None, _) => None,
@@ -168,7 +182,8 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
                 // Without its mark the file is stale, which need not fail the whole restore.
                 let _ = own::mark_visible(file.as_fd());
             }
-            tree.keep(saved.id, OFlags::RDWR, file)?;
+            let flags = if kind == FileType::Directory { OFlags::RDONLY } else { OFlags::RDWR };
+            tree.keep(saved.id, flags, file)?;
         }
         Some((path, status))
             if kind == FileType::Directory || status.identity().mount != parent_mount =>
@@ -192,6 +207,26 @@ fn recreate(directory: Option<Descriptor>, copy: &Nameless) -> io::Result<(Descr
     rustix::fs::fchmod(&file, Mode::from_raw_mode(copy.mode))?;
     let status = Status::of(&file)?;
     Ok((Arc::new(file.into()), status))
+}
+
+/// Makes a deleted directory again. Linux has no call for that, so it has a name for a moment.
+fn recreate_directory(parent: &Descriptor, copy: &Nameless) -> io::Result<(Descriptor, Status)> {
+    let modified = Status::of(parent)?.modified();
+    let name = format!(".agentvm-{:016x}", RandomState::new().hash_one(()));
+    rustix::fs::mkdirat(parent, &name, Mode::RWXU)?;
+    let open = || {
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let directory = rustix::fs::openat(parent, &name, flags, Mode::empty())?;
+        // A user namespace may have no id for the owner.
+        let _ = Owner { uid: copy.uid, gid: copy.gid }.take(&directory);
+        rustix::fs::fchmod(&directory, Mode::from_raw_mode(copy.mode)).map(|()| directory)
+    };
+    let opened = open();
+    rustix::fs::unlinkat(parent, &name, AtFlags::REMOVEDIR)?;
+    let _ = set_modified(parent.as_fd(), modified);
+    let directory = opened?;
+    let status = Status::of(&directory)?;
+    Ok((Arc::new(directory), status))
 }
 
 /// A node's path in the view, quoted.

@@ -72,3 +72,30 @@ fn another_version_is_refused() {
     let error = Guest::new("").server.restore(serde_json::from_value(state).unwrap()).unwrap_err();
     assert!(error.to_string().contains("version 2"), "{error}");
 }
+
+#[test]
+fn a_deleted_directory_is_still_a_deleted_directory() {
+    let mut guest =
+        Guest::new("mkdir -p work/a/b; mkdir work/by-host; chmod 710 work/a/b work/by-host");
+    let [work, outer, inner, by_host] =
+        ["work", "work/a", "work/a/b", "work/by-host"].map(|path| guest.node(path));
+    guest.list(by_host);
+    guest.call(opcode::RMDIR, outer, &[&c("b")]).unwrap();
+    guest.call(opcode::RMDIR, work, &[&c("a")]).unwrap();
+    let look_outside = "ls -A work; stat -c %y work";
+    let outside = guest.host(&format!("rmdir work/by-host; {look_outside}"));
+    let look = |guest: &mut Guest| {
+        [outer, inner, by_host].map(|node| {
+            let attr = guest.attr(node).map(|it| (it.ino, it.mode, it.nlink));
+            (attr, guest.create(node, "new", 0o644, 0).map(drop))
+        })
+    };
+    let before = look(&mut guest);
+    assert!(before.iter().all(|(attr, made)| attr.is_ok() && *made == Err(Errno::NOENT)));
+    for _ in 0..2 {
+        let state;
+        (guest, state) = stop(guest);
+        guest.server.restore(state).unwrap();
+        assert_eq!((look(&mut guest), &guest.host(look_outside)), (before, &outside));
+    }
+}

@@ -94,6 +94,11 @@ impl Tree {
         Ok(nearest)
     }
 
+    /// The node's descriptor, if one is open already.
+    pub fn held(&mut self, id: NodeId) -> Option<Descriptor> {
+        self.descriptors.any(id)
+    }
+
     /// Finds a node at its place in `directory`.
     fn open_in(&self, directory: &Descriptor, id: NodeId) -> Result<(Descriptor, Status)> {
         let node = self.nodes.get(id)?;
