@@ -38,15 +38,25 @@ impl Container {
         // There is none after a rewind that was cut off, or before a suspended guest resumes.
         if let Ok(mut machine) = self.machine()
             && self.status() == Status::Running
+            && let Err(error) = self.pause_at_rest(&hold)
         {
-            // A command that was killed together with its warden has left it paused.
-            machine.resume()?;
-            if let Err(error) = self.quiesce() {
-                log::debug!("pausing without the guest's help: {error:#}");
-            }
+            log::debug!("pausing without the guest's help: {error:#}");
             machine.pause()?;
         }
         Ok(hold)
+    }
+
+    /// Stops the machine once the guest has written out its files. A guest that will not do that is
+    /// stopped all the same, and that is an error too.
+    pub(super) fn pause_at_rest(&self, _: &Hold) -> Result<()> {
+        let mut machine = self.machine()?;
+        if self.status() != Status::Running {
+            return machine.pause();
+        }
+        // A command that was killed together with its warden has left it paused.
+        machine.resume()?;
+        let at_rest = self.quiesce().context("the guest did not come to rest");
+        machine.pause().and(at_rest)
     }
 
     fn put_in_order(&self) -> Result<()> {

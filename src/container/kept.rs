@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Container, Id, Status, Store};
+use crate::snapshot::Shelf;
 use crate::stored;
 
 const LABEL: &str = "container.json";
@@ -156,6 +157,10 @@ impl Kept {
         }
         // A command that has the lock may be waiting for this one.
         let folder = File::open(&self.path).ok().filter(|it| it.try_lock().is_ok());
+        if folder.is_some() && self.live_container().is_none() {
+            // If this fails, a rewind after the next boot says that the log may be incomplete.
+            let _ = Shelf::open(&self.path).and_then(|shelf| shelf.close_log());
+        }
         if folder.is_some() && self.close_settled_reviews().is_ok() {
             self.remove_if_empty();
         }

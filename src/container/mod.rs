@@ -2,8 +2,10 @@
 
 mod bundle;
 mod checkpoint;
+mod compare;
 mod create;
 mod exec;
+mod files;
 mod guard;
 mod hide;
 mod hold;
@@ -12,6 +14,7 @@ mod inheritance;
 mod io;
 mod kept;
 mod lifecycle;
+mod mounts;
 mod origin;
 mod procfs;
 mod record;
@@ -25,6 +28,7 @@ mod usage;
 mod visit;
 
 pub use bundle::{default_shape, read_json, terminal};
+pub use compare::Comparison;
 pub use create::{Created, Creation, create};
 pub use exec::Exec;
 pub use guard::{read_ca_file, read_secret};
@@ -33,6 +37,6 @@ pub use io::{Attached, Io};
 pub use kept::{Kept, Label, Lock};
 pub use origin::WEAKER_COPY;
 pub use record::{Record, State, Status};
-pub use rewind::Conflicts;
+pub use rewind::{Conflicts, Extent, RewindOptions, Rewound, Saved};
 pub use store::{Container, NotFound, Store};
 pub use usage::Resources;

@@ -1,7 +1,6 @@
 //! Takes snapshots: to rewind to, to resume from, or to start a copy from.
 
 use std::fs::File;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -20,6 +19,8 @@ impl Container {
         let mut shelf = self.shelf_to_add_to()?;
         let label = shelf.new_label(label, may_replace)?;
         ensure!(label != SUSPENDED, "that label is for `agentvm suspend`; choose another");
+        shelf.set_mounts(self.mounts()?);
+        shelf.set_unfinished(None);
         let _hold = self.hold()?;
         let (draft, mut point) = self.freeze(&shelf, label)?;
         let (log, start) = shelf.begin_segment()?;
@@ -53,7 +54,7 @@ impl Container {
         self.go_on().map(|()| (offspring, rootfs))
     }
 
-    fn shelf_to_add_to(&self) -> Result<Shelf> {
+    pub(super) fn shelf_to_add_to(&self) -> Result<Shelf> {
         match self.status() {
             Status::Running => {}
             Status::Paused if self.record.was_started => {}
@@ -79,9 +80,7 @@ impl Container {
         let copying = Progress::new("copying memory");
         let is_ahead = self.machine()?.save_ahead(&draft, self.record.shape, copying)?;
         self.quiesce().context("the guest did not come to rest")?;
-        let mut point = Point::default();
-        point.label = label;
-        point.created = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let mut point = Point::new(label);
         point.execs = (self.record.created.clone(), self.monitor()?.execs()?);
         Progress::new("saving memory").during(|| match is_ahead {
             true => machine.complete_save(&draft),
@@ -154,6 +153,12 @@ impl Kept {
             None => remove_folder(&Shelf::folder_in(self.path()))?,
         }
         self.remove_if_empty();
-        container.map_or(Ok(()), |container| container.tidy(&mut Shelf::open(self.path())?))
+        let Some(container) = container else { return Ok(()) };
+        let mut shelf = Shelf::open(self.path())?;
+        match container.tidy(&mut shelf) {
+            // The disk has no room for a new segment, so the machine goes on with the one it has.
+            Err(_) if shelf.needs_log() => Ok(()),
+            tidied => tidied,
+        }
     }
 }

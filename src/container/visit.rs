@@ -33,21 +33,17 @@ impl Container {
         work: impl FnOnce(RawFd) -> Result<T>,
     ) -> Result<T> {
         let monitor = self.monitor_process()?.context("container not running")?;
-        let (answer, writer) = io::pipe()?;
-        let doorman = self.record.cgroup.entrance().fork(CloneFlags::CLONE_NEWNS, move || {
-            let report = |outcome: Result<T>| {
-                let json = serde_json::to_vec(&outcome.map_err(|error| one_line(&error)))?;
-                Ok((&writer).write_all(&json).map(|()| 0)?)
-            };
-            match enter(&monitor, &self.record.rootfs).context("enter the sandbox") {
-                Ok(()) => Ok(fork(|| report(work(writer.as_raw_fd())))?.wait()?),
-                Err(error) => report(Err(error)),
-            }
-        })?;
-        let outcome: Result<Result<T, String>, _> =
-            serde_json::from_reader(io::BufReader::new(answer));
-        doorman.wait()?;
-        outcome.ok().context("a helper process was killed")?.map_err(|reason| anyhow!(reason))
+        let enter = || enter(&monitor, &self.record.rootfs).context("enter the sandbox");
+        let start = |body: &mut dyn FnMut() -> Result<i32>| {
+            self.record.cgroup.entrance().fork(CloneFlags::CLONE_NEWNS, body)
+        };
+        in_helper(start, enter, work)
+    }
+
+    /// The root of the view, for looking at. It cannot be mounted.
+    pub(super) fn locate_view(&self) -> Result<OwnedFd> {
+        let monitor = self.monitor_process()?.context("container not running")?;
+        among_mounts_of(&monitor, || mount::locate("/"))
     }
 
     /// An unattached copy of one mount of the view, without those below it.
@@ -57,6 +53,32 @@ impl Container {
             mount::clone(Tree::new(mount::locate("/")?.as_fd()).find(destination)?, "", false)
         })
     }
+}
+
+/// Has `start` fork a process, which runs `enter` and then forks another for `work`. That one must
+/// keep the descriptor that it is given.
+pub(super) fn in_helper<T: Serialize + DeserializeOwned>(
+    start: impl FnOnce(&mut dyn FnMut() -> Result<i32>) -> Result<Child>,
+    enter: impl FnOnce() -> Result<()>,
+    work: impl FnOnce(RawFd) -> Result<T>,
+) -> Result<T> {
+    let (answer, writer) = io::pipe()?;
+    let mut steps = Some((enter, work, writer));
+    let doorman = start(&mut || {
+        let (enter, work, writer) = steps.take().context("the helper was started twice")?;
+        let report = |outcome: Result<T>| {
+            let json = serde_json::to_vec(&outcome.map_err(|error| one_line(&error)))?;
+            Ok((&writer).write_all(&json).map(|()| 0)?)
+        };
+        match enter() {
+            Ok(()) => Ok(fork(|| report(work(writer.as_raw_fd())))?.wait()?),
+            Err(error) => report(Err(error)),
+        }
+    })?;
+    drop(steps);
+    let outcome: Result<Result<T, String>, _> = serde_json::from_reader(io::BufReader::new(answer));
+    doorman.wait()?;
+    outcome.ok().context("a helper process was killed")?.map_err(|reason| anyhow!(reason))
 }
 
 fn enter(monitor: &Child, rootfs: &Path) -> Result<()> {

@@ -60,6 +60,17 @@ impl Meta {
         self.size + self.target.len() as u64
     }
 
+    /// Without the setuid, setgid and sticky bits.
+    pub fn permissions(&self) -> Mode {
+        Mode::from_raw_mode(self.mode & 0o777)
+    }
+
+    /// Whether the kind, the permissions, the size and a link's target are the same.
+    pub fn looks_like(&self, other: &Self) -> bool {
+        (self.kind(), self.permissions(), self.size, &self.target)
+            == (other.kind(), other.permissions(), other.size, &other.target)
+    }
+
     /// Makes an empty file of this kind, which only its owner can use so far.
     pub fn make(&self, directory: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
         match self.kind() {

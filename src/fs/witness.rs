@@ -43,6 +43,11 @@ impl Witness {
         *self.recorder() = recorder;
     }
 
+    /// The segment of the undo log that is being written.
+    pub(super) fn undo_log(&self) -> Option<Arc<File>> {
+        self.recorder().as_ref().map(Recorder::file)
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.recorder().is_none()
     }

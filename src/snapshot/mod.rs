@@ -17,7 +17,7 @@ use self::format::{Draft, Host, Snapshot};
 use crate::machine::{self, Origin, Remote};
 use crate::plan::{Settings, Shape};
 
-pub use shelf::{LogStart, Pending, Point, Shelf};
+pub use shelf::{LogStart, Mount, Mounts, Pending, Point, Segments, Shelf, Source, Unfinished};
 pub use template::{remove_damaged_templates, template};
 
 /// The file's name in a checkpoint's folder.

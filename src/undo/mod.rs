@@ -4,6 +4,7 @@
 pub mod copies;
 pub mod prune;
 pub mod review;
+pub mod snapshots;
 mod subject;
 
 pub use subject::{Search, Subject};

@@ -4,7 +4,9 @@ mod deeds;
 mod guest;
 
 mod bad_input;
+mod compare;
 mod files;
+mod git_objects;
 mod hide;
 mod host_changes;
 mod locks;

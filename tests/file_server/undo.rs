@@ -5,23 +5,26 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use agentvm::fs::undo::{Rewind, Survey};
+use agentvm::fs::TreePath;
+use agentvm::fs::undo::{Log, Reach, Rewind, Scope, Survey};
+use agentvm::fs::wire::{FsyncIn, opcode};
 use proptest::prelude::*;
 use rustix::io::Errno;
+use zerocopy::{FromZeros, IntoBytes};
 
 use crate::deeds::{self, Deed, FILL};
 use crate::guest::Guest;
 
 /// A segment's index, and the time.
-type Start = (usize, i64);
+pub type Start = (usize, i64);
 
-struct Logged {
-    guest: Guest,
-    segments: Vec<File>,
+pub struct Logged {
+    pub guest: Guest,
+    pub segments: Vec<File>,
 }
 
 impl Logged {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let script = format!("(cd work; {FILL}); {}", deeds::overlay_script());
         Self { guest: Guest::new(&script), segments: Vec::new() }
     }
@@ -37,7 +40,7 @@ impl Logged {
         (self.segments.len() - 1, agentvm_protocol::wall_clock().as_nanos().try_into().unwrap())
     }
 
-    fn snapshot(&mut self) -> Start {
+    pub fn snapshot(&mut self) -> Start {
         self.snapshot_within(u64::MAX)
     }
 
@@ -46,12 +49,12 @@ impl Logged {
         Ok(Rewind::plan(root.as_fd(), &self.segments[segment..], time)?.survey)
     }
 
-    fn conflicts(&self, start: Start) -> Vec<String> {
+    pub fn conflicts(&self, start: Start) -> Vec<String> {
         self.survey(start).unwrap().conflicts.iter().map(ToString::to_string).collect()
     }
 
     /// Gives up after `steps`, if there are more.
-    fn rewind(&mut self, (segment, time): Start, steps: u64) {
+    pub fn rewind(&mut self, (segment, time): Start, steps: u64) {
         let (root, log) = (File::open(self.guest.path("")).unwrap(), self.segment());
         let rewind = Rewind::plan(root.as_fd(), &self.segments[segment..], time).unwrap();
         let die = |done, _| assert!(done < steps || resume_unwind(Box::new(())));
@@ -207,4 +210,71 @@ fn a_log_that_is_cut_off_damaged_or_newer_is_refused() {
         let error = format!("{:#}", logged.survey(start).unwrap_err());
         assert!(error.contains(reason), "{error}");
     }
+}
+
+pub fn path(text: &str) -> TreePath {
+    text.as_bytes().to_vec().try_into().unwrap()
+}
+
+#[test]
+fn a_scope_leaves_out_other_mounts_and_names_those_that_are_missing() {
+    let mut logged = Logged::new();
+    let (_, since) = logged.snapshot();
+    for file in ["work/c", "work/a/a/c", "work/b/b", "over/c"] {
+        let (top, name) = file.rsplit_once('/').unwrap();
+        logged.guest.commit(top, &(name.into(), Deed::Remove)).unwrap();
+    }
+    let mounts = [
+        ("work", Reach::Included),
+        ("work/a", Reach::Excluded),
+        ("work/b", Reach::Missing),
+        ("work/untouched", Reach::Missing),
+    ];
+    let scope = Scope(mounts.map(|(at, reach)| (path(at), reach)).into());
+    let root = File::open(logged.guest.path("")).unwrap();
+    let log = Log { segments: &logged.segments, since, torn: 0 };
+    let Survey { steps, missing, .. } =
+        Rewind::plan_within(root.as_fd(), log, &scope).unwrap().survey;
+    assert_eq!(steps.into_iter().map(|it| it.0).collect::<Vec<_>>(), [path("work/c")]);
+    assert_eq!(missing, [path("work/b")]);
+}
+
+#[test]
+fn a_torn_segment_counts_as_far_as_it_is_sound() {
+    type Harm = fn(&File, u64, u64) -> std::io::Result<()>;
+    let harms: [Harm; 3] = [
+        |log, synced, _| log.set_len(synced),
+        |log, synced, len| log.write_all_at(&vec![0; (len - synced).try_into().unwrap()], synced),
+        |log, _, len| log.write_all_at(&[0; 100], len - 200),
+    ];
+    for harm in harms {
+        let mut logged = Logged::new();
+        let (_, since) = logged.snapshot();
+        let len = |logged: &Logged| logged.segments[0].metadata().unwrap().len();
+        logged.write("c").unwrap();
+        let synced = len(&logged);
+        logged.write("a/b").unwrap();
+        harm(&logged.segments[0], synced, len(&logged)).unwrap();
+
+        let root = File::open(logged.guest.path("")).unwrap();
+        let log = Log { segments: &logged.segments, since, torn: 1 };
+        let rewind = Rewind::plan_within(root.as_fd(), log, &Scope::whole_view()).unwrap();
+        rewind.apply((tempfile::tempfile().unwrap(), true), |_, _| {}).unwrap();
+        assert_eq!(logged.guest.host("cat work/c"), "c\n");
+    }
+}
+
+#[test]
+fn the_log_is_synced_when_the_guest_syncs() {
+    let mut logged = Logged::new();
+    let node = logged.guest.node("work/c");
+    let mut sync = |log: File| {
+        logged.guest.server.witness().record(Some((log, u64::MAX))).unwrap();
+        let fsync = logged.guest.call(opcode::FSYNC, node, &[FsyncIn::new_zeroed().as_bytes()]);
+        [fsync, logged.guest.call(opcode::SYNCFS, node, &[&[0; 8]])].map(|it| it.map(drop))
+    };
+    assert_eq!(sync(tempfile::tempfile().unwrap()), [Ok(()); 2]);
+    // It takes writes, and cannot be synced.
+    let unsyncable = File::options().write(true).open("/dev/null").unwrap();
+    assert_eq!(sync(unsyncable), [Err(Errno::INVAL); 2]);
 }

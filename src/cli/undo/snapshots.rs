@@ -7,11 +7,10 @@ use serde_json::json;
 use super::remark;
 use crate::cli::figures::{counted, size};
 use crate::cli::{Globals, print, print_json, print_lines, table};
-use crate::container::{Conflicts, Kept};
+use crate::container::{Conflicts, Extent, Kept, RewindOptions, Rewound, Saved};
 use crate::fs::undo::{Action, Survey};
-use crate::host::census;
-use crate::snapshot::Shelf;
 use crate::undo::Subject;
+use crate::undo::snapshots::{self, Listing, Usage};
 
 #[derive(Debug, Args)]
 pub struct Snapshot {
@@ -34,15 +33,13 @@ impl Snapshot {
     pub fn take(&self, globals: &Globals) -> Result<()> {
         ensure!(self.label.len() < 2, "a snapshot has one label; put one with spaces in quotes");
         let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
-        let point =
-            subject.running()?.snapshot(self.label.first().map(|it| &**it), self.replace)?;
-        print(point.label)
+        print(snapshots::take(&subject, self.label.first().map(|it| &**it), self.replace)?)
     }
 
     pub fn remove(&self, globals: &Globals) -> Result<()> {
         ensure!(self.all || !self.label.is_empty(), "name their labels, or add --all");
         let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
-        subject.kept.remove_snapshots((!self.all).then_some(&self.label))
+        snapshots::remove(&subject, (!self.all).then_some(&self.label))
     }
 }
 
@@ -58,19 +55,27 @@ pub struct List {
 impl List {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
-        let shelf = Shelf::open(subject.kept.path())?;
-        let points = shelf.points().iter();
+        let Listing { snapshots, usage } = snapshots::list(&subject)?;
         if self.json {
-            let rows = points
-                .map(|it| json!({"label": it.label, "time": it.created, "size_bytes": it.size}));
+            let rows = snapshots.iter().map(|it| {
+                json!({
+                    "label": it.label,
+                    "time": it.created,
+                    "size_bytes": it.size,
+                    "automatic": it.is_automatic,
+                    "memory": it.has_memory(),
+                })
+            });
             return print_json(&serde_json::to_string_pretty(&rows.collect::<Vec<_>>())?);
         }
-        let rows = points.map(|it| [it.label.clone(), it.created.clone(), size(it.size)]);
+        let rows = snapshots.iter().map(|it| {
+            let size = if it.has_memory() { size(it.size) } else { "files only".into() };
+            [it.label.clone(), it.created.clone(), size]
+        });
         print_lines(table::render(["LABEL", "TIME", "SIZE"], rows))?;
-        if shelf.needs_log() {
-            let limit = subject.container.as_ref().map(|it| it.record.settings.snapshot_limit_mib);
-            let limit = limit.map(|mib| format!(" of {}", size(u64::from(mib) << 20)));
-            let (all, log) = (size(shelf.size()), size(shelf.log_size()));
+        if let Some(Usage { total, log, limit }) = usage {
+            let limit = limit.map(|bytes| format!(" of {}", size(bytes)));
+            let (all, log) = (size(total), size(log));
             remark(format_args!(
                 "{all}{} in use, with {log} of undo log",
                 limit.unwrap_or_default()
@@ -85,30 +90,58 @@ pub struct Rewind {
     /// List what would be undone, and change nothing
     #[arg(long, short = 'n')]
     dry_run: bool,
-    /// Also undo the paths that were changed from outside too, and lose those changes
+    /// Also undo the paths that were changed from outside too
     #[arg(long)]
     force: bool,
+    /// Restore only the writable mounts, also of a stopped or removed container
+    #[arg(long)]
+    files_only: bool,
+    /// Do not save the present state first. This is faster, and cannot be taken back
+    #[arg(long)]
+    no_save: bool,
     /// The container's name or id
     pub name: String,
-    /// The snapshot [default: the newest]
+    /// The snapshot [default: the newest that you took]
     label: Option<String>,
 }
 
 impl Rewind {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
-        let Some(container) = &subject.container else { return self.schedule(&subject) };
-        let outcome = container.rewind(self.label.as_deref(), self.force, self.dry_run);
+        let options = RewindOptions {
+            label: self.label.as_deref(),
+            force: self.force,
+            is_dry: self.dry_run,
+            skips_saving: self.no_save,
+        };
+        let rewind = if self.files_only { snapshots::rewind_mounts } else { snapshots::rewind };
+        let outcome = rewind(&subject, options);
         if let Some(Conflicts(paths)) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {
             paths.iter().try_for_each(|path| print(format_args!("conflict /{path}")))?;
         }
-        let (label, Survey { steps, conflicts }) = outcome?;
-        let (name, paths) = (&self.name, counted(steps.len(), "path"));
-        if !self.dry_run {
-            return print(format_args!(
-                "rewound {name} to {label}: its memory, its processes and {paths}"
-            ));
-        }
+        let Rewound { label, extent, survey, saved, warnings } = outcome?;
+        let (name, paths) = (&self.name, counted(survey.steps.len(), "path"));
+        let what = match extent {
+            Extent::Everything | Extent::NextStart => {
+                format!("its memory, its processes and {paths}")
+            }
+            Extent::Files => format!("{paths}, since that snapshot has no memory"),
+            Extent::Mounts => format!("{paths} in its mounts"),
+        };
+        let printed = if self.dry_run {
+            self.print_steps(survey)
+                .and_then(|()| print(format_args!("would rewind {name} to {label}: {what}")))
+        } else if extent == Extent::NextStart {
+            print(format_args!("{name} is stopped, and will rewind to {label} when it is started"))
+        } else {
+            print(format_args!("rewound {name} to {label}: {what}"))
+        };
+        warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
+        printed?;
+        saved.map_or(Ok(()), |saved| self.print_way_back(&saved, extent))
+    }
+
+    fn print_steps(&self, Survey { steps, conflicts, .. }: Survey) -> Result<()> {
         for (path, action) in &steps {
             let verb = match action {
                 Action::Remove => "remove",
@@ -119,19 +152,16 @@ impl Rewind {
         }
         conflicts.iter().try_for_each(|path| print(format_args!("conflict /{path}")))?;
         ensure!(self.force || conflicts.is_empty(), Conflicts(conflicts));
-        print(format_args!("would rewind {name} to {label}: its memory, its processes and {paths}"))
+        Ok(())
     }
 
-    fn schedule(&self, subject: &Subject) -> Result<()> {
-        ensure!(
-            !census::kept::is_removed(&subject.label),
-            "it has been removed, and its files with it"
-        );
-        ensure!(!self.dry_run, "its files can be examined only while it runs; start it first");
-        let label = subject.kept.rewind_at_start(self.label.as_deref(), self.force)?;
-        print(format_args!(
-            "{} is stopped, and will rewind to {label} when it is started",
-            self.name
-        ))
+    fn print_way_back(&self, Saved { label, has_memory }: &Saved, extent: Extent) -> Result<()> {
+        let purpose = match (extent, has_memory) {
+            (Extent::NextStart, _) => "to get its present files back after that",
+            (Extent::Everything, false) => "to get its files back",
+            _ => "to take this back",
+        };
+        let flag = if extent == Extent::Mounts { " --files-only" } else { "" };
+        print(format_args!("{purpose}, run: agentvm rewind{flag} {} {label}", self.name))
     }
 }

@@ -1,6 +1,8 @@
 //! Requests that wait for the host's disk.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::sync::Arc;
 
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Result;
@@ -15,6 +17,8 @@ use crate::fs::wire::{FSYNC_DATA_ONLY, FsyncIn, InHeader, opcode};
 /// The rest of a request, which needs nothing of the server.
 pub struct Job {
     unique: u64,
+    /// It is synced first, so that a change which outlasts a power cut can still be undone.
+    undo_log: Option<Arc<File>>,
     files: Vec<Descriptor>,
     sync: fn(Descriptor) -> Result<()>,
 }
@@ -22,7 +26,9 @@ pub struct Job {
 impl Job {
     /// Waits for the disk, writes the reply, and returns its length.
     pub fn run(self, reply: &[VolatileSlice<'_>]) -> u32 {
-        Reply::new(reply).finish(self.unique, self.files.into_iter().try_for_each(self.sync))
+        let logged = self.undo_log.map_or(Ok(()), rustix::fs::fdatasync);
+        let synced = self.files.into_iter().try_for_each(self.sync);
+        Reply::new(reply).finish(self.unique, logged.and(synced))
     }
 }
 
@@ -32,13 +38,14 @@ impl Session {
         if header.opcode == opcode::SYNCFS {
             // guest-init syncs before a pause or a snapshot. The host's cache is enough for those.
             let files = if header.pid == 1 { Vec::new() } else { self.one_file_of_each_mount() };
-            return Ok(Job { unique, files, sync: rustix::fs::syncfs });
+            let undo_log = self.witness.undo_log().filter(|_| !files.is_empty());
+            return Ok(Job { unique, undo_log, files, sync: rustix::fs::syncfs });
         }
         let FsyncIn { handle, flags, .. } = request.take()?;
         let files = vec![self.tree.open(header.node, access(handle)?)?];
         let is_data_only = flags & FSYNC_DATA_ONLY != 0;
         let sync = if is_data_only { rustix::fs::fdatasync } else { rustix::fs::fsync };
-        Ok(Job { unique, files, sync })
+        Ok(Job { unique, undo_log: self.witness.undo_log(), files, sync })
     }
 
     fn one_file_of_each_mount(&mut self) -> Vec<Descriptor> {

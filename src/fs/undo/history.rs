@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 
-use super::log::{self, Key, Occupant, Record, Slot, Tail};
+use super::log::{self, Key, Log, Occupant, Record, Slot, Tail};
 use super::ranges::Ranges;
 use crate::fs::meta::Meta;
 use crate::fs::path::{Found, TreePath};
@@ -35,6 +35,23 @@ pub struct Trail {
     /// `None` if a change was cut off.
     left: Option<Seen>,
     is_foreign: bool,
+    /// The last file that was found at the path.
+    pub last: Option<FileId>,
+    /// Whether we have put a file there or changed one, and not just removed what there was.
+    pub is_written: bool,
+    /// Whether it is no conflict that others have changed the path.
+    pub is_exempt: bool,
+}
+
+impl Trail {
+    pub fn new(was: Was) -> Self {
+        Self { was, left: None, is_foreign: false, last: None, is_written: false, is_exempt: false }
+    }
+
+    /// Whether the last change was begun and never finished.
+    pub fn is_cut_off(&self) -> bool {
+        self.left.is_none()
+    }
 }
 
 pub enum Was {
@@ -61,13 +78,21 @@ pub struct OldFile {
     covered: Ranges,
     changed: i64,
     is_foreign: bool,
+    /// Whether it was made after the snapshot. It is then known by its latest state, not its first.
+    is_new: bool,
 }
 
 #[derive(Clone)]
 pub struct Piece {
     pub range: Range<u64>,
-    /// `None` for a hole.
-    stored: Option<Stored>,
+    source: Source,
+}
+
+#[derive(Clone)]
+enum Source {
+    Hole,
+    Log(Stored),
+    Memory(Vec<u8>),
 }
 
 /// A [`Record::Data`], of which a piece may be only a part.
@@ -81,11 +106,11 @@ struct Stored {
 }
 
 impl History {
-    /// `segments` begin at the snapshot that was taken at `since`.
-    pub fn read(segments: &[File], since: i64) -> Result<Self> {
+    pub fn read(Log { segments, since, torn }: Log<'_>) -> Result<Self> {
         let mut history = Self { since, ..Self::default() };
         for (index, segment) in segments.iter().enumerate() {
-            log::read(segment, |record, tail| history.learn(index, record, tail))?;
+            log::read(segment, index < torn, |record, tail| history.learn(index, record, tail))
+                .context("cannot use the undo log")?;
         }
         // A file that was reached through a handle alone has no path to show that it is old.
         for file in history.files.iter_mut().filter(|it| it.is_shared && it.changed <= since) {
@@ -99,14 +124,14 @@ impl History {
             (Record::Found(path, occupant, meta), _) => self.found(path, occupant, meta),
             (Record::Left(path, occupant), _) => {
                 let left = Some(self.resolve(occupant));
-                self.paths.entry(path).and_modify(|trail| trail.left = left);
+                if let Some(trail) = self.paths.get_mut(&path) {
+                    trail.left = left;
+                    trail.is_written |= matches!(occupant, Occupant::File(_));
+                }
             }
             (Record::Modified(path, time), _) => drop(self.modified.entry(path).or_insert(time)),
             (Record::File { key, meta, changed, stamp }, Tail::Slot(slot)) => {
-                let id = *self.by_key.entry(key).or_insert_with(|| {
-                    self.files.push(OldFile::new(meta, changed));
-                    self.files.len() - 1
-                });
+                let id = self.introduce(key, meta, changed);
                 self.files[id].is_foreign |= self.has_moved_on(Slot { key, stamp });
                 self.stamps.remove(&key);
                 self.stamps.insert(slot.key, slot.stamp);
@@ -114,9 +139,9 @@ impl History {
             }
             (Record::Data { key, offset, len, checksum }, Tail::Data(position)) => {
                 let stored = Stored { segment, position, offset, len, checksum };
-                self.add_piece(key, offset..offset + u64::from(len), Some(stored));
+                self.add_piece(key, offset..offset + u64::from(len), Source::Log(stored));
             }
-            (Record::Hole(key, range), _) => self.add_piece(key, range, None),
+            (Record::Hole(key, range), _) => self.add_piece(key, range, Source::Hole),
             (Record::Foreign(key), _) => self.amend(key, |file| file.is_foreign = true),
             (Record::Shared(key), _) => self.amend(key, |file| file.is_shared = true),
             (Record::Gone(key), _) => {
@@ -127,6 +152,20 @@ impl History {
             (Record::Copied, _) => self.expect_copies(),
             (Record::File { .. } | Record::Data { .. }, _) => {}
         }
+    }
+
+    fn introduce(&mut self, key: Key, meta: Meta, changed: i64) -> FileId {
+        let Some(&id) = self.by_key.get(&key) else {
+            let is_new = meta.size == 0 && changed > self.since;
+            self.files.push(OldFile { is_new, ..OldFile::new(meta, changed) });
+            self.by_key.insert(key, self.files.len() - 1);
+            return self.files.len() - 1;
+        };
+        let file = &mut self.files[id];
+        if file.is_new && !file.is_wanted {
+            (file.meta, file.pieces, file.covered) = (meta, Vec::new(), Ranges::default());
+        }
+        id
     }
 
     /// Does nothing for a key that the log has not introduced.
@@ -151,18 +190,21 @@ impl History {
                 (_, Some(meta)) => Was::Directory(meta),
                 _ => Was::Nothing,
             };
-            Trail { was, left: None, is_foreign: false }
+            Trail::new(was)
         });
+        if let Seen::Known(id) = seen {
+            trail.last = Some(id);
+        }
         trail.is_foreign |= trail.left.take().is_some_and(|left| left != seen);
         // A file that is about to lose this name may have no other to be reported by.
         trail.is_foreign |= matches!(seen, Seen::Known(id) if self.files[id].is_foreign);
     }
 
-    fn add_piece(&mut self, key: Key, range: Range<u64>, stored: Option<Stored>) {
+    fn add_piece(&mut self, key: Key, range: Range<u64>, source: Source) {
         let Some(file) = self.by_key.get(&key).map(|&id| &mut self.files[id]) else { return };
         for range in file.covered.gaps(range.start..range.end.min(file.meta.size)) {
             file.covered.insert(range.clone());
-            file.pieces.push(Piece { range, stored });
+            file.pieces.push(Piece { range, source: source.clone() });
         }
     }
 
@@ -186,9 +228,9 @@ impl History {
         }
     }
 
-    /// Whether someone else has changed a path since the snapshot, which was taken at `since`.
-    pub fn is_foreign(&self, trail: &Trail, now: Option<&Found>, since: i64) -> bool {
-        let is_newer = |file: &OldFile| file.changed.min(file.meta.modified) > since;
+    /// Whether someone else has changed a path since the snapshot.
+    pub fn is_foreign(&self, trail: &Trail, now: Option<&Found>) -> bool {
+        let is_newer = |file: &OldFile| file.changed.min(file.meta.modified) > self.since;
         let is_rewritten = |found: &Found| {
             self.has_moved_on(Slot::of(&found.handle, &found.status))
                 || self.identify(found).is_some_and(|id| self.files[id].is_foreign)
@@ -201,16 +243,27 @@ impl History {
 
     /// Adds a name that one of the files has had all along.
     pub fn add_name(&mut self, path: TreePath, id: FileId) {
-        self.paths.entry(path).or_insert(Trail {
-            was: Was::File(id),
-            left: None,
-            is_foreign: false,
-        });
+        self.paths.entry(path).or_insert(Trail::new(Was::File(id)));
     }
 
     /// Adds a path that the log does not know of, and that has to make way.
     pub fn add_stranger(&mut self, path: TreePath) {
-        self.paths.entry(path).or_insert(Trail { was: Was::Nothing, left: None, is_foreign: true });
+        let left = Some(Seen::Other(Occupant::Nothing));
+        self.paths.entry(path).or_insert(Trail {
+            left,
+            is_foreign: true,
+            ..Trail::new(Was::Nothing)
+        });
+    }
+
+    /// Adds a file that has these bytes, and otherwise the attributes in `meta`.
+    pub fn add_file(&mut self, mut meta: Meta, bytes: Vec<u8>) -> FileId {
+        meta.size = bytes.len() as u64;
+        let (range, mut file) = (0..meta.size, OldFile::new(meta, self.since));
+        file.covered.insert(range.clone());
+        file.pieces.push(Piece { range, source: Source::Memory(bytes) });
+        self.files.push(file);
+        self.files.len() - 1
     }
 }
 
@@ -224,20 +277,28 @@ impl OldFile {
             covered: Ranges::default(),
             changed,
             is_foreign: false,
+            is_new: false,
         }
+    }
+
+    /// The ranges that the log lacks, because they have not changed.
+    pub fn gaps(&self) -> Vec<Range<u64>> {
+        self.covered.gaps(0..self.meta.size)
     }
 
     /// Whether it can be made again from the log alone.
     pub fn is_whole(&self) -> bool {
-        self.covered.gaps(0..self.meta.size).is_empty()
+        self.gaps().is_empty()
     }
 }
 
 impl Piece {
     /// `None` for a hole.
     pub fn bytes(&self, segments: &[File]) -> Result<Option<Vec<u8>>> {
-        let Some(Stored { segment, position, offset, len, checksum }) = self.stored else {
-            return Ok(None);
+        let Stored { segment, position, offset, len, checksum } = match &self.source {
+            Source::Hole => return Ok(None),
+            Source::Memory(bytes) => return Ok(Some(bytes.clone())),
+            Source::Log(stored) => *stored,
         };
         let mut bytes = vec![0; len as usize];
         segments[segment].read_exact_at(&mut bytes, position).context("read the undo log")?;

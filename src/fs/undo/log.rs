@@ -11,6 +11,7 @@ use std::io::{BufReader, Read, Seek};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use rustix::fs::FileType;
@@ -144,8 +145,18 @@ pub enum Record {
     Copied,
 }
 
+/// The segments from one snapshot on.
+#[derive(Clone, Copy)]
+pub struct Log<'a> {
+    pub segments: &'a [File],
+    /// When the snapshot was taken, in nanoseconds since the Unix epoch.
+    pub since: i64,
+    /// How many of the first segments a power cut may have torn. Each counts as far as it is sound.
+    pub torn: usize,
+}
+
 pub struct Writer {
-    file: File,
+    file: Arc<File>,
     end: u64,
     committed: u64,
 }
@@ -153,8 +164,12 @@ pub struct Writer {
 impl Writer {
     /// `file` is empty.
     pub fn new(file: File) -> Result<Self> {
-        let mut writer = Self { file, end: size_of::<Header>() as u64, committed: 0 };
+        let mut writer = Self { file: file.into(), end: size_of::<Header>() as u64, committed: 0 };
         writer.commit().map(|()| writer)
+    }
+
+    pub fn file(&self) -> Arc<File> {
+        self.file.clone()
     }
 
     pub fn size(&self) -> u64 {
@@ -212,7 +227,22 @@ fn take_plain<T: FromBytes + IntoBytes>(reader: &mut impl Read) -> anyhow::Resul
 }
 
 /// Hands over each record. A machine that a guest has taken over can have written anything.
-pub fn read(file: &File, mut take: impl FnMut(Record, Tail)) -> anyhow::Result<()> {
+pub fn read(file: &File, is_torn: bool, take: impl FnMut(Record, Tail)) -> anyhow::Result<()> {
+    match read_until_damage(file, is_torn, take) {
+        Err(error) if is_torn && !error.is::<OtherVersion>() => Ok(()),
+        outcome => outcome,
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("its format is version {0}, and this agentvm reads {VERSION}")]
+struct OtherVersion(u64);
+
+fn read_until_damage(
+    file: &File,
+    is_torn: bool,
+    mut take: impl FnMut(Record, Tail),
+) -> anyhow::Result<()> {
     let size = file.metadata()?.len();
     // No writer ever had it.
     if size == 0 {
@@ -222,11 +252,8 @@ pub fn read(file: &File, mut take: impl FnMut(Record, Tail)) -> anyhow::Result<(
     reader.rewind()?;
     let Header { magic, version, committed } = take_plain(&mut reader)?;
     ensure!(magic == MAGIC, "it is not an undo log");
-    ensure!(
-        version == VERSION,
-        "its format is version {version}, and this agentvm reads {VERSION}"
-    );
-    ensure!(committed <= size, CUT_OFF);
+    ensure!(version == VERSION, OtherVersion(version));
+    ensure!(is_torn || committed <= size, CUT_OFF);
 
     let (mut position, mut bytes) = (size_of::<Header>() as u64, Vec::new());
     while position < committed {
@@ -240,9 +267,15 @@ pub fn read(file: &File, mut take: impl FnMut(Record, Tail)) -> anyhow::Result<(
         let record = postcard::from_bytes(&bytes).context("it is malformed")?;
         let (tail, len) = match record {
             Record::File { .. } => (Tail::Slot(take_plain(&mut reader)?), size_of::<Slot>() as u64),
-            Record::Data { offset, len, .. } => {
+            Record::Data { offset, len, checksum, .. } => {
                 ensure!(len <= MAX_DATA_LEN && offset <= u64::MAX / 2, "it is malformed");
-                reader.seek_relative(len.into())?;
+                if is_torn {
+                    bytes.resize(len as usize, 0);
+                    reader.read_exact(&mut bytes)?;
+                    ensure!(crc32fast::hash(&bytes) == checksum, "it is damaged");
+                } else {
+                    reader.seek_relative(len.into())?;
+                }
                 (Tail::Data(position), len.into())
             }
             _ => (Tail::Nothing, 0),

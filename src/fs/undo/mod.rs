@@ -5,15 +5,21 @@
 //! files to a state rather than reversing steps, so one that is cut off can simply be run again.
 //! It logs its own changes like the guest's, so later snapshots stay within reach.
 
+mod compare;
 mod rewind;
 
-mod history;
-
 mod recorder;
+
+mod git;
+mod scope;
+
+mod history;
 
 mod log;
 mod ranges;
 
-pub use log::note_copying;
+pub use compare::{Changes, SIDES, compare};
+pub use log::{Log, note_copying};
 pub(super) use recorder::Recorder;
 pub use rewind::{Action, Rewind, Survey};
+pub use scope::{Reach, Scope};

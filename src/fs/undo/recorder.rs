@@ -7,10 +7,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use rustix::fs::{FileType, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 
+use super::git;
 use super::log::{Key, MAX_DATA_LEN, Occupant, Record, Slot, Writer};
 use super::ranges::Ranges;
 use crate::fs::change::{Altered, Change, Renamed};
@@ -56,6 +58,11 @@ impl Recorder {
             hasher: RandomState::new(),
             pieces: 0,
         })
+    }
+
+    /// The segment, for syncing.
+    pub fn file(&self) -> Arc<File> {
+        self.log.file()
     }
 
     /// Logs what `make` is about to change, runs it, and logs what it left.
@@ -138,6 +145,12 @@ impl Recorder {
         }
         let key = self.track(file, status)?;
         self.save(file, key, 0..u64::MAX)?;
+        // Bytes that are newer than the segment need no saving, unless others can refer to them.
+        if self.tracked(key)?.size < status.size() && git::may_be_referred_to(&path) {
+            self.files.remove(&key);
+            self.track(file, status)?;
+            self.save(file, key, 0..u64::MAX)?;
+        }
         self.found(&path, file, status)?;
         let is_direct = name.rest.names().count() == 1;
         if is_direct { self.take_hold(key).map(|()| Some(found)) } else { Ok(None) }

@@ -10,9 +10,9 @@ use rustix::fs::{AtFlags, CWD, FallocateFlags, FileType, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::Recorder;
 use super::history::{FileId, History, OldFile, Was};
-use super::log::MAX_DATA_LEN;
+use super::log::{Log, MAX_DATA_LEN};
+use super::{Recorder, Scope, git};
 use crate::fs::change::{Altered, Change, Renamed};
 use crate::fs::descriptors::path_of;
 use crate::fs::message::errno;
@@ -39,6 +39,8 @@ pub struct Survey {
     pub steps: Vec<(TreePath, Action)>,
     /// The paths that someone other than the guest has changed too.
     pub conflicts: Vec<TreePath>,
+    /// The mounts in which the guest has changed something, but which cannot be reached.
+    pub missing: Vec<TreePath>,
 }
 
 /// The process must have been through [`prepare_process`](crate::fs::prepare_process).
@@ -50,20 +52,30 @@ pub struct Rewind<'a> {
     pub survey: Survey,
     /// A path at which each of the log's files still is.
     survivors: HashMap<FileId, TreePath>,
+    /// The git objects that the guest has made, and that stay.
+    spared: Vec<TreePath>,
 }
 
 impl<'a> Rewind<'a> {
-    /// Changes nothing. `segments` begin at the snapshot, which was taken at `since`, in
-    /// nanoseconds since the Unix epoch.
+    /// Like [`Rewind::plan_within`], for the whole view and a log that no power cut has torn.
     pub fn plan(root: BorrowedFd<'a>, segments: &'a [File], since: i64) -> Result<Self> {
-        let history = History::read(segments, since).context("cannot use the undo log")?;
-        let (witness, survey, survivors) = Default::default();
-        let mut rewind = Self { root, segments, history, witness, survey, survivors };
+        Self::plan_within(root, Log { segments, since, torn: 0 }, &Scope::whole_view())
+    }
+
+    /// Finds what differs from the snapshot at which `log` begins. Changes nothing.
+    pub fn plan_within(root: BorrowedFd<'a>, log: Log<'a>, scope: &Scope) -> Result<Self> {
+        let (history, segments) = (History::read(log)?, log.segments);
+        let (witness, survey, survivors, spared) = Default::default();
+        let mut rewind = Self { root, segments, history, witness, survey, survivors, spared };
+        rewind.survey.missing = scope.missing(rewind.history.paths.keys());
+        scope.narrow(&mut rewind.history);
         for path in rewind.strangers()? {
             rewind.history.add_stranger(path);
         }
         rewind.find_strays()?;
-        rewind.survey(since)?;
+        scope.narrow(&mut rewind.history);
+        rewind.spared = git::protect(&mut rewind.history, root, segments)?;
+        rewind.survey()?;
         Ok(rewind)
     }
 
@@ -112,7 +124,7 @@ impl<'a> Rewind<'a> {
         Ok(())
     }
 
-    fn survey(&mut self, since: i64) -> Result<()> {
+    fn survey(&mut self) -> Result<()> {
         let (mut verified, mut homeless) = (HashSet::new(), HashSet::new());
         for (path, trail) in &self.history.paths {
             let found = path.find(self.root).with_context(|| format!("examine /{path}"))?;
@@ -123,7 +135,7 @@ impl<'a> Rewind<'a> {
                 self.survivors.insert(id, path.clone());
             }
             let mut action = self.action(&trail.was, found.as_ref())?;
-            let mut is_conflict = self.history.is_foreign(trail, found.as_ref(), since);
+            let mut is_conflict = self.history.is_foreign(trail, found.as_ref());
             // Someone has put a copy of the old file in its place, as `discard` does.
             if let (Some(Action::Replace), &Was::File(id), Some(found)) =
                 (action, &trail.was, &found)
@@ -145,7 +157,7 @@ impl<'a> Rewind<'a> {
                 pieces.iter().try_for_each(|piece| piece.bytes(self.segments).map(drop))?;
             }
             // What is as it was needs no undoing, whoever has made it so.
-            if is_conflict && (action.is_some() || homeless.contains(path)) {
+            if is_conflict && !trail.is_exempt && (action.is_some() || homeless.contains(path)) {
                 self.survey.conflicts.push(path.clone());
             }
             self.survey.steps.extend(action.map(|action| (path.clone(), action)));
@@ -208,6 +220,14 @@ impl<'a> Rewind<'a> {
     ) -> Result<Survey> {
         let recorder = Recorder::new(log, u64::MAX, keeps_bytes).context("write the undo log")?;
         self.witness.use_recorder(Some(recorder));
+
+        // Once nothing refers to them `git gc` may remove them, and a later snapshot needs them.
+        for path in self.spared.iter().filter(|_| keeps_bytes) {
+            if let Some(found) = path.find(self.root)? {
+                self.alter(path, &found, std::slice::from_ref(&(0..u64::MAX)), |_| Ok(()))
+                    .with_context(|| format!("save /{path}"))?;
+            }
+        }
 
         let survey = std::mem::take(&mut self.survey);
         let total = 2 * survey.steps.len() as u64;

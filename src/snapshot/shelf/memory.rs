@@ -111,8 +111,9 @@ impl Shelf {
         settings: &Settings,
     ) -> Result<Point> {
         let image = Image::open(draft, shape).context("the machine wrote no sound image")?;
-        point.number = self.last_number("index").max(self.last_number("pages")) + 1;
-        let room = self.room(settings);
+        point.number = self.next_number()?;
+        // The guest's changes are refused once there is no room left to log them.
+        let room = self.room(settings) / if point.is_automatic { 2 } else { 1 };
         let pages = self.create(&self.path(point.number, "pages"))?;
         let mut packer = Packer::new(&pages, point.number, room);
         packer.pack(&image, self.lender(settings, shape).as_ref())?;
@@ -141,7 +142,7 @@ impl Shelf {
     /// The snapshot to share memory with, if there is a sound one.
     fn lender(&self, settings: &Settings, shape: Shape) -> Option<Lender> {
         let nearest = self.points().iter().find(|point| point.number == self.catalogue.nearest);
-        let point = nearest.or(self.points().last())?;
+        let point = nearest.or(self.points().iter().rfind(|point| point.has_memory()))?;
         let (_, image) = self.load(point, settings).ok().filter(|loaded| loaded.0 == shape)?;
         let mut in_use = BTreeMap::<u32, u64>::new();
         for piece in image.pieces() {

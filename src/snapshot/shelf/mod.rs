@@ -6,8 +6,14 @@
 //! | `N.index` | Snapshot N's devices and CPUs, and where each piece of its memory is |
 //! | `N.pages` | The pieces that snapshot N could not take from an earlier one |
 //! | `N.undo` | Segment N of the [undo log](crate::fs::undo), which is counted apart |
+//! | `N.open-BOOT`, `N.torn` | Nothing. They say which segments a power cut can have [torn](log). |
+//! | `N.gone` | Nothing. Snapshot N was removed when there was no room for a new catalogue. |
 
+mod automatic;
+mod log;
 mod memory;
+mod mounts;
+mod removal;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -21,6 +27,9 @@ use serde::{Deserialize, Serialize};
 use crate::jail::caller;
 use crate::plan::Settings;
 use crate::stored;
+pub use automatic::Unfinished;
+pub use log::{LogStart, Segments};
+pub use mounts::{Mount, Mounts, Source};
 
 const VERSION: u32 = 1;
 const CATALOGUE: &str = "catalogue.json";
@@ -39,17 +48,25 @@ pub struct Point {
     pub log: Option<LogStart>,
     /// When the sandbox was created, and the execs that it was relaying.
     pub execs: (String, Vec<Ticket>),
+    /// Whether a rewind took it, of the state that it left.
+    #[serde(default)]
+    pub is_automatic: bool,
     number: u32,
     /// The numbers of the `.pages` files that it needs.
     uses: Vec<u32>,
 }
 
-/// Where in the undo log the files were last as a snapshot has them.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct LogStart {
-    pub segment: u32,
-    /// In nanoseconds since the Unix epoch.
-    pub time: i64,
+impl Point {
+    /// A snapshot of this moment that is yet to be stored.
+    pub fn new(label: String) -> Self {
+        let created = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+        Self { label, created, ..Self::default() }
+    }
+
+    /// False if it has only files.
+    pub fn has_memory(&self) -> bool {
+        !self.uses.is_empty()
+    }
 }
 
 /// A snapshot from which the container is yet to go on.
@@ -62,6 +79,9 @@ pub struct Pending {
     pub has_begun: bool,
     /// Whether the container is a copy, which is to take the host name that its engine gives it.
     pub is_copy: bool,
+    /// Whether the state that it leaves is not to be saved.
+    #[serde(default)]
+    pub skips_saving: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -74,6 +94,11 @@ struct Catalogue {
     /// The snapshot that was last taken or returned to, and so has most in common with the next.
     nearest: u32,
     pending: Option<Pending>,
+    #[serde(default)]
+    unfinished: Option<Unfinished>,
+    /// As of the latest snapshot. Earlier releases did not store them.
+    #[serde(default)]
+    mounts: Option<Mounts>,
 }
 
 /// The part of a rootfs's path that stays when an engine's store is moved: all from the id that
@@ -99,7 +124,9 @@ impl Shelf {
     pub fn open(kept: &Path) -> Result<Self> {
         let folder = Self::folder_in(kept);
         let catalogue = stored::read(&folder.join(CATALOGUE), VERSION)?.unwrap_or_default();
-        Ok(Self { folder, catalogue })
+        let mut shelf = Self { folder, catalogue };
+        shelf.forget_gone();
+        Ok(shelf)
     }
 
     pub fn folder_in(kept: &Path) -> PathBuf {
@@ -163,22 +190,12 @@ impl Shelf {
             is_free(&label) || may_replace,
             "it has a snapshot {label:?} already; choose another label, or add --replace"
         );
+        let others = self.points().iter().filter(|it| !it.is_automatic && it.label != label);
         ensure!(
-            self.points().len() < MAX_POINTS || !is_free(&label),
+            others.count() < MAX_POINTS,
             "it has {MAX_POINTS} snapshots already; remove some with `agentvm snapshot --rm`"
         );
         Ok(label)
-    }
-
-    pub fn remove(&mut self, labels: &[String]) -> Result<()> {
-        labels.iter().try_for_each(|label| self.find(label).map(drop))?;
-        self.catalogue.points.retain(|point| !labels.contains(&point.label));
-        self.catalogue.pending.take_if(|pending| labels.contains(&pending.label));
-        // With none left the catalogue goes too, which needs no room on a full disk.
-        if !self.points().is_empty() {
-            self.save()?;
-        }
-        self.sweep()
     }
 
     /// The files are as a snapshot has them again, and the container is about to go on from it.
@@ -190,24 +207,6 @@ impl Shelf {
         self.set_pending(None)
     }
 
-    /// Whether any snapshot needs the undo log.
-    pub fn needs_log(&self) -> bool {
-        self.points().iter().any(|point| point.log.is_some())
-    }
-
-    /// Adds an empty segment to the undo log.
-    pub fn begin_segment(&self) -> Result<(File, LogStart)> {
-        let segment =
-            self.last_number("undo").checked_add(1).context("the undo log is too long")?;
-        let time = agentvm_protocol::wall_clock().as_nanos().try_into()?;
-        Ok((self.create(&self.path(segment, "undo"))?, LogStart { segment, time }))
-    }
-
-    pub fn segments_from(&self, start: LogStart) -> Result<Vec<File>> {
-        let last = self.last_number("undo").max(start.segment);
-        (start.segment..=last).map(|number| self.open_file(number, "undo")).collect()
-    }
-
     /// What all of it takes of the disk.
     pub fn size(&self) -> u64 {
         self.files().filter_map(|(path, ..)| Some(fs::metadata(path).ok()?.blocks() * 512)).sum()
@@ -216,37 +215,6 @@ impl Shelf {
     /// How many more bytes it may take.
     pub fn room(&self, settings: &Settings) -> u64 {
         (u64::from(settings.snapshot_limit_mib) << 20).saturating_sub(self.size())
-    }
-
-    pub fn log_size(&self) -> u64 {
-        let segments = self.files().filter(|(.., kind)| kind == "undo");
-        segments.filter_map(|(path, ..)| Some(fs::metadata(path).ok()?.len())).sum()
-    }
-
-    /// Removes the files that no snapshot needs, such as those of a command that was killed.
-    pub fn sweep(&mut self) -> Result<()> {
-        let Catalogue { points, pages, pending, .. } = &mut self.catalogue;
-        let count = points.len();
-        points
-            .retain(|it| it.log.is_some() || pending.as_ref().is_some_and(|p| p.label == it.label));
-        pages.retain(|number, _| points.iter().any(|point| point.uses.contains(number)));
-        if self.points().is_empty() {
-            let _ = fs::remove_file(self.folder.join(CATALOGUE));
-            let _ = fs::remove_dir_all(&self.folder);
-            return Ok(());
-        }
-        if self.points().len() < count {
-            self.save()?;
-        }
-        let is_needed = |number: u32, kind: &str| {
-            self.points().iter().any(|point| match kind {
-                "undo" => point.log.is_some_and(|start| start.segment <= number),
-                "pages" => point.uses.contains(&number),
-                _ => point.number == number,
-            })
-        };
-        let mut unneeded = self.files().filter(|(_, number, kind)| !is_needed(*number, kind));
-        Ok(unneeded.try_for_each(|(path, ..)| fs::remove_file(path))?)
     }
 
     fn save(&self) -> Result<()> {
@@ -264,6 +232,13 @@ impl Shelf {
             let (number, kind) = name.to_str()?.split_once('.')?;
             Some((entry.path(), number.parse().ok()?, kind.to_owned()))
         })
+    }
+
+    /// A number that no snapshot has, nor any file that one has left.
+    fn next_number(&self) -> Result<u32> {
+        let of_files = ["index", "pages", "gone"].map(|kind| self.last_number(kind));
+        let last = self.points().iter().map(|point| point.number).chain(of_files).max();
+        last.unwrap_or(0).checked_add(1).context("there have been too many snapshots")
     }
 
     fn last_number(&self, of: &str) -> u32 {

@@ -18,7 +18,8 @@ for delay in "${delays[@]}"; do
     quiet agentvm rewind "$TAG"
     [[ $(fingerprint project) == "$files" && $(count) == '1 2' ]]
 done
-find "$(kept)/snapshots" -name '*.index' | wc -l
+# No file is left of a snapshot that is not listed.
+echo $(($(find "$(kept)/snapshots" -name '*.index' | wc -l) - $(agentvm snapshots "$TAG" | grep -c ^before-rewind)))
 
 RUNTIME=agentvm-careful run --name "$TAG-edits" -v "$PWD/project:/workspace" "$BUSYBOX" sh -ec '
     cd /workspace; for file in src/[0-9]*; do echo more >>$file; done

@@ -31,7 +31,7 @@ done
 [[ $(inspect "$TAG" .State.Pid) == "$pid" ]]
 agentvm snapshots --json "$TAG" | python3 -c '
 import json, sys
-first, second = json.load(sys.stdin)
+first, second = (row for row in json.load(sys.stdin) if not row["automatic"])
 print(first["label"], second["label"], second["size_bytes"] < first["size_bytes"] / 2)'
 agentvm snapshot --rm "$TAG" first
 quiet agentvm rewind "$TAG"

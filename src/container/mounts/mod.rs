@@ -1,0 +1,92 @@
+//! Finds out where on the host the mounts of a view come from.
+//!
+//! This asks the kernel and not the spec, so a mount under review leads to its private copy, and
+//! each path is as the undo log has it, with no link in it.
+
+mod configured;
+mod table;
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use agentvm_sys::mount;
+use anyhow::{Context, Result};
+use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
+
+use self::table::Entry;
+use super::{Container, procfs};
+use crate::fs::{Status, TreePath};
+use crate::snapshot::{Mount, Mounts, Source};
+pub use configured::configured_mounts;
+
+impl Container {
+    pub(super) fn mounts(&self) -> Result<Mounts> {
+        let pid = self.record.monitor.context("container not running")?.pid;
+        let read = |process: &str| {
+            let table = fs::read(format!("/proc/{process}/mountinfo"));
+            table.map(|it| table::parse(&it)).context("list the mounts")
+        };
+        let (view, own) = (self.locate_view()?, read("self")?);
+        let mut all = Vec::new();
+        for entry in read(&pid.to_string())? {
+            let Some(path) = in_view(&entry.point) else { continue };
+            // Another mount may cover this one.
+            let found = path.find(&view).ok().flatten();
+            let Some(found) = found.filter(|it| it.status.identity().mount == entry.id) else {
+                continue;
+            };
+            let source = entry.is_writable.then(|| find_source(&entry, &found.status, &own));
+            all.push(Mount { path, is_writable: entry.is_writable, source: source.flatten() });
+        }
+        all.sort_by(|a, b| a.path.cmp(&b.path));
+
+        let has_own_users = procfs::namespace(pid, "user")? != procfs::namespace("self", "user")?;
+        let id_maps = has_own_users.then(|| ["uid_map", "gid_map"].map(|it| read_ids(pid, it)));
+        Ok(Mounts { all, id_maps, capabilities: self.record.process.capabilities.bounding })
+    }
+}
+
+/// `None` for the root.
+fn in_view(destination: &Path) -> Option<TreePath> {
+    let names: Vec<_> =
+        destination.iter().filter(|&it| it != "/").map(|it| it.as_encoded_bytes()).collect();
+    TreePath::try_from(names.join(&b'/')).ok().filter(|_| !names.is_empty())
+}
+
+/// A path that leads, through one of our own mounts, to the file at the root of `mount`.
+fn find_source(mount: &Entry, status: &Status, own: &[Entry]) -> Option<Source> {
+    let mut alike: Vec<_> = own.iter().filter(|it| it.device == mount.device).collect();
+    // A mount of the whole file system is the likeliest to outlast the container.
+    alike.sort_by_key(|it| it.root.as_os_str().len());
+    alike.into_iter().filter(|it| it.is_writable && !mount.is_id_mapped).find_map(|own| {
+        let path = own.point.join(mount.root.strip_prefix(&own.root).ok()?);
+        source_at(&path.components().collect::<std::path::PathBuf>())
+            .filter(|source| source.identity == identity(status))
+    })
+}
+
+/// `None` also if the path cannot be stored as text.
+fn source_at(path: &Path) -> Option<Source> {
+    let status = Status::of(mount::locate(path.to_str()?).ok()?).ok()?;
+    Some(Source { path: path.to_owned(), identity: identity(&status) })
+}
+
+fn identity(status: &Status) -> (u64, i64) {
+    (status.identity().inode, status.birth())
+}
+
+/// `None` if it has gone, or another file has taken its place.
+pub fn open_source(source: &Source) -> Option<OwnedFd> {
+    let file = mount::locate(&source.path).ok()?;
+    (identity(&Status::of(&file).ok()?) == source.identity).then_some(file)
+}
+
+fn read_ids(pid: i32, file: &str) -> Vec<LinuxIdMapping> {
+    let range = |line: &str| {
+        let mut numbers = line.split_whitespace().flat_map(str::parse::<u32>);
+        let inside = LinuxIdMappingBuilder::default().container_id(numbers.next()?);
+        inside.host_id(numbers.next()?).size(numbers.next()?).build().ok()
+    };
+    procfs::read(pid, file).lines().filter_map(range).collect()
+}

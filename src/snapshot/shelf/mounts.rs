@@ -1,0 +1,46 @@
+//! Where a container's mounts came from, so that they can be restored when it has gone.
+
+use std::path::PathBuf;
+
+use oci_spec::runtime::LinuxIdMapping;
+use serde::{Deserialize, Serialize};
+
+use super::Shelf;
+use crate::fs::TreePath;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Mounts {
+    /// All of the view's but the rootfs, in order of path.
+    pub all: Vec<Mount>,
+    /// The uids and gids of the container's user namespace, by which the log knows owners.
+    pub id_maps: Option<[Vec<LinuxIdMapping>; 2]>,
+    /// The container's bounding set.
+    pub capabilities: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mount {
+    /// In the view, with no link in it.
+    pub path: TreePath,
+    pub is_writable: bool,
+    /// `None` if no path on the host shows the same files in the same way.
+    pub source: Option<Source>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Source {
+    pub path: PathBuf,
+    /// Its inode number and time of birth, which tell it from another that has taken its place.
+    pub identity: (u64, i64),
+}
+
+impl Shelf {
+    pub fn mounts(&self) -> Option<&Mounts> {
+        self.catalogue.mounts.as_ref()
+    }
+
+    /// They are stored with the next snapshot.
+    pub fn set_mounts(&mut self, mounts: Mounts) {
+        self.catalogue.mounts = Some(mounts);
+    }
+}
