@@ -28,7 +28,7 @@ fn compare(
 
 /// The mode and the bytes of each path below `top`, from `root`.
 fn contents(root: &Path, top: &str) -> BTreeMap<PathBuf, (u32, (usize, u32))> {
-    let all = root.join(top).exists().then(|| deeds::copy(&root.join(top))).unwrap_or_default();
+    let all = if root.join(top).exists() { deeds::copy(&root.join(top)) } else { BTreeMap::new() };
     all.into_iter().map(|(path, it)| (Path::new(top).join(path), (it.mode, it.bytes))).collect()
 }
 
