@@ -27,7 +27,17 @@ impl Container {
         self.machine()?.record(Some(&(log, shelf.room(&self.record.settings))))?;
         self.go_on()?;
         point.log = Some(start);
-        shelf.add(point, None, (draft, self.record.shape), &self.record.settings)
+        let point = shelf.add(point, None, (draft, self.record.shape), &self.record.settings)?;
+        self.note_base(&shelf);
+        Ok(point)
+    }
+
+    /// Tells the machine that the shelf's base is the guest that it has just saved or restored.
+    /// If that fails, the next rewind only takes longer to save the guest.
+    pub(super) fn note_base(&self, shelf: &Shelf) {
+        if let (Some(base), Ok(mut machine)) = (shelf.base(), self.machine()) {
+            let _ = machine.note_base(base);
+        }
     }
 
     /// Saves the guest for the container's next start, and leaves it stopped for good.

@@ -78,6 +78,11 @@ impl PageEntry {
         self.has(Self::PRESENT | Self::SWAPPED)
     }
 
+    /// It is not, or no longer, the page of a file.
+    pub fn is_anonymous(self) -> bool {
+        self.has(Self::SWAPPED) || self.has(Self::PRESENT) && !self.has(Self::OF_FILE)
+    }
+
     /// It is neither a file's page nor the shared page of zeros.
     pub fn is_written(self) -> bool {
         self.has(Self::EXCLUSIVE) && !self.has(Self::OF_FILE)

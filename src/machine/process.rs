@@ -36,6 +36,12 @@ pub trait Backend {
         bail!("this backend cannot tell which pages change")
     }
 
+    fn note_base(&mut self, _base: u64) {}
+
+    fn save_changes(&mut self, _base: u64, _file: &File) -> Result<()> {
+        bail!("this backend cannot tell which pages change")
+    }
+
     fn note_working_set(&mut self, _image: File) -> Result<()> {
         bail!("this backend copies all of a snapshot")
     }
@@ -149,6 +155,11 @@ fn obey(client: &UnixStream, backend: &mut impl Backend, witness: &Witness) -> R
         Request::Resume => backend.resume(),
         Request::Save => backend.save(&file()?),
         Request::SaveStage(stage) => backend.save_stage(stage, &file()?),
+        Request::NoteBase(base) => {
+            backend.note_base(base);
+            Ok(())
+        }
+        Request::SaveChanges(base) => backend.save_changes(base, &file()?),
         Request::NoteWorkingSet => backend.note_working_set(file()?),
         Request::Record(room) => witness.record(file().ok().zip(room)).map_err(Into::into),
     };

@@ -29,6 +29,10 @@ pub(super) enum Request {
     NoteWorkingSet,
     /// Comes with a file for the undo log, if it says how large that may grow.
     Record(Option<u64>),
+    /// Names the snapshot that the machine was restored from, or has last saved.
+    NoteBase(u64),
+    /// Comes with the file to write. Fails unless the machine knows its changes since this base.
+    SaveChanges(u64),
 }
 
 /// A save that pauses the guest only for the pages that changed while the rest was copied.
@@ -96,6 +100,18 @@ impl Remote {
     /// Pauses the machine, which makes an [`Image`](super::Image) of what it has saved ahead.
     pub fn complete_save(&mut self, file: &File) -> Result<()> {
         self.save_stage(Stage::Complete, file)
+    }
+
+    /// Tells the machine a name for the snapshot that it was restored from, or has last saved.
+    /// One from an earlier release hangs up.
+    pub fn note_base(&mut self, base: u64) -> Result<()> {
+        self.call(Request::NoteBase(base), &[], PATIENCE)
+    }
+
+    /// Like [`Remote::save`], but the image has only the chunks that may differ from that snapshot.
+    /// Fails if the machine cannot tell which those are. One from an earlier release hangs up.
+    pub fn save_changes(&mut self, file: &File, base: u64) -> Result<()> {
+        self.call(Request::SaveChanges(base), &[file.as_fd()], PATIENCE_TO_SAVE)
     }
 
     /// Notes in the image that the machine was restored from which pages it has used since, so that

@@ -10,7 +10,7 @@ use super::{Extent, RewindOptions, Rewound, UNFINISHED, target};
 use crate::container::files::Files;
 use crate::container::sandbox::file_server_capabilities;
 use crate::container::store::Socket;
-use crate::container::{Container, Status};
+use crate::container::{Container, Record, Status};
 use crate::machine::{self, Image, Origin, Prepared, Wiring};
 use crate::monitor::{Berth, Request};
 use crate::progress::Progress;
@@ -152,6 +152,7 @@ impl Container {
             .and_then(|()| monitor.confirmation())
             .inspect_err(|_| drop(shelf.set_pending(Some(pending))))?;
         self.sync_network()?;
+        self.note_base(shelf);
         if point.log.is_some() { rewound.finish(shelf) } else { Ok(()) }
     }
 
@@ -197,11 +198,16 @@ impl Container {
 
     /// The guest will not run again, so nothing is copied ahead to shorten its pause.
     fn save_guest(&self, shelf: &mut Shelf, mut point: Point, pending: &Pending) -> Result<()> {
-        let (draft, mut machine) = (shelf.draft()?, self.machine()?);
         point.execs = (self.record.created.clone(), self.monitor()?.execs()?);
+        let (pending, Record { shape, settings, .. }) = (Some(pending.clone()), &self.record);
+        let (draft, mut machine) = (shelf.draft()?, self.machine()?);
+        let save_changes = |base| machine.save_changes(&draft, base).is_ok();
+        if Progress::new("saving memory").during(|| shelf.base().is_some_and(save_changes)) {
+            return shelf.add_changes(point, pending, (draft, *shape), settings).map(drop);
+        }
+        let (draft, mut machine) = (shelf.draft()?, self.machine()?);
         Progress::new("saving memory").during(|| machine.save(&draft))?;
-        let guest = (draft, self.record.shape);
-        shelf.add(point, Some(pending.clone()), guest, &self.record.settings).map(drop)
+        shelf.add(point, pending, (draft, *shape), settings).map(drop)
     }
 
     fn start_machine(

@@ -65,6 +65,8 @@ pub struct Image {
 impl Image {
     /// How much of the file's start the machine leaves to its owner.
     pub const HEADER_LEN: usize = PAGE;
+    /// Snapshots are compared, and share memory, in chunks of this size.
+    pub const CHUNK: usize = 16 << 10;
 
     /// Reads the index, and checks that it describes this file and fits RAM of this shape.
     pub fn open(file: File, shape: Shape) -> Result<Self> {

@@ -35,6 +35,28 @@ impl Image {
         write_index(file, end, extents, state)
     }
 
+    /// Writes an image whose extents are whole chunks, and cover `changed`, which is in order.
+    /// It says nothing of the other pages.
+    pub(in crate::machine) fn write_changes(
+        file: &File,
+        ram: &Ram,
+        changed: &[Extent],
+        state: &impl Serialize,
+    ) -> Result<()> {
+        let longest_gap = if changed.len() > MAX_EXTENTS { ram.size() / MAX_EXTENTS } else { 0 };
+        let mut extents = Vec::new();
+        for Extent { start, end } in changed {
+            let chunks = start / Self::CHUNK * Self::CHUNK..end.next_multiple_of(Self::CHUNK);
+            ram::extend(&mut extents, chunks, longest_gap);
+        }
+        let mut end = Self::HEADER_LEN;
+        for extent in &extents {
+            write_pages(file, end, ram, extent.clone())?;
+            end += extent.len();
+        }
+        write_index(file, end, extents, state)
+    }
+
     /// Begins an image whose one extent is all of RAM, so that each page has its place already.
     pub(in crate::machine) fn write_ahead(
         file: &File,

@@ -28,6 +28,7 @@ pub struct Memory {
     /// What a snapshot backs. It counts as in use although it may not have been touched.
     restored: Vec<Extent>,
     page_map: Option<PageMap>,
+    is_watched: bool,
 }
 
 impl Memory {
@@ -44,7 +45,7 @@ impl Memory {
             image.working_set().written.iter().for_each(|extent| ram.populate(extent.clone()));
         }
         ram.omit_from_core_dumps()?;
-        Ok(Self { ram, restored, page_map: open_page_map()? })
+        Ok(Self { ram, restored, page_map: open_page_map()?, is_watched: false })
     }
 
     pub fn give_to(&self, vm: &VmFd) -> Result<()> {
@@ -97,8 +98,16 @@ impl Memory {
     }
 
     /// No vCPU may be running, or a write that is under way could go unnoticed.
-    pub fn watch(&self) -> Result<()> {
-        Ok(self.page_map()?.forget_changes()?)
+    pub fn watch(&mut self) -> Result<()> {
+        self.page_map()?.forget_changes()?;
+        self.is_watched = true;
+        Ok(())
+    }
+
+    /// All that can differ from a snapshot taken since the last [`Memory::watch`]. If there has been
+    /// none, that goes for any snapshot of this memory, and for the one that it was restored from.
+    pub fn unlike_base(&self) -> Result<Vec<Extent>> {
+        if self.is_watched { self.changed() } else { self.find(PageEntry::is_anonymous) }
     }
 
     /// All that the guest, KVM or a device has written since [`Memory::watch`].
@@ -132,4 +141,37 @@ fn open_page_map() -> Result<Option<PageMap>> {
     let page_map = PageMap::open().ok();
     rustix::thread::set_capabilities(None, full)?;
     Ok(page_map)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::machine::Image;
+    use crate::machine::ram::PAGE;
+
+    #[test]
+    fn the_changes_laid_over_the_base_give_the_memory() {
+        let shape = Shape { memory_mib: 64, vcpus: 1 };
+        let size = layout::ram_size(shape);
+        let (first, base) = (Ram::private(size).unwrap(), tempfile::tempfile().unwrap());
+        first.slice(0..size / 2).copy_from(&vec![1_u8; size / 2]);
+        Image::write(&base, &first, vec![first.all()], &()).unwrap();
+        let open = |file: &std::fs::File| Image::open(file.try_clone().unwrap(), shape).unwrap();
+        let memory = Memory::new(shape, &Source::Image(open(&base))).unwrap();
+        memory.ram.slice(0..size / 2).copy_to(&mut vec![0_u8; size / 2]);
+        for (at, byte) in [(0, 2_u8), (9 * PAGE, 0), (size / 2, 3), (size - PAGE, 4)] {
+            memory.ram.slice(at..at + PAGE).copy_from(&[byte; PAGE]);
+        }
+        let changes = tempfile::tempfile().unwrap();
+        Image::write_changes(&changes, &memory.ram, &memory.unlike_base().unwrap(), &()).unwrap();
+
+        let (changes, mut laid, mut expected) = (open(&changes), vec![0; size], vec![0; size]);
+        open(&base).read(0, &mut laid).unwrap();
+        for extent in changes.extents() {
+            changes.read(extent.start, &mut laid[extent.clone()]).unwrap();
+        }
+        memory.ram.slice(0..size).copy_to(&mut expected);
+        assert!(laid == expected);
+        assert!(changes.extents().iter().map(Extent::len).sum::<usize>() < size / 8);
+    }
 }

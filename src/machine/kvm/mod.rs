@@ -38,6 +38,8 @@ struct Vmm {
     vcpus: Vcpus,
     model: x86::kvm::Model,
     memory: Memory,
+    /// A snapshot from which no page differs but those of [`Memory::unlike_base`].
+    base: Option<u64>,
 }
 
 pub fn open() -> Result<Kvm> {
@@ -99,7 +101,7 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: Wiring) -> Result<C
         if let Some(state) = saved {
             bus.restore(state.devices)?;
         }
-        let mut vmm = Vmm { shape, bus, vcpus, model, memory };
+        let mut vmm = Vmm { shape, bus, vcpus, model, memory, base: None };
         vmm.resume()?;
         process::serve(&mut vmm, &witness, &events, &commands)
     });
@@ -148,7 +150,10 @@ impl Backend for Vmm {
         let ram = self.memory.ram.clone();
         match stage {
             Stage::Weigh => self.memory.check_watchable(),
-            Stage::Watch => self.vcpus.while_stopped(|| self.memory.watch()),
+            Stage::Watch => {
+                self.base = None;
+                self.vcpus.while_stopped(|| self.memory.watch())
+            }
             Stage::Copy { part } => {
                 let at = |part: usize| part.saturating_mul(Stage::PART).min(ram.size());
                 let within = at(part)..at(part.saturating_add(1));
@@ -159,6 +164,16 @@ impl Backend for Vmm {
                 Image::complete(file, &ram, &self.memory.changed()?, &state)
             }
         }
+    }
+
+    fn note_base(&mut self, base: u64) {
+        self.base = Some(base);
+    }
+
+    fn save_changes(&mut self, base: u64, file: &File) -> Result<()> {
+        ensure!(self.base == Some(base), "the changes since that snapshot are not known");
+        let state = self.stop_and_describe()?;
+        Image::write_changes(file, &self.memory.ram, &self.memory.unlike_base()?, &state)
     }
 
     fn note_working_set(&mut self, image: File) -> Result<()> {

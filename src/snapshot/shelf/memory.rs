@@ -3,18 +3,18 @@
 //! The machine writes a whole image to a nameless draft, which seldom reaches the disk. The guest
 //! then goes on while the command compares. So a machine never holds another snapshot for writing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{BufWriter, Read, Write};
+use std::io::{Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::packer::{Lender, Packer};
 use super::{Pending, Point, Shelf};
 use crate::machine::{Image, Piece};
 use crate::plan::{Settings, Shape};
-use crate::progress::Progress;
 use crate::snapshot::format::Host;
 use crate::snapshot::template;
 
@@ -22,10 +22,6 @@ use crate::snapshot::template;
 const MAGIC: &[u8; 16] = b"agentvm  rewind ";
 const VERSION: u32 = 1;
 const MAX_INDEX_LEN: u64 = 1 << 30;
-/// Memory is compared, and shared, in chunks of this size.
-const CHUNK: usize = 16 << 10;
-/// And read in windows of this size, of which RAM has a whole number.
-const WINDOW: usize = 1 << 20;
 /// The most files that one snapshot takes pages from.
 const MAX_LENDERS: usize = 32;
 
@@ -105,9 +101,46 @@ impl Shelf {
     /// Stores the guest in `draft` as a snapshot, in place of any with the same label.
     pub fn add(
         &mut self,
+        point: Point,
+        pending: Option<Pending>,
+        guest: (File, Shape),
+        settings: &Settings,
+    ) -> Result<Point> {
+        self.store(point, pending, guest, None, settings)
+    }
+
+    /// A name for the memory of the snapshot that was last taken or returned to, for a machine to
+    /// know it by. `None` if no snapshot can be made of changes to it.
+    pub fn base(&self) -> Option<u64> {
+        let point = self.nearest().filter(|it| it.has_memory() && it.uses.len() < MAX_LENDERS)?;
+        let seal = self.catalogue.pages.get(&point.number)?;
+        Some(u64::from(point.number) << 32 | u64::from(seal.checksum))
+    }
+
+    /// Like [`Shelf::add`], for a draft that has only the changes to the [`Shelf::base`].
+    pub fn add_changes(
+        &mut self,
+        point: Point,
+        pending: Option<Pending>,
+        (draft, shape): (File, Shape),
+        settings: &Settings,
+    ) -> Result<Point> {
+        let base = self.nearest().context("the earlier snapshot has gone")?;
+        let (image, uses) = (self.load(base, settings)?.1, base.uses.clone());
+        let base = Lender { image, offered: uses.iter().copied().collect(), uses };
+        self.store(point, pending, (draft, shape), Some(base), settings)
+    }
+
+    fn nearest(&self) -> Option<&Point> {
+        self.points().iter().find(|point| point.number == self.catalogue.nearest)
+    }
+
+    fn store(
+        &mut self,
         mut point: Point,
         pending: Option<Pending>,
         (draft, shape): (File, Shape),
+        base: Option<Lender>,
         settings: &Settings,
     ) -> Result<Point> {
         let image = Image::open(draft, shape).context("the machine wrote no sound image")?;
@@ -116,7 +149,10 @@ impl Shelf {
         let room = self.room(settings) / if point.is_automatic { 2 } else { 1 };
         let pages = self.create(&self.path(point.number, "pages"))?;
         let mut packer = Packer::new(&pages, point.number, room);
-        packer.pack(&image, self.lender(settings, shape).as_ref())?;
+        match base {
+            Some(base) => packer.pack_changes(&image, &base)?,
+            None => packer.pack(&image, self.lender(settings, shape).as_ref())?,
+        }
         let Packer { mut out, pieces, uses, size, hasher, .. } = packer;
         out.flush().and_then(|()| pages.sync_data()).context("write the guest's memory")?;
         let status = pages.metadata()?;
@@ -141,8 +177,7 @@ impl Shelf {
 
     /// The snapshot to share memory with, if there is a sound one.
     fn lender(&self, settings: &Settings, shape: Shape) -> Option<Lender> {
-        let nearest = self.points().iter().find(|point| point.number == self.catalogue.nearest);
-        let point = nearest.or(self.points().iter().rfind(|point| point.has_memory()))?;
+        let point = self.nearest().or(self.points().iter().rfind(|point| point.has_memory()))?;
         let (_, image) = self.load(point, settings).ok().filter(|loaded| loaded.0 == shape)?;
         let mut in_use = BTreeMap::<u32, u64>::new();
         for piece in image.pieces() {
@@ -155,88 +190,5 @@ impl Shelf {
         worth.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
         let offered = worth.into_iter().take(MAX_LENDERS - 1).map(|(number, _)| number).collect();
         Some(Lender { image, uses: point.uses.clone(), offered })
-    }
-}
-
-struct Lender {
-    image: Image,
-    uses: Vec<u32>,
-    offered: BTreeSet<u32>,
-}
-
-impl Lender {
-    /// The number of the file that has the chunk at `start`, and where.
-    fn locate(&self, start: usize) -> Option<(u32, u64)> {
-        let pieces = self.image.pieces();
-        let piece = pieces.get(pieces.partition_point(|piece| piece.extent.end < start + CHUNK))?;
-        let (number, skipped) = (self.uses[piece.file], start.checked_sub(piece.extent.start)?);
-        self.offered.contains(&number).then_some((number, piece.offset + skipped as u64))
-    }
-}
-
-struct Packer<'a> {
-    out: BufWriter<&'a File>,
-    number: u32,
-    room: u64,
-    size: u64,
-    hasher: crc32fast::Hasher,
-    pieces: Vec<Piece>,
-    uses: Vec<u32>,
-}
-
-impl<'a> Packer<'a> {
-    fn new(pages: &'a File, number: u32, room: u64) -> Self {
-        let (out, (size, hasher, pieces)) =
-            (BufWriter::with_capacity(WINDOW, pages), Default::default());
-        Self { out, number, room, size, hasher, pieces, uses: vec![number] }
-    }
-
-    fn pack(&mut self, image: &Image, lender: Option<&Lender>) -> Result<()> {
-        let windows = image.windows(WINDOW).context("read the guest's memory")?;
-        let (mut now, mut before) = (vec![0; WINDOW], vec![0; WINDOW]);
-        let mut progress = Progress::new("storing memory");
-        for (done, start) in (0..).zip(windows.iter().map(|window| window * WINDOW)) {
-            progress.show(done, windows.len() as u64);
-            image.read(start, &mut now)?;
-            lender.map_or(Ok(()), |lender| lender.image.read(start, &mut before))?;
-            let chunks = now.chunks(CHUNK).zip(before.chunks(CHUNK));
-            for (start, (now, before)) in (start..).step_by(CHUNK).zip(chunks) {
-                if now != [0; CHUNK] {
-                    let lent = lender.filter(|_| now == before).and_then(|it| it.locate(start));
-                    let place = lent.map_or_else(|| self.write(now), Ok)?;
-                    self.place(start, place);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn write(&mut self, chunk: &[u8]) -> Result<(u32, u64)> {
-        let offset = self.size;
-        self.size += chunk.len() as u64;
-        ensure!(
-            self.size <= self.room,
-            "its snapshots would take more of the disk than snapshot_limit allows; remove some \
-             with `agentvm snapshot --rm`, or raise that limit and restart the container"
-        );
-        self.hasher.update(chunk);
-        self.out.write_all(chunk).context("write the guest's memory")?;
-        Ok((self.number, offset))
-    }
-
-    fn place(&mut self, start: usize, (number, offset): (u32, u64)) {
-        let file = self.uses.iter().position(|&used| used == number).unwrap_or_else(|| {
-            self.uses.push(number);
-            self.uses.len() - 1
-        });
-        match self.pieces.last_mut() {
-            Some(last)
-                if (last.file, last.extent.end) == (file, start)
-                    && last.offset + last.extent.len() as u64 == offset =>
-            {
-                last.extent.end += CHUNK;
-            }
-            _ => self.pieces.push(Piece { extent: start..start + CHUNK, file, offset }),
-        }
     }
 }

@@ -13,6 +13,7 @@ mod automatic;
 mod log;
 mod memory;
 mod mounts;
+mod packer;
 mod removal;
 
 use std::collections::BTreeMap;

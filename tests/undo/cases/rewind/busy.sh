@@ -21,4 +21,10 @@ for _ in 1 2; do
 done
 inside 'touch /held/stop'
 await inside 'test -e /held/stopped'
-inside 'cd /held; for n in $(seq 0 22); do cmp "$n" "/workspace/$(cat "$n.holds")" && echo same; done | uniq -c'
+check() { inside 'cd /held; for n in $(seq 0 22); do cmp "$n" "/workspace/$(cat "$n.holds")" && echo same; done | uniq -c'; }
+check
+# So does the one that a rewind takes, of which the machine may write only what has changed.
+quiet agentvm rewind "$TAG" before-rewind-2
+check
+quiet agentvm rewind "$TAG" before-rewind-3
+check
