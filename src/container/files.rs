@@ -60,6 +60,14 @@ impl<'a> Files<'a> {
     /// Finds what differs from the snapshot, and undoes that if given an empty segment to log to.
     pub fn rewind(&self, shelf: &Shelf, point: &Point, log: Option<File>) -> Result<Survey> {
         let Some(start) = point.log else { return Ok(Survey::default()) };
+        let kept = match &self.place {
+            Place::Sandbox(container) => &container.kept(),
+            Place::Host(kept, _) => kept,
+        };
+        if log.is_some() && kept.has_review_folder() {
+            let steps = self.rewind(shelf, point, None)?.steps.into_iter();
+            kept.rewind_bases(&steps.map(|(path, _)| path).collect::<Vec<_>>(), start.time)?;
+        }
         raise_descriptor_limit();
         let segments = shelf.segments_from(start)?;
         let keeps_bytes =

@@ -198,13 +198,26 @@ impl Kept {
         Ok((folder, review.description.is_overlay))
     }
 
+    /// To be called before a rewind takes these paths of the view back to `time`.
+    pub(super) fn rewind_bases(&self, paths: &[TreePath], time: i64) -> Result<()> {
+        let rewind = |(folder, description): (PathBuf, _)| {
+            review::rewind_base(&folder, &description, paths, time)
+        };
+        self.descriptions()?.into_iter().try_for_each(rewind)
+    }
+
+    /// A fork's copy has made no `accept` or `discard` that it could undo.
+    pub(super) fn drop_undo_records(&self) -> Result<()> {
+        self.review_folders().iter().try_for_each(|folder| Review::drop_undo_record_in(folder))
+    }
+
     fn review_folders(&self) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.path().join(FOLDER)).into_iter().flatten().flatten();
         entries.map(|entry| entry.path()).filter(|path| path.is_dir()).collect()
     }
 
     /// Each review's folder and description, in order of destination.
-    pub(super) fn descriptions(&self) -> Result<Vec<(PathBuf, Description)>> {
+    pub fn descriptions(&self) -> Result<Vec<(PathBuf, Description)>> {
         let mut all = Vec::new();
         for folder in self.review_folders() {
             all.extend(Description::read(&folder)?.map(|description| (folder, description)));

@@ -60,6 +60,7 @@ impl Container {
         let (draft, point) = self.freeze(&shelf, SUSPENDED.into())?;
         let offspring = Offspring { parent: self, draft, point, nursery, _hold: hold };
         offspring.nursery.copy_from(&self.kept(), &[review::FOLDER, guard::POLICY_FOLDER])?;
+        offspring.nursery.drop_undo_records()?;
         let rootfs = copy_rootfs()?;
         self.go_on().map(|()| (offspring, rootfs))
     }

@@ -156,7 +156,8 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
         return Ok(());
     };
     let kind = FileType::from_raw_mode(saved.kind);
-    let directory = tree.path(place.parent).ok();
+    // A checkpoint may be restored onto a new copy of a mount under review.
+    let directory = tree.fill(place.parent).and_then(|()| tree.path(place.parent)).ok();
     let found = match (&saved.copy, directory) {
         (Some(copy), _) if kind == FileType::Directory => {
             let ancestors: Vec<_> = tree.nodes.lineage(place.parent).collect();

@@ -93,7 +93,7 @@ impl Blob {
     }
 
     /// A directory's permissions are no part of a review.
-    pub(super) fn is_same(ours: Option<&Self>, theirs: Option<&Self>) -> io::Result<bool> {
+    pub fn is_same(ours: Option<&Self>, theirs: Option<&Self>) -> io::Result<bool> {
         match (ours, theirs) {
             (Some(a), Some(b)) if a.state.mode == b.state.mode || a.state.is_directory() => {
                 a.has_same_content(b)

@@ -47,6 +47,7 @@ mod listing;
 mod merge;
 mod risk;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -125,6 +126,25 @@ impl Description {
 /// Where the guest's tree is in a review's folder.
 pub fn tree_in(folder: &Path) -> PathBuf {
     folder.join(TREE)
+}
+
+/// Has these paths from the container's root count from the base that they had at `time`, to which
+/// a rewind is about to take the guest's tree. Otherwise it would seem to revert what was accepted.
+pub fn rewind_base(
+    folder: &Path,
+    description: &Description,
+    paths: &[TreePath],
+    time: i64,
+) -> Result<()> {
+    let place = TreePath::from_path(&description.destination)?;
+    let inside: BTreeSet<_> = paths.iter().filter_map(|path| path.below(&place)).collect();
+    // An overlay that has never been opened has no base yet.
+    if inside.is_empty() || !Base::exists_in(folder) {
+        return Ok(());
+    }
+    let mut base = Base::read(folder)?;
+    base.rewind(&inside, time);
+    base.write(folder)
 }
 
 /// Ends the review in `folder`, with all that it holds.
@@ -208,17 +228,6 @@ impl Review {
             || in_view.below(&self.place).is_some_and(|path| {
                 self.base.get(&path).is_some() || matches!(path.find(&self.guest), Ok(Some(_)))
             })
-    }
-
-    /// Has these paths from the container's root count from the base that they had at `time`, to
-    /// which a rewind is about to take the guest's tree.
-    pub fn rewind_base<'a>(
-        &mut self,
-        paths: impl Iterator<Item = &'a TreePath>,
-        time: i64,
-    ) -> Result<()> {
-        self.base.rewind(&paths.filter_map(|path| path.below(&self.place)).collect(), time);
-        self.save_base()
     }
 
     /// To be called when no snapshot is left to rewind to.

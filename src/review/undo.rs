@@ -194,8 +194,12 @@ impl Review {
     }
 
     pub fn drop_undo_record(&self) -> Result<()> {
-        remove_all(&self.folder.join(FOLDER).join(RECORD))?;
-        remove_all(&self.folder.join(FOLDER))
+        Self::drop_undo_record_in(&self.folder)
+    }
+
+    pub fn drop_undo_record_in(folder: &Path) -> Result<()> {
+        remove_all(&folder.join(FOLDER).join(RECORD))?;
+        remove_all(&folder.join(FOLDER))
     }
 }
 

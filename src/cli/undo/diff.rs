@@ -13,10 +13,12 @@ use crate::cli::Globals;
 use crate::cli::figures::counted;
 use crate::cli::output::inert_json;
 use crate::cli::pager::Pager;
+use crate::container::Kept;
 use crate::fs::TreePath;
 use crate::review::NewCommits;
 use crate::review::patch::{FileDiff, Style};
-use crate::undo::review::{self, FileSummary, LeftOut};
+use crate::undo::Subject;
+use crate::undo::review::{self, FileSummary, LeftOut, SnapshotDiff};
 
 #[derive(Debug, Args)]
 pub struct Diff {
@@ -29,6 +31,12 @@ pub struct Diff {
     /// Also show the files that git ignores
     #[arg(long)]
     ignored: bool,
+    /// Show what has changed since this snapshot, anywhere in the container
+    #[arg(long, value_name = "LABEL", conflicts_with = "ignored")]
+    from: Option<String>,
+    /// With --from, stop at this snapshot [default: now]
+    #[arg(long, value_name = "LABEL", requires = "from")]
+    to: Option<String>,
     /// When to use colours
     #[arg(long, value_name = "WHEN", default_value = "auto", default_missing_value = "always", num_args = 0..=1, require_equals = true)]
     color: When,
@@ -58,6 +66,15 @@ impl When {
 
 impl Diff {
     pub fn run(&self, globals: &Globals) -> Result<()> {
+        if let Some(from) = &self.from {
+            let subject =
+                Subject::find(globals.search()?, &self.selection.name, Kept::has_snapshots)?;
+            let diff =
+                SnapshotDiff::open(subject, from, self.to.as_deref(), &self.selection.paths)?;
+            self.print(&[], 0, |visit| diff.for_each_file(visit))?;
+            diff.warnings().iter().for_each(|warning| remark(format_args!("warning: {warning}")));
+            return Ok(());
+        }
         let mut diff = review::Diff::open(
             self.selection.subject(globals)?,
             &self.selection.paths,

@@ -1,6 +1,7 @@
 //! `diff`, `accept`, `discard` and `refresh`, over all of a container's mounts under review.
 
 mod accept;
+mod between;
 mod diff;
 mod settle;
 
@@ -14,6 +15,7 @@ use crate::fs::TreePath;
 use crate::review::{Changes, NewCommits, Pathspec, Places, Review};
 
 pub use accept::{AcceptOptions, Accepted, Choice, accept};
+pub use between::SnapshotDiff;
 pub use diff::{Diff, FileSummary};
 pub use settle::{Refreshed, discard, refresh, undo};
 

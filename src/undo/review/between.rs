@@ -1,0 +1,61 @@
+//! `diff --from`: the changes between two snapshots, or since one.
+
+use std::ffi::OsString;
+
+use agentvm_sys::mount;
+use anyhow::Result;
+
+use crate::container::Comparison;
+use crate::fs::TreePath;
+use crate::git::is_dot_git;
+use crate::review::patch::FileDiff;
+use crate::review::{Blob, Pathspec, Places};
+use crate::snapshot::Shelf;
+use crate::undo::{Subject, snapshots};
+
+/// Its paths are from the container's root. It holds no lock.
+pub struct SnapshotDiff(Comparison);
+
+impl SnapshotDiff {
+    pub fn open(
+        subject: Subject,
+        from: &str,
+        to: Option<&str>,
+        words: &[OsString],
+    ) -> Result<Self> {
+        let shelf = Shelf::open(subject.kept.path())?;
+        let direct = shelf.mounts().into_iter().flat_map(|mounts| &mounts.all).filter_map(|it| {
+            Some((
+                it.source.as_ref()?.path.clone(),
+                std::path::Path::new("/").join(it.path.as_path()),
+            ))
+        });
+        let reviewed =
+            subject.kept.descriptions()?.into_iter().map(|(_, it)| (it.source, it.destination));
+        let current = std::env::current_dir().unwrap_or_default();
+        let places = Places { mounts: direct.chain(reviewed).collect(), top: "/".into(), current };
+        let paths = Pathspec::parse(words, &places)?;
+        let is_wanted = |path: &TreePath| paths.matches(path) && !path.names().any(is_dot_git);
+        snapshots::compare(&subject, from, to, &is_wanted).map(Self)
+    }
+
+    /// Hands over one file at a time, until `visit` returns false.
+    pub fn for_each_file(&self, mut visit: impl FnMut(FileDiff) -> Result<bool>) -> Result<()> {
+        let (old, new) = (mount::locate(&self.0.old)?, mount::locate(&self.0.new)?);
+        for path in &self.0.paths {
+            let sides = [Blob::read(&old, path)?, Blob::read(&new, path)?];
+            if !Blob::is_same(sides[0].as_ref(), sides[1].as_ref())?
+                && let Some(file) = FileDiff::new(path.clone(), sides)
+                && !visit(file)?
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// What the comparison could not cover.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.warnings
+    }
+}
