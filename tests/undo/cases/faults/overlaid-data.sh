@@ -1,8 +1,13 @@
-# A data_dir that cannot hold edits under review is named as the cause, and nothing is left in it.
-# shellcheck source=tests/undo/lib.sh
-. "$UNDO_LIB"
-mkdir project lower upper work
+# Review works with a data_dir that is itself on overlayfs.
+# shellcheck source=tests/undo/review.sh
+. "$REVIEW_LIB"
+mkdir lower upper work
+repository
 mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay /var/lib/agentvm
-trap 'umount --lazy /var/lib/agentvm' EXIT
-{ RUNTIME=agentvm-careful run -v "$PWD/project:/workspace" "$BUSYBOX" true || true; } 2>&1 | grep -o 'review cannot.*Btrfs'
-find upper -mindepth 1
+trap 'engine rm --force "$TAG" >&2; umount --lazy /var/lib/agentvm' EXIT
+agent "$BUSYBOX"
+inside 'echo guest >>README; mv src/deep moved'
+show README
+changes
+uncounted accept
+show README moved/notes

@@ -1,18 +1,19 @@
 # Edits are settled while the guest runs, a conflict overwrites nothing, and a rewind covers them.
-# shellcheck source=tests/undo/lib.sh
-. "$UNDO_LIB"
+# shellcheck source=tests/undo/review.sh
+. "$REVIEW_LIB"
 project
-RUNTIME=agentvm-careful counter -v "$PWD/project:/workspace"
+counter -v "$PWD/project:/workspace"
 agentvm snapshot "$TAG"
 inside 'cd /workspace; echo guest | tee -a README src/main.c src/deep/notes >new'
 echo host >>project/README
-said agentvm accept "$TAG"
+accept
 ls project
-said agentvm discard "$TAG" README new
+discard README new
 inside 'cat /workspace/README; ls /workspace'
-said agentvm accept "$TAG" src/deep
+accept src/deep
 inside 'echo again >>/workspace/src/deep/notes'
-said agentvm accept "$TAG" src/deep
+reviewed src/deep
+accept src/deep
 cat project/src/deep/notes
 
 quiet agentvm snapshot "$TAG" edited
