@@ -98,8 +98,8 @@ class Model:
         """Returns the paths in conflict."""
         ran = self.agentvm("accept", *words, statuses=(0, 1))
         conflicts = [row.split()[1] for row in ran.stdout.splitlines() if row.startswith("conflict ")]
-        assert conflicts or "accepted " in ran.stdout or "--branch" in words, f"accept failed: {ran.stderr}"
-        if not conflicts and "--branch" not in words:
+        assert conflicts or "accepted " in ran.stdout, f"accept failed: {ran.stderr}"
+        if not conflicts:
             self.check_arrivals()
         if ran.returncode == 0 and not words:
             self.shown = None
@@ -146,7 +146,7 @@ class Model:
     def accept_branch(self) -> None:
         self.guest_works("commit")
         self.diff()
-        self.accept("--branch")
+        self.agentvm("accept", "--branch")
         head, subject = self.in_guest("git log -1 --format='%H %s'").split(maxsplit=1)
         if subject.startswith(f"guest-{self.number}\n"):
             self.run("git", "-C", str(PROJECT), "cat-file", "-e", head)

@@ -8,16 +8,17 @@ agent "$DEV"
 inside 'git branch -q -D mine; git stash clear; git switch -q -c other; git tag v1; git config user.name Guest
     mkdir -p .git/hooks; echo "exit 1" >.git/hooks/pre-commit; : >.git/index.lock; echo one >>README'
 changes
-accept --flagged
+accept
 git_is_intact
 show README
 
 inside 'rm -rf .git; echo two >>README'
 changes
-accept --flagged
+accept
 inside 'git init -q -b main; git add -A; git commit -q -m anew'
 changes
-accept --flagged
+accept
+quiet accept --flagged
 git_is_intact
 branches
 owner stash list --format=%gd

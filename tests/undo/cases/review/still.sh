@@ -2,16 +2,19 @@
 # shellcheck source=tests/undo/review.sh
 . "$REVIEW_LIB"
 repository upstream
+mkdir upstream/docs
+echo unread >upstream/docs/page
+commit docs upstream
 git clone --quiet upstream project
 seq 5 >project/grown
 agent "$BUSYBOX"
-inside 'cat grown README src/deep/notes >/dev/null; ls -R >/dev/null'
+inside 'cat grown README src/deep/notes >/dev/null; ls -R src >/dev/null'
 seq 6 9 >>project/grown
 git -C upstream mv src/deep/notes src/deep/pulled
-echo pulled | tee upstream/README >>upstream/src/main.c
+echo pulled | tee upstream/{README,docs/page} >>upstream/src/main.c
 commit second upstream
 owner pull --quiet
-inside 'cat README src/deep/* 2>&1 | xargs; ls src/deep; tail -n 1 src/main.c
+inside 'cat README docs/page src/deep/* 2>&1 | xargs; ls src/deep; tail -n 1 src/main.c
     { echo guest; cat grown; } >/tmp/next; cat /tmp/next >grown; xargs <grown'
 changes
 accept
