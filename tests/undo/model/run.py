@@ -47,6 +47,8 @@ class Model:
         # What the last diff showed, if there has been one since the last complete accept.
         self.shown: Change | None = None
         self.snapshots: dict[str, Tree] = {}
+        # The guest's paths that have been changed from outside, which a rewind may leave as they are.
+        self.outside: set[str] = set()
         self.ever_owned = lines_of(self.owner)
         self.accepted = 0
 
@@ -68,6 +70,12 @@ class Model:
 
     def guest_tree(self) -> Tree:
         return parse_tree(self.in_guest(LIST_TREE))
+
+    def look_again(self) -> Tree:
+        """After a command that changes the guest's files. Returns them as they were."""
+        before, self.guest = self.guest, self.guest_tree()
+        self.outside |= changed_paths(before, self.guest)
+        return before
 
     def script(self, who: str, kind: str, tree: Tree) -> str:
         self.number += 1
@@ -174,7 +182,7 @@ class Model:
 
     def discard(self, *paths: str) -> None:
         self.agentvm("discard", *paths)
-        before, self.guest = self.guest, self.guest_tree()
+        before = self.look_again()
         for path in paths or changed_paths(before, self.guest):
             assert self.guest.get(path) == self.owner.get(path), f"discard left {path} unlike the owner's"
         others = changed_paths(before, self.guest) - set(paths)
@@ -191,7 +199,7 @@ class Model:
     def refresh(self) -> None:
         ran = self.agentvm("refresh", statuses=(0, 1))
         assert ran.returncode == 0 or "conflict" in ran.stdout, f"refresh failed: {ran.stderr}"
-        self.guest = self.guest_tree()
+        self.look_again()
 
     def snapshot(self) -> None:
         self.snapshots[self.agentvm("snapshot").stdout.strip()] = self.guest
@@ -202,13 +210,14 @@ class Model:
         label = self.chance.choice(sorted(self.snapshots))
         self.agentvm("rewind", "--force", label)
         self.guest = self.guest_tree()
-        same("the guest's files", self.snapshots[label], self.guest)
+        for path in changed_paths(self.snapshots[label], self.guest) - self.outside:
+            raise AssertionError(f"rewind left {path} as {self.guest.get(path)}")
 
     def restart(self, *stop: str) -> None:
         self.log.append(f"  {ENGINE} {' '.join(stop)} NAME; {ENGINE} start NAME")
         for words in stop, ("wait",), ("start",):
             self.run(ENGINE, *words, NAME)
-        before, self.guest = self.guest, self.guest_tree()
+        before = self.look_again()
         # A start with no edits left takes the owner's files.
         has_edits = lines_of(before) & self.done.added - self.ever_owned
         if has_edits or self.guest != self.owner:

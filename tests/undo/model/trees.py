@@ -38,7 +38,7 @@ def git_files(top: Path) -> dict[str, str]:
     return {
         path: hashlib.sha256((top / path).read_bytes()).hexdigest()
         for path in paths
-        if not path.startswith((".git/objects/", ".git/refs/heads/agentvm/"))
+        if not path.startswith((".git/objects/", ".git/refs/heads/agentvm/", ".git/logs/refs/heads/agentvm/"))
     }
 
 

@@ -3,12 +3,12 @@
 . "$REVIEW_LIB"
 mkdir project
 mount -t tmpfs -o size=8m data project
-mount -t tmpfs -o size=16m,mode=700 data /var/lib/agentvm
+mount -t tmpfs -o size=32m,mode=700 data /var/lib/agentvm
 trap 'engine rm --force "$TAG" >&2; umount --lazy /var/lib/agentvm project' EXIT
 head -c 3M /dev/urandom >project/blob
 old=$(md5sum <project/blob)
-head -c 15M /dev/zero >/var/lib/agentvm/ballast
-refused 'space' -v "$PWD/project:/workspace"
+head -c 31M /dev/zero >/var/lib/agentvm/ballast
+refused room -v "$PWD/project:/workspace"
 rm /var/lib/agentvm/ballast
 find /var/lib/agentvm -name blob
 

@@ -12,7 +12,7 @@ quiet engine rm --force "$TAG" "$TAG-copy"
 quiet agentvm prune
 changes
 accept
-agentvm accept "$TAG-copy" | tail -n 1
+agentvm accept "$TAG-copy" | grep ^accepted
 show both copy
 branches | grep -v @
 git_is_intact
