@@ -5,10 +5,14 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Result, ensure};
 
+/// Output that fits into a pipe goes in one write, so that its fate does not depend on timing.
+const PIPE_LEN: usize = 64 << 10;
+
 /// Once its reader has had enough, the rest is dropped in silence.
 pub struct Pager {
     out: BufWriter<Box<dyn Write>>,
     process: Option<Child>,
+    has_reader_left: bool,
 }
 
 impl Pager {
@@ -18,11 +22,15 @@ impl Pager {
             Some(pipe) => Box::new(pipe),
             None => Box::new(io::stdout()),
         };
-        Self { out: BufWriter::new(out), process }
+        Self { out: BufWriter::with_capacity(PIPE_LEN, out), process, has_reader_left: false }
     }
 
-    /// Waits for the pager to end. One that has failed may have shown nothing.
-    pub fn finish(mut self) -> Result<()> {
+    pub fn has_reader_left(&self) -> bool {
+        self.has_reader_left
+    }
+
+    /// Waits for the pager to end, and returns whether all of the output has reached the reader.
+    pub fn finish(mut self) -> Result<bool> {
         self.flush()?;
         if let Some(status) = self.close()? {
             ensure!(
@@ -30,7 +38,7 @@ impl Pager {
                 "the pager failed ({status}); check $PAGER, or add --no-pager"
             );
         }
-        Ok(())
+        Ok(!self.has_reader_left)
     }
 
     fn close(&mut self) -> io::Result<Option<std::process::ExitStatus>> {
@@ -42,6 +50,7 @@ impl Pager {
         match written {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {
                 *self.out.get_mut() = Box::new(io::sink());
+                self.has_reader_left = true;
                 Ok(otherwise)
             }
             written => written,

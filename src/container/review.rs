@@ -18,6 +18,8 @@ use crate::review::{self, Description, Review};
 pub(super) const FOLDER: &str = "review";
 /// Is there while the container is stopped, and its reviews hold nothing that the owner lacks.
 const SETTLED: &str = "settled";
+/// Is there if the owner went by a `diff` of a review that has ended, and so will by the next one's.
+const DIFFED: &str = "diffed";
 
 /// The caller holds the folder's lock.
 impl Kept {
@@ -76,7 +78,7 @@ impl Kept {
         if !self.has_review_folder() {
             return Ok(());
         }
-        let mut are_all_settled = true;
+        let (diffed, mut are_all_settled) = (self.path().join(FOLDER).join(DIFFED), true);
         for (folder, description) in self.descriptions()? {
             let is_settled = self.settled_mark().exists()
                 || description.is_overlay && Review::is_overlay_untouched(&folder)
@@ -87,10 +89,13 @@ impl Kept {
             are_all_settled &= is_settled;
             // A snapshot knows the guest's files as they are kept here.
             if is_settled && !self.has_snapshots() && !Review::has_undo_record(&folder) {
+                if Review::is_relied_on(&folder) {
+                    File::create(&diffed)?;
+                }
                 review::remove(&folder)?;
             }
         }
-        if self.descriptions()?.is_empty() {
+        if self.descriptions()?.is_empty() && !diffed.exists() {
             return self.remove_review();
         }
         // A rewind to one of the snapshots could bring edits back.
@@ -125,6 +130,7 @@ impl Kept {
             }
             folders.push(folder);
         }
+        let _ = fs::remove_file(self.path().join(FOLDER).join(DIFFED));
         Ok(folders)
     }
 
@@ -185,7 +191,11 @@ impl Kept {
             let folder =
                 folders.into_iter().find(|folder| known.iter().all(|(used, _)| used != folder));
             let folder = folder.context("there are too many mounts")?;
-            return Review::create(&folder, wanted).map(|_| (folder, false));
+            let review = Review::create(&folder, wanted)?;
+            if self.path().join(FOLDER).join(DIFFED).exists() {
+                review.begin_showing()?;
+            }
+            return Ok((folder, false));
         };
         let mut review = self.open_review(&folder, description)?;
         review.reconfigure(wanted)?;

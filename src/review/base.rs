@@ -37,8 +37,9 @@ pub struct RepositoryBase {
     pub refs: Refs,
     pub is_sha256: bool,
     pub exclude: Vec<u8>,
-    /// The branches that `accept` has written for this history, and what it set them to.
-    pub branches: BTreeMap<String, String>,
+    /// The branches that `accept` has written for this history, each with the id that it set and
+    /// the guest's ref that had it.
+    pub branches: BTreeMap<String, (String, String)>,
     /// Commits that count as new although the owner may have their objects, since no ref has them.
     pub unreferenced: BTreeSet<String>,
 }

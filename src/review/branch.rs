@@ -47,10 +47,13 @@ impl Review {
                 .map(|it| self.list_commits(path, it))
                 .transpose()?
                 .unwrap_or_default();
-            let new = new
-                .into_iter()
-                .find(|it| it.branch.is_none())
-                .unwrap_or(NewCommits { branch: None, commits: Vec::new() });
+            let source = reader
+                .as_ref()
+                .and_then(|it| it.refs.follow(Refs::HEAD))
+                .unwrap_or(Refs::HEAD)
+                .to_owned();
+            let none = NewCommits { branch: None, source, commits: Vec::new() };
+            let new = new.into_iter().find(|it| it.branch.is_none()).unwrap_or(none);
             ensure!(
                 self.may_accept(&new),
                 "the guest has committed since the last diff; run `agentvm diff` again"
@@ -104,7 +107,7 @@ impl Review {
                     &path,
                     &owners,
                     (&new.name_for(container), tip),
-                    &new.commits,
+                    &new,
                     record,
                 )?;
                 branches.push(Branch {

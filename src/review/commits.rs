@@ -16,6 +16,8 @@ const MAX_BRANCHES: usize = 1000;
 pub struct NewCommits {
     /// The guest's name for it. `None` for what is checked out.
     pub branch: Option<String>,
+    /// The full name of the guest's ref, also of one that is checked out.
+    pub(super) source: String,
     /// Newest first, and never empty.
     pub commits: Vec<Commit>,
 }
@@ -80,7 +82,9 @@ impl Review {
             .refs
             .tips()
             .filter(|(_, id)| !known.contains(id))
-            .map(|(name, id)| (name.to_owned(), id))
+            .map(|(name, id)| {
+                (name.to_owned(), reader.refs.follow(name).unwrap_or(name).to_owned(), id)
+            })
             .collect();
         if tips.is_empty() {
             return Ok(Vec::new());
@@ -88,7 +92,7 @@ impl Review {
         ensure!(tips.len() <= MAX_BRANCHES, "the guest has over {MAX_BRANCHES} new branches");
         let (owners, mut all) = (self.open_repository(path)?, Vec::new());
         let mut import = Import::new(reader, &owners);
-        for (name, tip) in tips {
+        for (name, source, tip) in tips {
             let is_new = |id: ObjectId| {
                 Ok(!known.contains(&id)
                     && (base.unreferenced.contains(&id.to_string())
@@ -99,7 +103,7 @@ impl Review {
             let short = name.strip_prefix(Refs::BRANCHES).or(name.strip_prefix("refs/"));
             // A name with a slash could stand in the way of another.
             let branch = short.map(|it| it.replace('/', "-"));
-            all.extend((!commits.is_empty()).then_some(NewCommits { branch, commits }));
+            all.extend((!commits.is_empty()).then_some(NewCommits { branch, source, commits }));
         }
         Ok(all)
     }
@@ -119,7 +123,7 @@ impl Review {
     ) -> Result<Branch> {
         let (owners, tip) = (self.open_repository(path)?, new.commits[0].id);
         self.import(path, &owners, tip, &new.commits)?;
-        self.write_branch(path, &owners, (&new.name_for(container), tip), &new.commits, record)
+        self.write_branch(path, &owners, (&new.name_for(container), tip), new, record)
     }
 
     pub(super) fn import(
@@ -138,20 +142,21 @@ impl Review {
         Import::new(&mut reader, owners).copy(tip)
     }
 
-    /// Never takes a branch that has commits of the owner's, or that a working tree is on.
+    /// Never takes a branch that a working tree is on, or that would lose commits other than those
+    /// which the same ref of the guest's had.
     pub(super) fn write_branch(
         &mut self,
         path: &TreePath,
         owners: &Repository,
         (wanted, tip): (&str, ObjectId),
-        commits: &[Commit],
+        NewCommits { source, commits, .. }: &NewCommits,
         record: &mut UndoRecord,
     ) -> Result<Branch> {
         let (refs, base) = (owners.refs()?, &self.base.repositories[path]);
         let is_free = |name: &String| {
             let is_ours = |old: ObjectId| {
                 old == tip
-                    || base.branches.get(name) == Some(&old.to_string())
+                    || base.branches.get(name) == Some(&(old.to_string(), source.clone()))
                     || commits.iter().any(|it| it.parents.contains(&old))
             };
             refs.follow(name).is_none()
@@ -172,7 +177,7 @@ impl Review {
         record.save_branch(self, path, &name, (old, tip), ids.clone().collect())?;
         owners.set_branch(&name, old, Some(tip))?;
         let base = self.base.repositories.entry(path.clone()).or_default();
-        base.branches.insert(name.clone(), tip.to_string());
+        base.branches.insert(name.clone(), (tip.to_string(), source.clone()));
         ids.for_each(|id| _ = base.unreferenced.remove(&id));
         self.save_base()?;
         let name = name.trim_start_matches(Refs::BRANCHES).to_owned();

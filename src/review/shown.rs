@@ -69,6 +69,12 @@ impl Shown {
 const TICK: i64 = 10_000_000;
 
 impl Review {
+    /// Whether the owner goes by a `diff` of the review in `folder`.
+    pub fn is_relied_on(folder: &std::path::Path) -> bool {
+        let stored = stored::read_compact::<Shown>(&folder.join(SHOWN), VERSION);
+        stored.map_or(true, |shown| shown.is_some_and(|it| it.is_relied_on()))
+    }
+
     /// A record that cannot be read has shown nothing.
     pub fn shown(&self) -> Shown {
         let stored = stored::read_compact(&self.folder.join(SHOWN), VERSION);

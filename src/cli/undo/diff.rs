@@ -84,7 +84,12 @@ impl Diff {
             remark("it has left no edits under review");
         }
         let (commits, ignored) = (diff.commits(), diff.ignored());
-        self.print(&commits, ignored, |visit| diff.for_each_file(visit))?;
+        if !self.print(&commits, ignored, |visit| diff.for_each_file(visit))? {
+            remark(
+                "the patch was not read to its end, so it does not count for `accept`; --stat does",
+            );
+            return Ok(());
+        }
         if ignored > 0 {
             remark(format_args!(
                 "not shown: {} that git ignores; add --ignored",
@@ -95,12 +100,13 @@ impl Diff {
         diff.finish()
     }
 
+    /// Returns whether all of it has reached the reader.
     fn print(
         &self,
         commits: &[(TreePath, NewCommits)],
         ignored: usize,
         for_each_file: impl FnOnce(&mut dyn FnMut(FileDiff) -> Result<bool>) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (mut out, style) = (Pager::open(!self.no_pager && !self.json), self.color.style());
         let (mut summary, mut remarks) = (Vec::new(), Vec::new());
         if !self.json {
@@ -112,16 +118,16 @@ impl Diff {
             } else {
                 remarks.extend(write_file(&file, style, &mut out)?);
             }
-            Ok(true)
+            Ok(!out.has_reader_left())
         })?;
         if self.json {
             writeln!(out, "{}", inert_json(&format!("{:#}", to_json(&summary, commits, ignored))))?;
         } else {
             write_stat(&summary, &mut out)?;
         }
-        out.finish()?;
+        let is_whole = out.finish()?;
         remarks.iter().for_each(remark);
-        Ok(())
+        Ok(is_whole)
     }
 }
 
