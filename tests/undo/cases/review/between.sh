@@ -11,6 +11,6 @@ quiet agentvm snapshot "$TAG" two
 inside 'echo late >late'
 changes --from one --to two
 changes --from two
-agentvm diff "$TAG" --from one file | grep '^[-+ ][a-z]'
+agentvm diff "$TAG" --from one /workspace/file | grep '^[-+ ][a-z]'
 outcome diff --from missing
 named missing
