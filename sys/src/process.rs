@@ -1,18 +1,23 @@
 //! Forking, and processes held by pidfd.
 //!
 //! Only a process with one thread may fork: in the child, another thread's locks would stay held.
+//! [`fork`] and [`fork_into`] check that, and fail otherwise.
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, WaitOptions, WaitStatus};
 
 use crate::{check, errors, fd, signal};
 
 pub use nix::sched::CloneFlags;
+
+/// How long a fork waits for other threads to finish exiting. Only a fork that fails waits it out.
+const THREAD_EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A process, by a handle that cannot come to mean another. It is readable once the process ends.
 /// Dropping it leaves the process running.
@@ -67,7 +72,8 @@ pub fn exit_code(status: WaitStatus) -> i32 {
 /// Runs `body` in a child, which exits with the code returned. An error is printed and gives 1.
 /// The parent drops what `body` owns.
 pub fn fork(body: impl FnOnce() -> anyhow::Result<i32>) -> io::Result<Child> {
-    // SAFETY: our processes fork only while they have one thread, so the child may do anything.
+    ensure_single_threaded()?;
+    // SAFETY: this is the only thread, and it starts no other here, so the child may do anything.
     let pid = check(unsafe { libc::fork() })?;
     continue_as(pid, body)
 }
@@ -95,10 +101,42 @@ pub fn fork_into(
         set_tid: 0,
         set_tid_size: 0,
     };
+    ensure_single_threaded()?;
     // SAFETY: with no stack given and nothing shared, clone3(2) is fork(2); see `fork`.
     let pid =
         check(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args)) })?;
     continue_as(i32::try_from(pid).map_err(io::Error::other)?, body)
+}
+
+/// Fails unless the caller is its process's only thread. The kernel goes on counting a thread for a
+/// moment after `join` or `thread::scope` has returned, so this waits before it gives up.
+fn ensure_single_threaded() -> io::Result<()> {
+    let mut waiting_since = None;
+    while !is_single_threaded()? {
+        if waiting_since.get_or_insert_with(Instant::now).elapsed() > THREAD_EXIT_TIMEOUT {
+            return Err(io::Error::other(
+                "cannot fork while another thread is running; this is a bug in agentvm",
+            ));
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
+}
+
+/// Asks with `unshare(CLONE_THREAD)`, which changes nothing, needs neither privilege nor `/proc`,
+/// and gives `EINVAL` if there are other threads.
+fn is_single_threaded() -> io::Result<bool> {
+    match nix::sched::unshare(CloneFlags::CLONE_THREAD) {
+        Ok(()) => Ok(true),
+        Err(Errno::EINVAL) => Ok(false),
+        // Someone else's seccomp filter, such as Docker's default one, may allow only the fork.
+        Err(refusal) => match std::fs::read_dir("/proc/self/task") {
+            Ok(threads) => Ok(threads.count() == 1),
+            Err(error) => Err(io::Error::other(format!(
+                "count threads before a fork: unshare: {refusal}; /proc/self/task: {error}"
+            ))),
+        },
+    }
 }
 
 fn continue_as(pid: i32, body: impl FnOnce() -> anyhow::Result<i32>) -> io::Result<Child> {
