@@ -46,7 +46,7 @@ const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"));
 struct Cli {
     #[command(flatten)]
     globals: Globals,
-    /// Print the release and the runtime spec that it implements
+    /// Print the release, the runtime spec that it implements, and the guest's Linux version
     #[arg(short, long)]
     version: bool,
     #[command(subcommand)]
@@ -190,7 +190,9 @@ fn run(Cli { globals, version, command }: Cli) -> Result<i32> {
     agentvm_sys::fd::close_on_exec_from(3)?;
     match command.filter(|_| !version) {
         None if version => {
-            print_lines(format_args!("agentvm {VERSION}\nspec: {}", crate::plan::OCI_VERSION))
+            let kernel = crate::host::guest_kernel_version(globals.config.as_deref());
+            let (spec, kernel) = (crate::plan::OCI_VERSION, kernel.as_deref().unwrap_or("unknown"));
+            print_lines(format_args!("agentvm {VERSION}\nspec: {spec}\nkernel: {kernel}"))
         }
         None => print_lines(Cli::command().render_help()),
         Some(command) => return dispatch(command, globals),

@@ -140,7 +140,8 @@ fn cgroups() -> Result<Finding> {
 fn guest_kernel(path: &Path) -> Result<Finding> {
     ensure!(path.exists(), "{} is missing; run `agentvm setup`", path.display());
     kernel::check(path)?;
-    Ok(Fine(path.display().to_string()))
+    let release = kernel::release(path)?.unwrap_or_else(|| "of an unknown version".into());
+    Ok(Fine(format!("{} (Linux {release})", path.display())))
 }
 
 fn backend(backend: BackendKind) -> Result<Finding> {

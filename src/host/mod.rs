@@ -23,6 +23,8 @@ use std::path::{Path, PathBuf};
 use agentvm_sys::errors::printable;
 use anyhow::Result;
 
+pub use self::kernel::base_version as guest_kernel_version;
+
 /// Searches `$PATH`, and the folders that a user's may lack. An absolute path is only checked.
 fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
