@@ -14,6 +14,8 @@ pub type Link = u32;
 /// The guest's way to mounted Unix sockets, which the container cannot see.
 pub const UNIX_SOCKETS: Link = 0;
 pub const LOOPBACK: Link = 1;
+/// The netlink kind of the guest's links that stand for the host's.
+pub const LINK_KIND: &str = "agentvm";
 
 /// An IPv6 packet of the greatest length, after its header.
 pub const MAX_LEN: usize = size_of::<Header>() + 40 + 65535;

@@ -5,6 +5,7 @@ pub mod capabilities;
 pub mod errors;
 pub mod fanotify;
 pub mod fd;
+pub mod guest_ioctl;
 pub mod heap;
 pub mod hook;
 pub mod lease;

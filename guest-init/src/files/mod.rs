@@ -8,11 +8,10 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+use agentvm_sys::guest_ioctl::CATCH_UP;
 use anyhow::{Context, Result};
 
 use crate::boot::HOST_TREE;
-
-const CATCH_UP: libc::Ioctl = libc::_IO(229, 0xa0);
 
 /// Applies the server's notices of changes on the host, whenever it rings.
 pub fn serve(mut doorbell: UnixStream, mount: BorrowedFd<'_>) -> Result<()> {

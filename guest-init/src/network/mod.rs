@@ -14,6 +14,7 @@ use std::os::unix::net::UnixStream;
 use agentvm_protocol::network::MAX_BATCH_LEN;
 use agentvm_protocol::spec::Mount;
 use agentvm_protocol::{Endpoint, Relay, StreamId};
+use agentvm_sys::guest_ioctl::{ATTACH, DRAIN};
 use anyhow::{Context, Result, ensure};
 use nix::sched::CloneFlags;
 use rustix::io::Errno;
@@ -21,12 +22,6 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use self::unix_sockets::UnixSockets;
 pub use self::unix_sockets::path as unix_socket_path;
-
-/// The first call gives the NIC to the socket's namespace. A later one removes the links that the
-/// last broker asked for, and tells the new one of the ports in use.
-const ATTACH: libc::Ioctl = 0x89ee;
-/// Waits until the broker has what closed sockets still hold, or for two seconds.
-const DRAIN: libc::Ioctl = 0x89ef;
 
 /// What a request gets when the kernel has done the same unasked, as with an address's own route.
 const ALREADY_SO: [Errno; 4] = [Errno::EXIST, Errno::SRCH, Errno::NODEV, Errno::ADDRNOTAVAIL];

@@ -13,7 +13,7 @@ use libc::{
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::netlink::{self, Attributes, Namespace};
-use crate::broker::frame::{LOOPBACK, Link};
+use crate::broker::frame::{LINK_KIND, LOOPBACK, Link};
 
 /// Of addresses, and of routes. Only a router that lends us its own namespace has more.
 const MAX_ENTRIES: usize = 4096;
@@ -157,7 +157,7 @@ fn read_link(body: &[u8], in_use: &HashSet<Link>) -> Option<Entry> {
     }
     let attributes = Attributes(rest);
     let header = LinkHeader { index, flags: UP, changed_flags: UP, ..LinkHeader::default() };
-    let kind = netlink::body(&[], [(IFLA_INFO_KIND, &b"agentvm"[..])]);
+    let kind = netlink::body(&[], [(IFLA_INFO_KIND, LINK_KIND.as_bytes())]);
     let mtu = attributes.number(IFLA_MTU)?.min(u16::MAX.into());
     let name = attributes.get(IFLA_IFNAME)?;
     // A tunnel has no Ethernet address, and gets a random one.
