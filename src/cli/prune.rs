@@ -28,6 +28,7 @@ fn describe(name: &str, pruned: Pruned) -> String {
     let noun = |thing| match thing {
         Thing::Snapshots => "snapshots",
         Thing::Edits => "unreviewed edits",
+        Thing::UndoRecord => "files kept for --undo",
         Thing::AuditLog => "audit log",
         Thing::Image => "image",
     };

@@ -64,9 +64,13 @@ impl<'a> Files<'a> {
             Place::Sandbox(container) => &container.kept(),
             Place::Host(kept, _) => kept,
         };
-        if log.is_some() && kept.has_review_folder() {
-            let steps = self.rewind(shelf, point, None)?.steps.into_iter();
-            kept.rewind_bases(&steps.map(|(path, _)| path).collect::<Vec<_>>(), start.time)?;
+        let rewind_bases = |Survey { steps, .. }: &Survey| {
+            let paths: Vec<_> = steps.iter().map(|(path, _)| path.clone()).collect();
+            kept.rewind_bases(&paths, start.time)
+        };
+        let has_bases = log.is_some() && kept.has_review_folder();
+        if has_bases {
+            rewind_bases(&self.rewind(shelf, point, None)?)?;
         }
         raise_descriptor_limit();
         let segments = shelf.segments_from(start)?;
@@ -74,11 +78,15 @@ impl<'a> Files<'a> {
             shelf.points().iter().any(|it| it.log.is_some() && it.label != point.label);
         let keep = segments.files.iter().chain(&log).map(File::as_raw_fd).collect();
         let mut progress = Progress::new("rewinding files");
-        self.in_jail(keep, move |root| {
+        let survey = self.in_jail(keep, move |root| {
             let rewind = Rewind::plan_within(root, segments.log(), &self.scope)?;
             let Some(log) = log else { return Ok(rewind.survey) };
             rewind.apply((log, keeps_bytes), |done, total| progress.show(done, total))
-        })
+        })?;
+        if has_bases {
+            rewind_bases(&survey)?;
+        }
+        Ok(survey)
     }
 
     /// Runs `work` on the view's root, in a process with no more rights than the file server's.

@@ -33,6 +33,10 @@ impl Kept {
         self.path().join(FOLDER).exists()
     }
 
+    pub fn has_undo_record(&self) -> bool {
+        self.review_folders().iter().any(|folder| Review::has_undo_record(folder))
+    }
+
     fn settled_mark(&self) -> PathBuf {
         self.path().join(FOLDER).join(SETTLED)
     }
@@ -208,7 +212,7 @@ impl Kept {
         Ok((folder, review.description.is_overlay))
     }
 
-    /// To be called before a rewind takes these paths of the view back to `time`.
+    /// To be called before and after a rewind takes these paths of the view back to `time`.
     pub(super) fn rewind_bases(&self, paths: &[TreePath], time: i64) -> Result<()> {
         let rewind = |(folder, description): (PathBuf, _)| {
             review::rewind_base(&folder, &description, paths, time)

@@ -58,7 +58,10 @@ impl<'a> GuestDir<'a> {
             self.copy(name)?;
         }
         if Status::of_entry(&self.target.directory, b"config").is_err() {
-            self.target.write("config", &config::for_guest(&self.original.config))?;
+            self.target.write(
+                "config",
+                &config::for_guest(&self.original.global_config(), &self.original.config),
+            )?;
         }
         self.write_refs(&refs).map(|()| refs)
     }

@@ -37,10 +37,11 @@ const HARMLESS: [(&str, &[&str]); 12] = [
 /// inodes. Without these settings, the guest's first `git status` would read every file.
 const OWN: &str = "[core]\n\tbare = false\n\tcheckStat = minimal\n\ttrustctime = false\n";
 
-/// The text of the guest's `config`.
-pub fn for_guest(owners: &gix_config::File) -> Vec<u8> {
+/// The text of the guest's `config`. Of the `global` settings it has only the name and address.
+pub fn for_guest(global: &[gix_config::File], owners: &gix_config::File) -> Vec<u8> {
     let mut text = OWN.as_bytes().to_vec();
-    for section in owners.sections() {
+    let identity = global.iter().flat_map(|it| it.sections_by_name("user").into_iter().flatten());
+    for section in identity.chain(owners.sections()) {
         let name = section.header().name().to_ascii_lowercase();
         let Some((name, keys)) = HARMLESS.iter().find(|(known, _)| known.as_bytes() == name) else {
             continue;
@@ -99,12 +100,15 @@ mod tests {
         [user]
             name = "A \"B\"\n[alias]"
             signingkey = SECRET"#;
-        let text = String::from_utf8(for_guest(&owners.parse().unwrap())).unwrap();
+        let global = "[user]\nname = Other\nemail = a@git.test\n[remote \"SECRET\"]\nurl = x";
+        let text = for_guest(&[global.parse().unwrap()], &owners.parse().unwrap());
+        let text = String::from_utf8(text).unwrap();
         assert!(!text.contains("SECRET"), "{text}");
         let guests: gix_config::File = text.parse().unwrap();
         assert_eq!(guests.string("remote.or\"igin.url").unwrap(), "https://git.test/a.git");
         assert_eq!(guests.string("remote.or\"igin.pushurl").unwrap(), "ssh://git@git.test/a.git");
         assert_eq!(guests.string("user.name").unwrap(), "A \"B\"\n[alias]");
+        assert_eq!(guests.string("user.email").unwrap(), "a@git.test");
         assert_eq!(guests.string("core.filemode").unwrap(), "true");
     }
 }

@@ -1,6 +1,6 @@
 //! Finds a guest's new commits, and copies their objects into the owner's repository.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,7 +8,9 @@ use bstr::ByteSlice;
 use gix_hash::ObjectId;
 use gix_object::Kind;
 
+use super::compare::{ChangedFiles, Comparer};
 use super::{Reader, Repository, check};
+use crate::fs::TreePath;
 
 const MAX_COMMITS: usize = 100_000;
 const MAX_OBJECTS: usize = 2_000_000;
@@ -27,11 +29,21 @@ pub struct Commit {
     pub subject: String,
 }
 
+/// What some commits do to files.
+pub struct CommittedFiles {
+    /// Each path that one of them changes, even if a later one changes it back.
+    pub touched: BTreeSet<TreePath>,
+    /// How the newest differs from the commit that they began at.
+    pub net: ChangedFiles,
+}
+
+/// Reads and copies one repository's new commits, within limits on their number and size.
 pub struct Import<'a> {
     from: &'a mut Reader,
     to: &'a Repository,
     objects: usize,
     bytes: u64,
+    comparer: Comparer,
 }
 
 enum Task {
@@ -42,7 +54,7 @@ enum Task {
 
 impl<'a> Import<'a> {
     pub fn new(from: &'a mut Reader, to: &'a Repository) -> Self {
-        Self { from, to, objects: 0, bytes: 0 }
+        Self { from, to, objects: 0, bytes: 0, comparer: Comparer::default() }
     }
 
     /// The commits from `tip` back to those that are not new, newest first.
@@ -69,6 +81,39 @@ impl<'a> Import<'a> {
             commits.push(Commit { id, parents, author, subject });
         }
         Ok(commits)
+    }
+
+    /// `commits` are from [`Import::list`].
+    pub fn files_of(&mut self, commits: &[Commit]) -> Result<CommittedFiles> {
+        let mut touched = BTreeSet::new();
+        for Commit { id, parents, .. } in commits {
+            let mut files = self.compare(parents.first().copied(), *id)?;
+            // As in `git show`, a merge changes only what it has from none of its parents.
+            for parent in parents.iter().skip(1) {
+                let others = self.compare(Some(*parent), *id)?;
+                files.retain(|path, _| others.contains_key(path));
+            }
+            touched.extend(files.into_keys());
+        }
+        let ids: HashSet<_> = commits.iter().map(|it| it.id).collect();
+        let start = commits.iter().flat_map(|it| it.parents.first()).find(|it| !ids.contains(*it));
+        let net = commits.first().map(|tip| self.compare(start.copied(), tip.id)).transpose()?;
+        Ok(CommittedFiles { touched, net: net.unwrap_or_default() })
+    }
+
+    fn compare(&mut self, old: Option<ObjectId>, new: ObjectId) -> Result<ChangedFiles> {
+        let hash = self.to.hash;
+        let mut tree_of =
+            |id| anyhow::Ok(check::commit(&self.read(id, Kind::Commit)?, hash)?.tree());
+        let trees = [old.map_or(Ok(hash.empty_tree()), &mut tree_of)?, tree_of(new)?];
+        let mut comparer = std::mem::take(&mut self.comparer);
+        let files = comparer.compare(trees, |id| {
+            let bytes = self.read(id, Kind::Tree)?;
+            let tree = gix_object::TreeRef::from_bytes(&bytes, hash);
+            Ok(tree.with_context(|| format!("the tree {id} is damaged"))?.into_owned())
+        });
+        self.comparer = comparer;
+        files
     }
 
     /// Copies a commit and all that it leads to. An object is written only after those that it
@@ -148,6 +193,10 @@ impl<'a> Import<'a> {
     fn read(&mut self, id: ObjectId, kind: Kind) -> Result<Vec<u8>> {
         if kind == Kind::Tree && id.is_empty_tree() {
             return Ok(Vec::new());
+        }
+        // The guest need not have kept what it was given.
+        if let Some(bytes) = self.to.read(id, kind)? {
+            return Ok(bytes);
         }
         let found = self.from.object(id)?.filter(|(found, _)| *found == kind);
         let (_, mut stream) = found.with_context(|| format!("the {kind} {id} is missing"))?;

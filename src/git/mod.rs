@@ -11,12 +11,13 @@ mod reader;
 pub mod check;
 mod repository;
 
+mod compare;
 mod config;
 mod refs;
 
 pub use clone::GuestDir;
 pub use gix_hash::ObjectId;
-pub use import::{Commit, Import};
+pub use import::{Commit, CommittedFiles, Import};
 pub use reader::{MAX_OBJECT_LEN, Reader};
 pub use refs::Refs;
 pub use repository::{Repository, TreeEdit, is_git_dir};

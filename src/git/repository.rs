@@ -15,6 +15,7 @@ use gix_ref::store::WriteReflog;
 use gix_ref::transaction::{PreviousValue, RefEdit};
 
 use super::Refs;
+use super::compare::Comparer;
 use crate::fs::{Owner, TreePath};
 
 const IDENTITY: (&str, &str) = ("agentvm", "agentvm@localhost");
@@ -132,6 +133,17 @@ impl Repository {
         Ok(entries.collect())
     }
 
+    /// The global settings of the repository's owner, which most people keep their name in. A file
+    /// that cannot be read has none.
+    pub(super) fn global_config(&self) -> Vec<gix_config::File> {
+        let account = nix::unistd::User::from_uid(self.owner.uid.into()).ok().flatten();
+        let own_home = std::env::home_dir().filter(|_| self.owner.uid == Owner::of_process().uid);
+        let Some(home) = own_home.or(account.map(|it| it.dir)) else { return Vec::new() };
+        let read = |path: &Path| Ok(read_small(path)?.to_str()?.parse()?);
+        let files = [".config/git/config", ".gitconfig"].map(|name| home.join(name));
+        files.iter().filter(|it| it.is_file()).flat_map(|it| self.as_owner(|| read(it))).collect()
+    }
+
     /// The ignore rules that are in no `.gitignore`.
     pub fn exclude(&self) -> Vec<u8> {
         read_small(&self.common_dir.join("info/exclude")).unwrap_or_default()
@@ -139,6 +151,14 @@ impl Repository {
 
     pub fn kind_of(&self, id: ObjectId) -> Result<Option<Kind>> {
         Ok(self.objects.try_header(&id)?.map(|header| header.kind))
+    }
+
+    /// The bytes of a commit or a tree, if this repository has it.
+    pub(super) fn read(&self, id: ObjectId, kind: Kind) -> Result<Option<Vec<u8>>> {
+        if kind == Kind::Blob || self.kind_of(id)? != Some(kind) {
+            return Ok(None);
+        }
+        Ok(Some(self.objects.find(&id, &mut Vec::new())?.data.to_vec()))
     }
 
     /// Whether it fetches objects that it lacks when it needs them.
@@ -221,32 +241,8 @@ impl Repository {
         old: Option<ObjectId>,
         new: Option<ObjectId>,
     ) -> Result<Vec<TreePath>> {
-        /// A few trees that name each other can stand for any number of paths.
-        const MAX_PATHS: usize = 1_000_000;
-        let mut waiting = vec![(TreePath::default(), self.tree_of(old)?, self.tree_of(new)?)];
-        let (mut changed, mut count) = (Vec::new(), 0);
-        while let Some((directory, old, new)) = waiting.pop() {
-            let mut pairs = std::collections::BTreeMap::<_, [Option<_>; 2]>::new();
-            for (side, tree) in [old, new].into_iter().enumerate() {
-                for entry in self.tree(tree)?.entries {
-                    pairs.entry(entry.filename).or_default()[side] = Some((entry.mode, entry.oid));
-                }
-            }
-            for (name, pair) in pairs.into_iter().filter(|(_, [old, new])| old != new) {
-                count += 1;
-                ensure!(count <= MAX_PATHS, "the guest's commits change over {MAX_PATHS} paths");
-                let path = directory.join(&name)?;
-                let subtree = |side: usize| pair[side].filter(|it| it.0.is_tree()).map(|it| it.1);
-                if let Some(either) = subtree(0).or(subtree(1)) {
-                    let or_empty = |side| subtree(side).unwrap_or(either.kind().empty_tree());
-                    waiting.push((path.clone(), or_empty(0), or_empty(1)));
-                }
-                if pair.iter().flatten().any(|(mode, _)| mode.is_blob_or_symlink()) {
-                    changed.push(path);
-                }
-            }
-        }
-        Ok(changed)
+        let trees = [self.tree_of(old)?, self.tree_of(new)?];
+        Ok(Comparer::default().compare(trees, |id| self.tree(id))?.into_keys().collect())
     }
 
     /// Adds a commit with these edits on top of `parent`. `None` if they change nothing.

@@ -160,7 +160,7 @@ impl Review {
             None if change.is_ignored && !shown.has_counted(blob) => {
                 return Ok(Some(HeldBack::Changed));
             }
-            None if !change.is_ignored && shown.is_relied_on() => {
+            None if shown.is_relied_on() && !self.may_go_unshown(path, change, wanted) => {
                 return Ok(Some(HeldBack::NotShown));
             }
             None => {}
@@ -171,6 +171,12 @@ impl Review {
         }
         let is_fresh = blob.is_some_and(|it| it.changed > base::now() - WRITING_TIME);
         Ok((is_fresh && self.has_writers(path)?).then_some(HeldBack::BeingWritten))
+    }
+
+    /// Ignored files are only counted. That is not enough for one that replaces or removes a file
+    /// of the owner's, which git does not keep, unless the owner names it.
+    fn may_go_unshown(&self, path: &TreePath, change: &Change, wanted: &Wanted<'_>) -> bool {
+        change.is_ignored && (change.base.is_none() || self.names(wanted.paths, path, |_| true))
     }
 
     pub(super) fn is_in_git_dir(&self, path: &TreePath) -> bool {

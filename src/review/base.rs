@@ -52,8 +52,19 @@ pub struct Base {
     pub on_branch: BTreeMap<TreePath, Digest>,
     /// When an entry was replaced, and what it had been. Oldest first.
     history: Vec<(i64, TreePath, Option<Entry>)>,
+    /// What we have written into the guest's tree. Oldest first.
+    writes: Vec<Write>,
     /// How much of the file server's journal is in `entries`.
     journal_len: u64,
+}
+
+/// A file that `refresh` or `discard` gave the guest, and the entry that goes with it.
+#[derive(Debug, Serialize, Deserialize)]
+struct Write {
+    time: i64,
+    path: TreePath,
+    state: Option<FileState>,
+    entry: Option<Entry>,
 }
 
 pub fn now() -> i64 {
@@ -103,8 +114,28 @@ impl Base {
         earliest.into_iter().for_each(|(path, old)| self.set(path, old));
     }
 
+    /// The guest's tree has been given `state` at this path, whose entry is already set.
+    pub fn note_write(&mut self, path: TreePath, state: Option<FileState>) {
+        self.writes.push(Write { time: now(), entry: self.get(&path), path, state });
+    }
+
+    /// The undo log does not hold our own writes. So if the guest first changed a path after one of
+    /// them, a rewind to `time` has stopped at that write, and the entry must stop there too.
+    pub fn stop_at_writes(
+        &mut self,
+        paths: &BTreeSet<TreePath>,
+        time: i64,
+        is_present: impl Fn(&TreePath, Option<FileState>) -> bool,
+    ) {
+        let later = self.writes.iter().filter(|it| it.time > time && paths.contains(&it.path));
+        let reached = later.filter(|it| is_present(&it.path, it.state));
+        let entries: BTreeMap<_, _> = reached.map(|it| (it.path.clone(), it.entry)).collect();
+        entries.into_iter().for_each(|(path, entry)| self.set(path, entry));
+    }
+
     pub fn forget_history(&mut self) {
         self.history.clear();
+        self.writes.clear();
     }
 
     /// Takes in what the file server has copied. It has no say about a file whose bytes are kept.

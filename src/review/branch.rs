@@ -44,7 +44,7 @@ impl Review {
             let mut reader = self.open_reader(path)?;
             let new = reader
                 .as_mut()
-                .map(|it| self.list_commits(path, it))
+                .map(|it| self.list_commits(path, it, changes))
                 .transpose()?
                 .unwrap_or_default();
             let source = reader
@@ -52,12 +52,18 @@ impl Review {
                 .and_then(|it| it.refs.follow(Refs::HEAD))
                 .unwrap_or(Refs::HEAD)
                 .to_owned();
-            let none = NewCommits { branch: None, source, commits: Vec::new() };
+            let none = NewCommits { branch: None, source, commits: Vec::new(), paths: Vec::new() };
             let new = new.into_iter().find(|it| it.branch.is_none()).unwrap_or(none);
             ensure!(
                 self.may_accept(&new),
                 "the guest has committed since the last diff; run `agentvm diff` again"
             );
+            if let Some(ignored) = new.replaced_ignored().filter(|_| !wanted.ignored) {
+                anyhow::bail!(
+                    "merging the guest's commits would overwrite your {ignored}, which git ignores; \
+                     move that file away, or add --ignored"
+                );
+            }
             let head = reader
                 .as_ref()
                 .map_or(&self.base.repositories[path].refs, |it| &it.refs)

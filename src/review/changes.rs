@@ -196,6 +196,9 @@ impl Review {
         }
         let has_nothing_else = changes.repositories.is_empty() && changes.unreadable.is_empty();
         Ok(has_nothing_else
-            && self.new_commits().iter().all(|(_, it)| it.as_ref().is_ok_and(Vec::is_empty)))
+            && self
+                .new_commits(&changes)
+                .iter()
+                .all(|(_, it)| it.as_ref().is_ok_and(Vec::is_empty)))
     }
 }

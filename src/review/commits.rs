@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Review, UndoRecord};
+use super::{Changes, CommittedPath, Review, UndoRecord};
 use crate::fs::TreePath;
 use crate::git::{Commit, DOT_GIT, Import, ObjectId, Reader, Refs, Repository};
 
@@ -20,6 +20,8 @@ pub struct NewCommits {
     pub(super) source: String,
     /// Newest first, and never empty.
     pub commits: Vec<Commit>,
+    /// What the patch does not tell of them.
+    pub paths: Vec<CommittedPath>,
 }
 
 /// A branch that has been written in one of the owner's repositories.
@@ -29,9 +31,16 @@ pub struct Branch {
     /// Without `refs/heads/`.
     pub name: String,
     pub commits: usize,
+    /// The flagged paths that those commits change, each with the reason.
+    pub flagged: Vec<(TreePath, &'static str)>,
 }
 
 impl NewCommits {
+    /// The first ignored file of the owner's that merging them would overwrite.
+    pub fn replaced_ignored(&self) -> Option<&TreePath> {
+        self.paths.iter().find(|it| it.replaces_ignored).map(|it| &it.path)
+    }
+
     /// The owner's branch for them, for the container of this name.
     pub fn name_for(&self, container: &str) -> String {
         let name = gix_validate::reference::name_partial_or_sanitize(container.into());
@@ -44,10 +53,10 @@ impl NewCommits {
 
 impl Review {
     /// For each repository of the base.
-    pub fn new_commits(&self) -> Vec<(TreePath, Result<Vec<NewCommits>>)> {
+    pub fn new_commits(&self, changes: &Changes) -> Vec<(TreePath, Result<Vec<NewCommits>>)> {
         let find = |path: &TreePath| {
             let Some(mut reader) = self.open_reader(path)? else { return Ok(Vec::new()) };
-            self.list_commits(path, &mut reader)
+            self.list_commits(path, &mut reader, changes)
         };
         self.base.repositories.keys().map(|path| (path.clone(), find(path))).collect()
     }
@@ -74,6 +83,7 @@ impl Review {
         &self,
         path: &TreePath,
         reader: &mut Reader,
+        changes: &Changes,
     ) -> Result<Vec<NewCommits>> {
         let base = &self.base.repositories[path];
         let mut known: HashSet<_> =
@@ -103,7 +113,10 @@ impl Review {
             let short = name.strip_prefix(Refs::BRANCHES).or(name.strip_prefix("refs/"));
             // A name with a slash could stand in the way of another.
             let branch = short.map(|it| it.replace('/', "-"));
-            all.extend((!commits.is_empty()).then_some(NewCommits { branch, source, commits }));
+            if !commits.is_empty() {
+                let paths = self.notable_paths(path, import.files_of(&commits)?, changes)?;
+                all.push(NewCommits { branch, source, commits, paths });
+            }
         }
         Ok(all)
     }
@@ -149,7 +162,7 @@ impl Review {
         path: &TreePath,
         owners: &Repository,
         (wanted, tip): (&str, ObjectId),
-        NewCommits { source, commits, .. }: &NewCommits,
+        NewCommits { source, commits, paths, .. }: &NewCommits,
         record: &mut UndoRecord,
     ) -> Result<Branch> {
         let (refs, base) = (owners.refs()?, &self.base.repositories[path]);
@@ -181,6 +194,7 @@ impl Review {
         ids.for_each(|id| _ = base.unreferenced.remove(&id));
         self.save_base()?;
         let name = name.trim_start_matches(Refs::BRANCHES).to_owned();
-        Ok(Branch { repository: path.clone(), name, commits: commits.len() })
+        let flagged = paths.iter().filter_map(|it| Some((it.path.clone(), it.risk?))).collect();
+        Ok(Branch { repository: path.clone(), name, commits: commits.len(), flagged })
     }
 }

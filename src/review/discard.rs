@@ -53,7 +53,7 @@ impl Review {
         self.carry_out(plan, Some(record))?;
         if paths.is_empty() && !self.description.is_overlay {
             count += self
-                .new_commits()
+                .new_commits(changes)
                 .iter()
                 .flat_map(|(_, it)| it)
                 .flatten()

@@ -32,6 +32,7 @@ mod undo;
 
 mod apply;
 mod changes;
+mod committed;
 mod scan;
 mod shown;
 
@@ -65,6 +66,7 @@ use base::{Base, Contents};
 pub use blob::Blob;
 pub use changes::{Change, Changes};
 pub use commits::{Branch, NewCommits};
+pub use committed::CommittedPath;
 pub use overlay::overlay_options;
 pub use pathspec::{Pathspec, Places};
 pub use plan::Plan;
@@ -129,7 +131,8 @@ pub fn tree_in(folder: &Path) -> PathBuf {
 }
 
 /// Has these paths from the container's root count from the base that they had at `time`, to which
-/// a rewind is about to take the guest's tree. Otherwise it would seem to revert what was accepted.
+/// a rewind takes the guest's tree. Otherwise it would seem to revert what was accepted. To be called
+/// before the rewind, which may be cut off, and again after it.
 pub fn rewind_base(
     folder: &Path,
     description: &Description,
@@ -143,7 +146,11 @@ pub fn rewind_base(
         return Ok(());
     }
     let mut base = Base::read(folder)?;
+    let tree = mount::locate(tree_in(folder))?;
     base.rewind(&inside, time);
+    base.stop_at_writes(&inside, time, |path, state| {
+        apply::state_at(&tree, path).is_ok_and(|now| apply::is_alike(now, state))
+    });
     base.write(folder)
 }
 

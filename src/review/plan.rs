@@ -156,6 +156,15 @@ impl Review {
             record.note_outcome(self, &steps)?;
         }
         plan.bases.into_iter().for_each(|(path, entry)| self.base.set(path, entry));
+        self.note_writes(&steps, plan.side)?;
         self.save_base()
+    }
+
+    /// Has the base remember what `steps` have left in the guest's tree, for a rewind past them.
+    pub(super) fn note_writes(&mut self, steps: &[Step], side: Side) -> Result<()> {
+        for Step { path, .. } in steps.iter().filter(|_| side == Side::Guest) {
+            self.base.note_write(path.clone(), super::apply::state_at(&self.guest, path)?);
+        }
+        Ok(())
     }
 }

@@ -64,8 +64,12 @@ impl Review {
         self.save_base()
     }
 
-    /// For a start that finds nothing left to review, and an undo record worth keeping.
+    /// For a start that finds nothing left to review, and an undo record worth keeping. The guest
+    /// goes on from where it was if its work is only on a branch, and not in the owner's files.
     pub fn restart(&mut self) -> Result<()> {
+        if !self.changes()?.files.is_empty() {
+            return Ok(());
+        }
         let entries =
             self.base.entries().iter().filter(|(_, it)| it.is_ignored && it.state.is_directory());
         let is_outermost = |path: &TreePath| {
@@ -76,17 +80,6 @@ impl Review {
         };
         let filled: Vec<_> = entries.map(|(path, _)| path.clone()).filter(is_outermost).collect();
         filled.iter().try_for_each(|path| self.drop_from_guest(path))?;
-        let changes = self.changes()?;
-        let mut plan = Plan::new(Side::Guest);
-        // These are on a branch of the owner's.
-        for (path, change) in changes.files {
-            let blob = self.owners_version(&path, &change)?;
-            self.plan_replacement(
-                &mut plan,
-                Incoming { path, blob, is_ignored: change.is_ignored, is_lazy: false },
-            )?;
-        }
-        self.carry_out(plan, None)?;
         self.start_afresh(None)
     }
 

@@ -189,6 +189,7 @@ impl Review {
         let count =
             record.bases.len() + record.branches.iter().map(|it| it.commits.len()).sum::<usize>();
         record.bases.into_iter().for_each(|(path, entry)| self.base.set(path, entry));
+        self.note_writes(&steps, record.action.side())?;
         self.save_base()?;
         self.drop_undo_record().map(|()| count)
     }

@@ -23,6 +23,8 @@ pub enum Pruned {
 pub enum Thing {
     Snapshots,
     Edits,
+    /// What `accept --undo` or `discard --undo` needs.
+    UndoRecord,
     AuditLog,
     Image,
 }
@@ -92,7 +94,14 @@ fn prune_work(kept: &Kept, is_gone: bool, force: bool, report: Report<'_>) -> Re
         return report(Pruned::Kept(Thing::Edits));
     }
     // All that can be left is the means to undo the last `accept` or `discard`.
-    if force || is_gone { kept.remove_review() } else { Ok(()) }
+    if (force || is_gone) && kept.has_review_folder() {
+        let can_undo = kept.has_undo_record();
+        kept.remove_review()?;
+        if can_undo {
+            report(Pruned::Removed(Thing::UndoRecord))?;
+        }
+    }
+    Ok(())
 }
 
 fn prune_image(kept: &Kept, label: &Label, report: Report<'_>) -> Result<()> {

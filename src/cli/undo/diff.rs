@@ -15,8 +15,8 @@ use crate::cli::output::inert_json;
 use crate::cli::pager::Pager;
 use crate::container::Kept;
 use crate::fs::TreePath;
-use crate::review::NewCommits;
 use crate::review::patch::{FileDiff, Style};
+use crate::review::{CommittedPath, NewCommits};
 use crate::undo::Subject;
 use crate::undo::review::{self, FileSummary, LeftOut, SnapshotDiff};
 
@@ -72,6 +72,9 @@ impl Diff {
             let diff =
                 SnapshotDiff::open(subject, from, self.to.as_deref(), &self.selection.paths)?;
             self.print(&[], 0, |visit| diff.for_each_file(visit))?;
+            if diff.is_empty() && !self.selection.paths.is_empty() {
+                remark("no change matches; outside the project, a PATH for --from starts at /");
+            }
             diff.warnings().iter().for_each(|warning| remark(format_args!("warning: {warning}")));
             return Ok(());
         }
@@ -165,6 +168,29 @@ pub(super) fn write_commits(
                 format!("{} {} ({})", commit.id.to_hex_with_len(10), commit.subject, commit.author);
             writeln!(out, "#   {}", printable(&line))?;
         }
+        write_committed_paths(&new.paths, out)?;
+    }
+    Ok(())
+}
+
+/// Names each path that could do harm, and the first few of the others.
+fn write_committed_paths(paths: &[CommittedPath], out: &mut impl Write) -> Result<()> {
+    const MAX_ORDINARY: usize = 50;
+    let mut ordinary = 0;
+    for CommittedPath { path, risk, replaces_ignored } in paths {
+        if *replaces_ignored {
+            writeln!(out, "#   FLAGGED: {path}: a merge would overwrite your ignored file")?;
+        } else if let Some(risk) = risk {
+            writeln!(out, "#   FLAGGED: {path}: {risk}")?;
+        } else {
+            ordinary += 1;
+            if ordinary <= MAX_ORDINARY {
+                writeln!(out, "#   not as in the patch: {path}")?;
+            }
+        }
+    }
+    if ordinary > MAX_ORDINARY {
+        writeln!(out, "#   not as in the patch: {} more", ordinary - MAX_ORDINARY)?;
     }
     Ok(())
 }
@@ -254,6 +280,18 @@ fn to_json(
             "conflict": it.is_conflict,
         })
     };
+    let committed = commits.iter().flat_map(|(repository, new)| {
+        new.paths.iter().map(move |it| {
+            json!({
+                "repository": text(repository),
+                "branch": new.branch,
+                "path": text(&it.path),
+                "flagged": it.risk,
+                "replaces_ignored": it.replaces_ignored,
+            })
+        })
+    });
+    let committed: Vec<_> = committed.collect();
     let commits = commits.iter().flat_map(|(repository, new)| {
         new.commits.iter().map(move |it| {
             json!({
@@ -266,5 +304,5 @@ fn to_json(
         })
     });
     let (files, commits): (Vec<_>, Vec<_>) = (files.iter().map(file).collect(), commits.collect());
-    json!({"files": files, "commits": commits, "ignored": ignored})
+    json!({"files": files, "commits": commits, "committed": committed, "ignored": ignored})
 }

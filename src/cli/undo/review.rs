@@ -92,7 +92,8 @@ impl Accept {
         self.report(&accepted)?;
         ensure!(
             accepted.is_whole(),
-            "not all has been accepted; read `agentvm diff {name}`, and accept again"
+            "not all has been accepted; read `agentvm diff {}{name}`, and accept again",
+            if self.ignored { "--ignored " } else { "" }
         );
         Ok(())
     }
@@ -130,6 +131,9 @@ impl Accept {
         for branch in &accepted.branches {
             let (commits, at) = (counted(branch.commits, "commit"), place(&branch.repository));
             print(format_args!("added {commits} to the branch {}{at}", branch.name))?;
+            for (path, risk) in &branch.flagged {
+                remark(format_args!("flagged: {path} on the branch {}: {risk}", branch.name));
+            }
         }
         for (path, reason) in &accepted.held_back {
             let way = if matches!(reason, HeldBack::Flagged(_)) {
@@ -141,6 +145,12 @@ impl Accept {
         }
         for branch in &accepted.unseen_commits {
             remark(format_args!("held back: the commits for {branch}: {}", HeldBack::NotShown));
+        }
+        for (branch, path) in &accepted.overwriting_commits {
+            remark(format_args!(
+                "held back: the commits for {branch}: merging them would overwrite your {path}, \
+                 which git ignores; move that file away, or add --ignored"
+            ));
         }
         if accepted.ignored > 0 {
             remark(format_args!(

@@ -37,6 +37,8 @@ pub struct Accepted {
     pub held_back: Vec<(TreePath, HeldBack)>,
     /// The branches that were not written, since they have commits that no `diff` has listed.
     pub unseen_commits: Vec<String>,
+    /// The branches that were not written, each with an ignored file that merging it would overwrite.
+    pub overwriting_commits: Vec<(String, TreePath)>,
     /// How many ignored files were not asked for.
     pub ignored: usize,
     pub left_out: Vec<LeftOut>,
@@ -49,6 +51,7 @@ impl Accepted {
             .iter()
             .all(|(_, reason)| matches!(reason, HeldBack::Flagged(_) | HeldBack::InRepository))
             && self.unseen_commits.is_empty()
+            && self.overwriting_commits.is_empty()
             && !self.left_out.iter().any(|it| matches!(it, LeftOut::Commits(..)))
     }
 }
@@ -112,7 +115,7 @@ fn accept_in(
             }
         };
         if with_commits {
-            accept_commits(part, name, options.to_branch, &mut record, &mut report);
+            accept_commits(part, name, options, &mut record, &mut report);
         }
         record.finish(&part.review)?;
 
@@ -144,14 +147,18 @@ fn accept_in(
 fn accept_commits(
     part: &mut Part,
     name: &str,
-    has_head: bool,
+    options: AcceptOptions,
     record: &mut UndoRecord,
     report: &mut Accepted,
 ) {
     for (path, found) in &part.commits {
-        for new in found.iter().flatten().filter(|it| !has_head || it.branch.is_some()) {
+        for new in found.iter().flatten().filter(|it| !options.to_branch || it.branch.is_some()) {
             if !part.review.may_accept(new) {
                 report.unseen_commits.push(new.name_for(name));
+                continue;
+            }
+            if let Some(ignored) = new.replaced_ignored().filter(|_| !options.ignored) {
+                report.overwriting_commits.push((new.name_for(name), ignored.clone()));
                 continue;
             }
             match part.review.accept_commits(path, new, name, record) {

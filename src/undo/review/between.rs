@@ -54,6 +54,10 @@ impl SnapshotDiff {
         Ok(())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.paths.is_empty()
+    }
+
     /// What the comparison could not cover.
     pub fn warnings(&self) -> &[String] {
         &self.0.warnings

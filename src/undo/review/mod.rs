@@ -70,7 +70,8 @@ impl Reviews {
         );
         let mut parts = Vec::new();
         for mut review in reviews {
-            parts.push(Part { changes: review.changes()?, commits: review.new_commits(), review });
+            let changes = review.changes()?;
+            parts.push(Part { commits: review.new_commits(&changes), changes, review });
         }
         let top = top_of(&parts);
         let mount = |part: &Part| {

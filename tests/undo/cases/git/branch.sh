@@ -28,3 +28,8 @@ reviewed
 uncounted accept --branch
 owner status --short
 branches | grep NAME-
+
+# The guest goes on from where it was.
+owner switch --quiet main
+quiet engine restart -t 0 "$TAG"
+inside 'git log -1 --format=%s; cat loose'
