@@ -1,7 +1,7 @@
 //! Fuzz targets for our parsers. `docs/fuzzing.md` says how to run them. They need root.
 
 mod cell;
-mod gate;
+mod firewall;
 mod input;
 mod runner;
 mod targets;

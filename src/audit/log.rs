@@ -31,7 +31,7 @@ pub enum Outcome {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum TrafficKind {
     Dns,
     #[default]
     Tcp,
@@ -48,7 +48,7 @@ pub struct Entry {
     pub sequence: u64,
     pub time: String,
     pub decision: Outcome,
-    pub kind: Kind,
+    pub kind: TrafficKind,
     pub host: String,
     pub port: Option<u16>,
     pub address: Option<IpAddr>,
@@ -146,7 +146,7 @@ impl Reader {
     }
 
     /// What has been logged since the last call, oldest first.
-    pub fn news(&mut self) -> Result<Vec<Entry>> {
+    pub fn read_new(&mut self) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         for (names, seen) in FILES.iter().zip(&mut self.seen) {
             let before = *seen;
@@ -180,12 +180,15 @@ mod tests {
             Entry { decision: Outcome::Allow, host: "a".repeat(9999), ..Entry::default() };
         (0..500).for_each(|_| log.append(allowed.clone()).unwrap());
 
-        let entries = reader.news().unwrap();
+        let entries = reader.read_new().unwrap();
         assert!((100..220).contains(&entries.len()));
         assert_eq!((entries[0].sequence, entries[0].decision), (1, Outcome::Deny));
         assert_eq!(entries.last().unwrap().sequence, 501);
 
         Log::open(folder.path()).unwrap().append(allowed).unwrap();
-        assert_eq!(reader.news().unwrap().iter().map(|it| it.sequence).collect::<Vec<_>>(), [502]);
+        assert_eq!(
+            reader.read_new().unwrap().iter().map(|it| it.sequence).collect::<Vec<_>>(),
+            [502]
+        );
     }
 }

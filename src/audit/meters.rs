@@ -43,14 +43,14 @@ pub fn traffic(folder: &Path) -> Result<Vec<Traffic>> {
 }
 
 #[derive(Debug)]
-pub struct Meters {
+pub struct TrafficCounters {
     file: Arc<File>,
     /// Mapped at first use, so that no other process inherits it.
     region: Option<Arc<MmapRegion>>,
     slots: HashMap<String, usize>,
 }
 
-impl Meters {
+impl TrafficCounters {
     pub fn open(folder: &Path) -> Result<Self> {
         let file = super::open(folder, FILE)?;
         file.set_len((SLOTS * SLOT_LEN) as u64)?;
@@ -62,7 +62,7 @@ impl Meters {
         self.file.as_raw_fd()
     }
 
-    pub fn of(&mut self, host: &str) -> Result<Meter> {
+    pub fn of(&mut self, host: &str) -> Result<TrafficCounter> {
         let region = match &self.region {
             Some(region) => region,
             None => {
@@ -77,17 +77,17 @@ impl Meters {
             self.file.write_all_at(host.as_bytes(), (next * SLOT_LEN + NAME_OFFSET) as u64)?;
             self.slots.insert(host.to_owned(), next);
         }
-        Ok(Meter { region: Arc::clone(region), offset: self.slots[host] * SLOT_LEN })
+        Ok(TrafficCounter { region: Arc::clone(region), offset: self.slots[host] * SLOT_LEN })
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Meter {
+pub struct TrafficCounter {
     region: Arc<MmapRegion>,
     offset: usize,
 }
 
-impl Meter {
+impl TrafficCounter {
     pub fn add(&self, sent: usize, received: usize) {
         for (offset, bytes) in [(self.offset, sent), (self.offset + 8, received)] {
             if let (1.., Ok(counter)) = (bytes, self.region.get_atomic_ref::<AtomicU64>(offset)) {
@@ -105,7 +105,7 @@ mod tests {
     fn counts_add_up_over_runs_and_the_table_is_bounded() {
         let folder = tempfile::tempdir().unwrap();
         for _ in 0..2 {
-            let mut meters = Meters::open(folder.path()).unwrap();
+            let mut meters = TrafficCounters::open(folder.path()).unwrap();
             (0..SLOTS + 1).for_each(|n| meters.of(&format!("h{n}")).unwrap().add(1, 10));
         }
         let all = traffic(folder.path()).unwrap();

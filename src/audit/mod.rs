@@ -10,8 +10,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-pub use self::log::{Entry, Kind, Log, Outcome, Reader};
-pub use self::meters::{Meter, Meters, Traffic, traffic};
+pub use self::log::{Entry, Log, Outcome, Reader, TrafficKind};
+pub use self::meters::{Traffic, TrafficCounter, TrafficCounters, traffic};
 
 fn open(folder: &Path, name: &str) -> io::Result<File> {
     DirBuilder::new().mode(0o700).recursive(true).create(folder)?;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::gate::Gate;
+use super::firewall::Firewall;
 use super::mirror::Topology;
 use super::nic::Outbox;
 
@@ -20,7 +20,7 @@ pub enum Token {
     Service,
     Commands,
     Namespace,
-    Gate,
+    Firewall,
     Listener(Id),
     Connection(Id),
     Port(Id),
@@ -33,7 +33,7 @@ impl From<Token> for EventData {
             Token::Service => 1,
             Token::Commands => 2,
             Token::Namespace => 3,
-            Token::Gate => 7,
+            Token::Firewall => 7,
             Token::Listener(id) => id << 3 | 4,
             Token::Connection(id) => id << 3 | 5,
             Token::Port(id) => id << 3 | 6,
@@ -52,7 +52,7 @@ impl From<EventData> for Token {
             4 => Self::Listener(id),
             5 => Self::Connection(id),
             6 => Self::Port(id),
-            _ => Self::Gate,
+            _ => Self::Firewall,
         }
     }
 }
@@ -68,7 +68,7 @@ pub struct Context {
     /// Sockets with data for the guest. They take turns, while the NIC has room.
     pub senders: VecDeque<Token>,
     /// Present under a profile. It decides what leaves.
-    pub gate: Option<Gate>,
+    pub firewall: Option<Firewall>,
     last_id: Id,
 }
 
@@ -81,7 +81,7 @@ impl Context {
             now: Instant::now(),
             alarm: None,
             senders: VecDeque::new(),
-            gate: None,
+            firewall: None,
             last_id: 0,
         })
     }

@@ -16,9 +16,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::context::{Context, Token};
 use super::datagram::Datagrams;
+use super::firewall::{Firewall, FirewallConfig};
 use super::fragments::Reassembler;
 use super::frame::{Header, PortMessage};
-use super::gate::{Charter, Gate};
 use super::limits::Limits;
 use super::mirror::Mirror;
 use super::nic::Inbox;
@@ -56,7 +56,7 @@ struct Stack {
 
 impl Broker {
     /// A broker for the calling thread's network namespace. The sockets are those of
-    /// [`Wiring`](super::Wiring); the directory `unix_sockets` has the mounted ones, by number.
+    /// [`BrokerConfig`](super::BrokerConfig); the directory `unix_sockets` has the mounted ones, by number.
     pub fn new(
         frames: UnixStream,
         service: UnixStream,
@@ -84,10 +84,10 @@ impl Broker {
     }
 
     /// Puts the guest under a profile, before it has been heard.
-    pub fn guard(&mut self, charter: Charter) -> Result<()> {
-        let (cx, gate) = (&mut self.stack.cx, Gate::open(charter)?);
-        cx.watch(gate.bell(), Token::Gate, EventFlags::IN)?;
-        cx.gate = Some(gate);
+    pub fn start_firewall(&mut self, config: FirewallConfig) -> Result<()> {
+        let (cx, firewall) = (&mut self.stack.cx, Firewall::start(config)?);
+        cx.watch(firewall.bell(), Token::Firewall, EventFlags::IN)?;
+        cx.firewall = Some(firewall);
         Ok(())
     }
 
@@ -145,7 +145,9 @@ impl Broker {
             Token::Service => return self.mirror.on_answer(cx),
             Token::Commands => self.mirror.on_command(cx)?,
             Token::Namespace => self.mirror.update(cx)?,
-            Token::Gate => cx.gate.iter_mut().for_each(|gate| gate.on_bell(&mut cx.outbox)),
+            Token::Firewall => {
+                cx.firewall.iter_mut().for_each(|firewall| firewall.on_bell(&mut cx.outbox))
+            }
             Token::Listener(id) => tcp.accept(cx, id),
             Token::Connection(id) => tcp.on_socket_event(cx, id, flags),
             Token::Port(id) => datagrams.on_socket_event(cx, id),

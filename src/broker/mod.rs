@@ -13,7 +13,7 @@ mod tcp;
 
 mod datagram;
 
-pub mod gate;
+pub mod firewall;
 
 mod sockets;
 
@@ -34,8 +34,8 @@ mod limits;
 pub use event_loop::Broker;
 pub use limits::Limits;
 pub use packet::Flow;
-pub use process::{Wiring, spawn};
-pub use remote::Remote;
+pub use process::{BrokerConfig, spawn};
+pub use remote::BrokerClient;
 
 /// The same few cases on every run.
 #[cfg(test)]

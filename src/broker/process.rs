@@ -16,7 +16,7 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::Resource;
 use rustix::thread::CapabilitySet;
 
-use super::gate::Charter;
+use super::firewall::FirewallConfig;
 use super::{Broker, Limits};
 use crate::jail::{self, Fence, Syscalls};
 use crate::plan::Network;
@@ -43,36 +43,36 @@ const SYSCALLS: &[c_long] = &[
 
 /// All that the broker is given.
 #[derive(Debug)]
-pub struct Wiring<'a> {
+pub struct BrokerConfig<'a> {
     /// The guest's NIC.
     pub frames: UnixStream,
     /// The `network` service.
     pub service: UnixStream,
     /// Brings the `frames` and `service` of each later guest, as a rewind makes one.
-    pub successors: UnixStream,
-    /// Where a [`Remote`](super::Remote) connects.
+    pub reconnect: UnixStream,
+    /// Where a [`BrokerClient`](super::BrokerClient) connects.
     pub commands: UnixListener,
     /// The container's. The broker keeps only those that sockets need.
     pub capabilities: CapabilitySet,
     pub view: &'a Path,
     pub plan: &'a Network,
     /// Present under a profile.
-    pub charter: Option<Charter>,
+    pub firewall: Option<FirewallConfig>,
 }
 
 /// Forks the broker into a jail, in our network namespace. It keeps our standard error, and says
 /// there why it ended.
-pub fn spawn(wiring: Wiring<'_>) -> Result<Child> {
+pub fn spawn(config: BrokerConfig<'_>) -> Result<Child> {
     let child = agentvm_sys::process::fork(move || {
-        serve(wiring).context("the network broker failed")?;
+        serve(config).context("the network broker failed")?;
         Ok(0)
     });
     child.context("start the network broker")
 }
 
-fn serve(wiring: Wiring<'_>) -> Result<()> {
-    let Wiring { frames, service, successors, commands, capabilities, view, plan, charter } =
-        wiring;
+fn serve(config: BrokerConfig<'_>) -> Result<()> {
+    let BrokerConfig { frames, service, reconnect, commands, capabilities, view, plan, firewall } =
+        config;
     rustix::thread::set_name(c"agentvm-broker")?;
     agentvm_sys::heap::retain(RETAINED_HEAP);
     let descriptors = rustix::process::getrlimit(Resource::Nofile).current;
@@ -94,18 +94,18 @@ fn serve(wiring: Wiring<'_>) -> Result<()> {
     enter_root(view, &plan.unix_sockets).context("make the broker's root")?;
     let mut broker = Broker::new(frames, service, commands, "/".into(), limits)?;
     let syscalls = Syscalls::basic().allow(SYSCALLS).allow_when(libc::SYS_socket, 0, &families);
-    let descriptors = [broker.descriptors(), vec![successors.as_raw_fd()]].concat();
-    match charter {
+    let descriptors = [broker.descriptors(), vec![reconnect.as_raw_fd()]].concat();
+    match firewall {
         None => jail::seal(&descriptors, capabilities, Fence::Closed, syscalls)?,
-        Some(charter) => {
-            charter.seal(descriptors, capabilities, syscalls)?;
-            broker.guard(charter)?;
+        Some(firewall) => {
+            firewall.seal(descriptors, capabilities, syscalls)?;
+            broker.start_firewall(firewall)?;
         }
     }
     loop {
         broker.run()?;
         broker.forget_guest();
-        let Some(((), sockets)) = socket::receive_with(&successors)? else { return Ok(()) };
+        let Some(((), sockets)) = socket::receive_with(&reconnect)? else { return Ok(()) };
         let [frames, service] =
             <[OwnedFd; 2]>::try_from(sockets).ok().context("no new NIC came")?;
         broker.meet_guest(frames.into(), service.into())?;

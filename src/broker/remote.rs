@@ -9,10 +9,10 @@ use anyhow::{Result, anyhow};
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
-pub struct Remote(UnixStream);
+pub struct BrokerClient(UnixStream);
 
-impl Remote {
-    /// `socket` is connected to [`Wiring::commands`](super::Wiring::commands).
+impl BrokerClient {
+    /// `socket` is connected to [`BrokerConfig::commands`](super::BrokerConfig::commands).
     pub fn new(socket: UnixStream) -> Self {
         Self(socket)
     }

@@ -9,7 +9,7 @@ use clap::Args;
 
 use super::output::{emit_json, emit_line, inert_json};
 use super::{Globals, print_json, print_lines};
-use crate::audit::{Entry, Kind, Outcome, Reader};
+use crate::audit::{Entry, Outcome, Reader, TrafficKind};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -40,7 +40,7 @@ impl Audit {
             })?;
         let mut reader = Reader::new(folder);
         if self.suggest {
-            let rules = suggestions(&reader.news()?);
+            let rules = suggestions(&reader.read_new()?);
             return match self.json {
                 true => print_json(&serde_json::to_string(&rules)?),
                 false => print_lines(as_toml(&rules)),
@@ -48,7 +48,7 @@ impl Audit {
         }
         loop {
             let goes_on = self.follow && kept.live_container().is_some();
-            for entry in reader.news()? {
+            for entry in reader.read_new()? {
                 let is_read = match self.json {
                     true => emit_json(&serde_json::to_string(&entry)?)?,
                     false => emit_line(&describe(&entry))?,
@@ -86,11 +86,12 @@ fn describe(entry: &Entry) -> String {
 
 /// A lookup shows no port, so it counts only where no connection followed.
 fn suggestions(entries: &[Entry]) -> BTreeSet<String> {
-    let connections = entries.iter().filter(|entry| entry.kind != Kind::Dns);
+    let connections = entries.iter().filter(|entry| entry.kind != TrafficKind::Dns);
     let reached: BTreeSet<_> =
         connections.filter(|it| it.decision != Outcome::Deny).map(|it| &it.host).collect();
-    let telling =
-        entries.iter().filter(|entry| entry.kind != Kind::Dns || !reached.contains(&entry.host));
+    let telling = entries
+        .iter()
+        .filter(|entry| entry.kind != TrafficKind::Dns || !reached.contains(&entry.host));
     let rules = telling.filter_map(|entry| entry.suggestion.clone());
     rules.filter(|rule| rule.parse::<crate::policy::Rule>().is_ok()).collect()
 }
@@ -121,8 +122,11 @@ mod tests {
             suggestion: Some(rule.into()),
             ..Entry::default()
         };
-        let entries =
-            [entry(Kind::Dns, "a", "a"), entry(Kind::Tcp, "a", "a:22"), entry(Kind::Dns, "b", "b")];
+        let entries = [
+            entry(TrafficKind::Dns, "a", "a"),
+            entry(TrafficKind::Tcp, "a", "a:22"),
+            entry(TrafficKind::Dns, "b", "b"),
+        ];
         assert!(as_toml(&suggestions(&entries)).ends_with("[\n    \"a:22\",\n    \"b\",\n]"));
     }
 

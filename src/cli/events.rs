@@ -43,16 +43,16 @@ impl Events {
         }
 
         let watch = container.monitor()?;
-        watch.tell(&Request::AwaitOutOfMemory)?;
+        watch.send(&Request::AwaitOutOfMemory)?;
         let (mut last_report, mut is_read) = (Instant::now(), true);
         while is_read {
             let left = self.interval.saturating_sub(last_report.elapsed());
             is_read = if !fd::ready_within(watch.as_fd(), PollFlags::IN, left)? {
                 last_report = Instant::now();
                 report()?
-            } else if watch.confirmation().is_ok() {
+            } else if watch.wait_until_done().is_ok() {
                 // If the kill ended the container, the next wait says so.
-                let _ = watch.tell(&Request::AwaitOutOfMemory);
+                let _ = watch.send(&Request::AwaitOutOfMemory);
                 emit(&json!({"type": "oom", "id": id}))?
             } else {
                 break;
@@ -65,7 +65,7 @@ impl Events {
 /// On the host, memory and pids describe the VM. The guest's describe the workload.
 fn figures(container: &Container) -> Stats {
     let host = container.record.cgroup.stats();
-    let ask = || container.monitor()?.with_patience(GUEST_PATIENCE)?.stats();
+    let ask = || container.monitor()?.with_timeout(GUEST_PATIENCE)?.stats();
     let Ok(files) = ask() else { return host };
     let guest = Stats::gather(Version::V2, |file| files.get(file).cloned());
     // The quota is the host's, so its account is the one to judge by, if there is one.

@@ -88,13 +88,13 @@ impl Exec {
         process.cgroup =
             self.cgroup.last().map(|group| group.rsplit(':').next().unwrap_or(group).into());
         let io = self.io.into_io(self.detach);
-        let stand_in = container.exec(container::Exec {
+        let exec_proxy = container.exec(container::Exec {
             process,
             terminal,
             ignore_paused: self.ignore_paused,
             io,
         })?;
-        if self.detach { Ok(0) } else { stand_in.wait() }
+        if self.detach { Ok(0) } else { exec_proxy.wait() }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::container::Store;
 use crate::host::config::Config;
 use crate::host::paths;
 use crate::host::{census, explain};
-use crate::policy::{Change, Effect};
+use crate::policy::{Effect, RuleChange};
 
 #[derive(Debug, Subcommand)]
 pub enum Policy {
@@ -77,7 +77,7 @@ pub struct Amend {
 
 impl Amend {
     pub fn run(self, effect: Effect, globals: &Globals) -> Result<()> {
-        let changes = self.rules.iter().map(|rule| Ok(Change { effect, rule: rule.parse()? }));
+        let changes = self.rules.iter().map(|rule| Ok(RuleChange { effect, rule: rule.parse()? }));
         let changes = changes.collect::<Result<_>>()?;
         let sandbox = census::find(globals.sandboxes()?, &self.name)?;
         Store::new(sandbox.root).lock(&sandbox.container.record.id)?.amend(changes)

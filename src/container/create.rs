@@ -21,7 +21,7 @@ use crate::jail::cgroup::{Cgroup, Driver};
 use crate::jail::namespaces::Opened;
 use crate::jail::{users, view};
 use crate::machine::{self, Origin, Prepared};
-use crate::monitor::{Client, Opening, Streams};
+use crate::monitor::{Client, StartMode, Streams};
 use crate::plan::{IdMaps, Settings, Shape};
 use crate::snapshot;
 
@@ -104,7 +104,7 @@ fn launch(
     creation: &Creation<'_>,
 ) -> Result<(Attached, Client)> {
     let Bundle { mut plan, terminal, .. } = bundle;
-    let charter =
+    let firewall =
         container.post_guard(&mut plan, creation.checkpoint.is_some() || origin.is_none())?;
     let record = &container.record;
     let (streams, terminal) = creation.io.open(terminal)?;
@@ -117,10 +117,10 @@ fn launch(
     let oom_score_adj = plan.guest.process.oom_score_adj;
     let hostname = plan.guest.hostname.clone();
     complete_guest(&mut plan.guest, record, &streams, creation.io.listen_fds)?;
-    let (opening, streams) = match creation.checkpoint {
-        Some(_) => (Opening::Restore, streams.with_all_in_use()),
-        None if machine.is_none() => (Opening::Vacant, streams.with_all_in_use()),
-        None => (Opening::Create { container: Box::new(plan.guest), is_booting }, streams),
+    let (start_mode, streams) = match creation.checkpoint {
+        Some(_) => (StartMode::Restore, streams.with_all_in_use()),
+        None if machine.is_none() => (StartMode::AwaitMachine, streams.with_all_in_use()),
+        None => (StartMode::Create { container: Box::new(plan.guest), is_booting }, streams),
     };
     let memory_limit =
         plan.resources.memory().and_then(|memory| u64::try_from(memory.limit()?).ok());
@@ -136,14 +136,14 @@ fn launch(
         hooks: &plan.hooks.create_container,
         hook_state: record.hook_state(Status::Creating, Some(1))?,
         machine,
-        opening,
+        start_mode,
         streams,
         terminal: terminal.as_ref(),
         monitor_listener: container.listen(Socket::Monitor)?,
         machine_listener: container.listen(Socket::Machine)?,
         broker_listener: container.listen(Socket::Broker)?,
         network: &plan.network,
-        charter,
+        firewall,
         memory_limit: memory_limit.zip(record.cgroup.directory("memory")),
     };
 
@@ -210,7 +210,7 @@ fn guide(
         users::write_maps(process.pid(), maps)?;
         sandbox::let_proceed(&socket);
     }
-    client.confirmation()?;
+    client.wait_until_done()?;
     log::debug!(target: "timeline", "the view and the namespaces are made");
 
     let record = &container.record;
@@ -220,7 +220,7 @@ fn guide(
     sandbox::let_proceed(&socket);
     log::debug!(target: "timeline", "the hooks have run");
 
-    client.confirmation().context("unable to start container process")?;
+    client.wait_until_done().context("unable to start container process")?;
     log::debug!(target: "timeline", "created");
     Ok(client)
 }

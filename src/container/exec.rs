@@ -7,7 +7,7 @@ use agentvm_sys::signal::Signals;
 use anyhow::{Context, Result, bail};
 
 use super::{Attached, Container, Io, Status};
-use crate::monitor::stand_in;
+use crate::monitor::exec_proxy;
 use crate::plan::egress;
 
 #[derive(Debug)]
@@ -41,7 +41,7 @@ impl Container {
         monitor.exec(process, streams).context("unable to start container process")?;
 
         let signals = Signals::catch_all()?;
-        let serve = || stand_in::serve(&monitor, terminal.as_ref()).map(i32::from);
+        let serve = || exec_proxy::serve(&monitor, terminal.as_ref()).map(i32::from);
         let process =
             self.record.cgroup.entrance().fork(CloneFlags::empty(), serve).map_err(host_fault)?;
         io.announce(&process, "setns").inspect_err(|_| process.kill())?;

@@ -38,7 +38,7 @@ impl Container {
             self.start_from_snapshot().map_err(agentvm_sys::errors::host_fault)?;
         } else {
             self.sync_network()?;
-            self.monitor()?.ask(&Request::Start)?;
+            self.monitor()?.call(&Request::Start)?;
         }
         self.set_status(Status::Running)?;
         let state = self.record.hook_state(Status::Running, None)?;
@@ -54,7 +54,7 @@ impl Container {
             (0, _) => Ok(()),
             // Nothing in the guest has run yet, so there is nothing to flush.
             (libc::SIGKILL, Status::Creating) => Ok(process.signal(signal)?),
-            _ => self.monitor()?.tell(&if all {
+            _ => self.monitor()?.send(&if all {
                 Request::SignalAll(signal)
             } else {
                 Request::Signal(signal)
@@ -102,7 +102,7 @@ impl Container {
         }
         self.record.cgroup.apply(&resources::for_host_group(resources))?;
         if !limits.is_empty() {
-            monitor.ask(&Request::Update(limits))?;
+            monitor.call(&Request::Update(limits))?;
         }
         merge_limits(&mut self.record.updated_limits, &serde_json::to_value(resources)?);
         self.save()
@@ -164,17 +164,17 @@ impl Container {
     }
 
     pub(super) fn quiesce(&self) -> Result<()> {
-        self.monitor()?.with_patience(QUIESCE_PATIENCE)?.ask(&Request::Quiesce)
+        self.monitor()?.with_timeout(QUIESCE_PATIENCE)?.call(&Request::Quiesce)
     }
 
     pub(super) fn attach(&self) -> Result<()> {
-        self.monitor()?.ask(&Request::Attach)
+        self.monitor()?.call(&Request::Attach)
     }
 
     /// Some engines fill the network namespace only after `create`.
     pub(super) fn sync_network(&self) -> Result<()> {
         self.brief_gate()?;
-        broker::Remote::new(self.connect(Socket::Broker)?).sync()?;
+        broker::BrokerClient::new(self.connect(Socket::Broker)?).sync()?;
         log::debug!(target: "timeline", "the guest has its network");
         Ok(())
     }

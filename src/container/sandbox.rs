@@ -21,7 +21,10 @@ use rustix::thread::CapabilitySet;
 use crate::jail::namespaces::Opened;
 use crate::jail::{self, Fence, view};
 use crate::machine::{Prepared, Wiring};
-use crate::monitor::{self, Ballast, Clamp, Crew, Opening, Parts, Reply, Streams, Terminal};
+use crate::monitor::{
+    self, HostProcesses, MemoryLimiter, MonitorConfig, OomTrigger, Reply, StartMode, Streams,
+    Terminal,
+};
 use crate::plan::{Network, View};
 use crate::{broker, fs};
 
@@ -44,14 +47,14 @@ pub struct Sandbox<'a> {
     pub hook_state: String,
     /// `None` if a snapshot is to bring one later.
     pub machine: Option<(Prepared, fs::Guards)>,
-    pub opening: Opening,
+    pub start_mode: StartMode,
     pub streams: Streams,
     pub terminal: Option<&'a Terminal>,
     pub monitor_listener: UnixListener,
     pub machine_listener: UnixListener,
     pub broker_listener: UnixListener,
     pub network: &'a Network,
-    pub charter: Option<broker::gate::Charter>,
+    pub firewall: Option<broker::firewall::FirewallConfig>,
     /// With the folder of the cgroup that has it.
     pub memory_limit: Option<(u64, &'a Path)>,
 }
@@ -68,13 +71,14 @@ fn wait_for(mut command: &UnixStream) -> Result<()> {
 impl Sandbox<'_> {
     pub fn run(self, command: UnixStream) -> Result<i32> {
         let for_errors = command.try_clone()?;
-        let parts = self.assemble(command).and_then(|(parts, proc)| confine(proc).map(|()| parts));
-        match parts {
-            Ok(parts) => {
+        let config =
+            self.assemble(command).and_then(|(config, proc)| confine(proc).map(|()| config));
+        match config {
+            Ok(config) => {
                 drop(for_errors);
-                let (descriptors, none) = (parts.descriptors(), CapabilitySet::empty());
+                let (descriptors, none) = (config.descriptors(), CapabilitySet::empty());
                 jail::seal(&descriptors, none, Fence::Supervisor, monitor::syscalls())?;
-                monitor::serve(parts).map(i32::from)
+                monitor::serve(config).map(i32::from)
             }
             Err(error) => {
                 Ok(socket::send(&for_errors, &Reply::Failed(one_line(&error))).map(|()| 1)?)
@@ -83,7 +87,7 @@ impl Sandbox<'_> {
     }
 
     /// Also returns a `/proc` of the sandbox's own processes.
-    fn assemble(mut self, command: UnixStream) -> Result<(Parts, Option<OwnedFd>)> {
+    fn assemble(mut self, command: UnixStream) -> Result<(MonitorConfig, Option<OwnedFd>)> {
         Terminal::detach_from_caller(self.terminal)?;
         let (log, log_writer) = std::io::pipe()?;
         rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
@@ -94,15 +98,15 @@ impl Sandbox<'_> {
         }
 
         // Opened while we have the host's ids.
-        let clamp = self.memory_limit.map_or(Ok(None), |(_, cgroup)| Clamp::open(cgroup));
-        let clamp = clamp.map_err(host_fault)?;
+        let limiter = self.memory_limit.map_or(Ok(None), |(_, cgroup)| MemoryLimiter::open(cgroup));
+        let limiter = limiter.map_err(host_fault)?;
         jail::stop_propagation().map_err(host_fault)?;
         rustix::process::fchdir(view::build(self.view, self.id_mappings, self.owner)?)?;
         // `podman top` reads it. It cannot be had where the host hides parts of its own.
         let flags = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC;
         let proc = mount::create("proc", &["source=proc"], flags).ok();
         self.namespaces.enter(&self.hostname).map_err(host_fault)?;
-        if let Opening::Create { container, .. } = &mut self.opening
+        if let StartMode::Create { container, .. } = &mut self.start_mode
             && container.hostname.is_empty()
         {
             container.hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -118,7 +122,7 @@ impl Sandbox<'_> {
         let (control, machine_control) = UnixStream::pair()?;
         let (files, file_service) = UnixStream::pair()?;
         let (frames, network) = UnixStream::pair()?;
-        let mut crew = Crew::new(log.into());
+        let mut host_processes = HostProcesses::new(log.into());
         if let Some((machine, guards)) = self.machine {
             let wiring = Wiring {
                 control: machine_control,
@@ -130,41 +134,41 @@ impl Sandbox<'_> {
                 guards,
                 capabilities: file_server_capabilities(self.capabilities),
             };
-            crew.add(Crew::MACHINE, machine.spawn(wiring).map_err(host_fault)?);
+            host_processes.add(HostProcesses::MACHINE, machine.spawn(wiring).map_err(host_fault)?);
         }
         let (links, service) = UnixStream::pair()?;
-        let (successors, for_broker) = UnixStream::pair()?;
-        let lifetime = self.charter.as_ref().and_then(|charter| charter.policy.lifetime);
-        let wiring = broker::Wiring {
+        let (broker_reconnect, for_broker) = UnixStream::pair()?;
+        let lifetime = self.firewall.as_ref().and_then(|firewall| firewall.policy.lifetime);
+        let wiring = broker::BrokerConfig {
             frames,
             service,
-            successors: for_broker,
+            reconnect: for_broker,
             commands: self.broker_listener,
             capabilities: self.capabilities,
             view: ".".as_ref(),
             plan: self.network,
-            charter: self.charter,
+            firewall: self.firewall,
         };
-        crew.add("the network broker", [broker::spawn(wiring).map_err(host_fault)?]);
-        let ballast = self.memory_limit.map(|(limit, _)| Ballast::new(limit, clamp));
-        let ballast = ballast.transpose().map_err(host_fault)?;
+        host_processes.add("the network broker", [broker::spawn(wiring).map_err(host_fault)?]);
+        let oom_trigger = self.memory_limit.map(|(limit, _)| OomTrigger::new(limit, limiter));
+        let oom_trigger = oom_trigger.transpose().map_err(host_fault)?;
         if self.hooks.is_empty() {
             wait_for(&command)?;
         }
-        let parts = Parts {
-            opening: self.opening,
+        let config = MonitorConfig {
+            start_mode: self.start_mode,
             control,
             creator: command,
             listener: self.monitor_listener,
             signals: Signals::catch_all()?,
             streams: self.streams,
             services: vec![(StreamId::FILES, files), (StreamId::NETWORK, links)],
-            successors,
-            crew,
-            ballast,
+            broker_reconnect,
+            host_processes,
+            oom_trigger,
             lifetime,
         };
-        Ok((parts, proc))
+        Ok((config, proc))
     }
 }
 

@@ -13,7 +13,7 @@ use agentvm_sys::socket;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
-use super::{Berth, Streams};
+use super::{MachineSockets, Streams};
 
 /// Long enough for an emulated boot on a crowded host, and within Podman's patience.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(200);
@@ -37,10 +37,12 @@ pub enum Request {
     AwaitOutOfMemory,
     /// Which execs are running.
     Execs,
-    /// Ends the machine, and all execs but these. The reply comes with a [`Berth`].
-    Vacate(Vec<Ticket>),
+    /// Ends the machine, and all execs but these. The reply comes with a [`MachineSockets`].
+    #[serde(rename = "Vacate")]
+    EndMachine(Vec<Ticket>),
     /// These processes of the sandbox are its machine now. Is answered once their guest runs.
-    Adopt {
+    #[serde(rename = "Adopt")]
+    AdoptMachine {
         pids: Vec<i32>,
         hostname: Option<String>,
     },
@@ -67,23 +69,23 @@ pub struct Client {
 
 impl Client {
     pub fn new(socket: UnixStream) -> Result<Self> {
-        Self { socket }.with_patience(DEFAULT_PATIENCE)
+        Self { socket }.with_timeout(DEFAULT_PATIENCE)
     }
 
-    pub fn with_patience(self, limit: Duration) -> Result<Self> {
+    pub fn with_timeout(self, limit: Duration) -> Result<Self> {
         self.socket.set_read_timeout(Some(limit))?;
         self.socket.set_write_timeout(Some(limit))?;
         Ok(self)
     }
 
     /// Sends a request that has no reply.
-    pub fn tell(&self, request: &Request) -> Result<()> {
+    pub fn send(&self, request: &Request) -> Result<()> {
         socket::send(&self.socket, request).context("container not running")
     }
 
-    pub fn ask(&self, request: &Request) -> Result<()> {
-        self.tell(request)?;
-        self.confirmation()
+    pub fn call(&self, request: &Request) -> Result<()> {
+        self.send(request)?;
+        self.wait_until_done()
     }
 
     /// Returns once the process has found its program.
@@ -91,12 +93,12 @@ impl Client {
         process.descriptors = streams.descriptors();
         socket::send_with(&self.socket, &Request::Exec(Box::new(process)), &streams.as_fds())
             .context("cannot exec in a stopped container")?;
-        self.confirmation()
+        self.wait_until_done()
     }
 
     /// The files of the workload's cgroup in the guest, by name.
     pub fn stats(&self) -> Result<BTreeMap<String, String>> {
-        self.tell(&Request::Stats)?;
+        self.send(&Request::Stats)?;
         match self.reply()? {
             Reply::Stats(files) => Ok(files),
             other => Err(failure(other)),
@@ -104,23 +106,23 @@ impl Client {
     }
 
     pub fn execs(&self) -> Result<Vec<Ticket>> {
-        self.tell(&Request::Execs)?;
+        self.send(&Request::Execs)?;
         match self.reply()? {
             Reply::Execs(tickets) => Ok(tickets),
             other => Err(failure(other)),
         }
     }
 
-    pub fn vacate(&self, kept_execs: Vec<Ticket>) -> Result<Berth> {
-        self.tell(&Request::Vacate(kept_execs))?;
+    pub fn end_machine(&self, kept_execs: Vec<Ticket>) -> Result<MachineSockets> {
+        self.send(&Request::EndMachine(kept_execs))?;
         match socket::receive_with(&self.socket)?.context("container not running")? {
-            (Reply::Done, fds) => Berth::received(fds),
+            (Reply::Done, fds) => MachineSockets::received(fds),
             (other, _) => Err(failure(other)),
         }
     }
 
     /// Waits for [`Reply::Done`].
-    pub fn confirmation(&self) -> Result<()> {
+    pub fn wait_until_done(&self) -> Result<()> {
         match self.reply()? {
             Reply::Done => Ok(()),
             other => Err(failure(other)),

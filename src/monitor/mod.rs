@@ -4,26 +4,26 @@
 //! that it takes for an exec. Commands reach the monitor through a [`Client`].
 
 mod client;
-mod crew;
+mod config;
+pub mod exec_proxy;
+mod host_processes;
 mod last_words;
 mod link;
+mod machine_sockets;
 mod oom;
-mod parts;
 mod peers;
 mod processes;
 mod serve;
-pub mod stand_in;
 mod steps;
 mod streams;
-mod succession;
 
 pub use client::{Client, Reply, Request};
-pub use crew::Crew;
-pub use oom::{Ballast, Clamp};
-pub use parts::{Opening, Parts, syscalls};
+pub use config::{MonitorConfig, StartMode, syscalls};
+pub use host_processes::HostProcesses;
+pub use machine_sockets::MachineSockets;
+pub use oom::{MemoryLimiter, OomTrigger};
 pub use serve::serve;
 pub use streams::{Streams, Terminal};
-pub use succession::Berth;
 
 /// The exit code of a process that SIGKILL ended.
 const KILLED: u8 = 137;

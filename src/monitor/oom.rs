@@ -17,7 +17,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::thread::CapabilitySet;
 
-use super::Crew;
+use super::HostProcesses;
 use crate::jail::{Fence, Jail, Root, Syscalls};
 
 const STEP: usize = 4 << 20;
@@ -29,12 +29,12 @@ const UNLIMITED: u64 = 1 << 62;
 /// cgroup v1 refuses a limit that the use has passed since it was read.
 const CLAMP_TRIES: usize = 10;
 
-pub struct Clamp {
+pub struct MemoryLimiter {
     limit: File,
     usage: File,
 }
 
-impl Clamp {
+impl MemoryLimiter {
     /// `None` if no cgroup above this one has a memory limit.
     pub fn open(cgroup: &Path) -> Result<Option<Self>> {
         let is_limited_above = |(limit, _): &(&str, &str)| {
@@ -81,30 +81,34 @@ impl Clamp {
 }
 
 /// What the monitor needs to fill its cgroup.
-pub struct Ballast {
+pub struct OomTrigger {
     /// The cgroup's. The guest has used most of it.
     limit: u64,
-    clamp: Option<UnixStream>,
+    limiter: Option<UnixStream>,
 }
 
-impl Ballast {
-    pub fn new(limit: u64, clamp: Option<Clamp>) -> Result<Self> {
-        Ok(Self { limit, clamp: clamp.map(Clamp::spawn).transpose().context("start the clamp")? })
+impl OomTrigger {
+    pub fn new(limit: u64, limiter: Option<MemoryLimiter>) -> Result<Self> {
+        Ok(Self {
+            limit,
+            limiter: limiter.map(MemoryLimiter::spawn).transpose().context("start the clamp")?,
+        })
     }
 
     pub(super) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.clamp.as_ref().map(UnixStream::as_fd)
+        self.limiter.as_ref().map(UnixStream::as_fd)
     }
 
     /// Without the clamp that it needs, it does nothing: the flag is not worth a neighbour.
-    pub(super) fn provoke(self, crew: &Crew) {
-        let close = |mut clamp: UnixStream| clamp.write_all(&[0]).and(clamp.read_exact(&mut [0]));
-        if self.clamp.map_or(Ok(()), close).is_err() {
+    pub(super) fn provoke(self, host_processes: &HostProcesses) {
+        let close =
+            |mut limiter: UnixStream| limiter.write_all(&[0]).and(limiter.read_exact(&mut [0]));
+        if self.limiter.map_or(Ok(()), close).is_err() {
             return;
         }
-        let mut ballast = Vec::new();
-        for _ in (0..self.limit).step_by(STEP).take_while(|_| crew.is_whole()) {
-            ballast.push(std::hint::black_box(vec![1_u8; STEP]));
+        let mut oom_trigger = Vec::new();
+        for _ in (0..self.limit).step_by(STEP).take_while(|_| host_processes.is_whole()) {
+            oom_trigger.push(std::hint::black_box(vec![1_u8; STEP]));
         }
     }
 }

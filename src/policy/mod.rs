@@ -3,10 +3,10 @@
 //! `docs/policy.md` is the manual. The broker's gate enforces what is decided here.
 
 mod address;
-mod change;
 mod name;
 mod request;
 mod rule;
+mod rule_change;
 mod rules;
 
 use std::net::SocketAddr;
@@ -16,10 +16,10 @@ use std::time::Duration;
 use hyper::header::HeaderName;
 
 pub use address::is_internal;
-pub use change::Change;
 pub use name::{Host, HostName};
 pub use request::Request;
 pub use rule::{Protocol, Rule, WEB_PORTS};
+pub use rule_change::RuleChange;
 pub use rules::{Decision, Effect, RuleSet, Rules, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -84,7 +84,7 @@ fn a_denial_covers_all_that_it_leaves_unsaid() {
 #[test]
 fn at_the_limit_of_changes_a_rule_can_still_be_reversed() {
     let change =
-        |effect, port: u16| Change { effect, rule: format!("a.test:{port}").parse().unwrap() };
+        |effect, port: u16| RuleChange { effect, rule: format!("a.test:{port}").parse().unwrap() };
     let mut changes: Vec<_> = (1..=4096).map(|port| change(Effect::Allow, port)).collect();
     change(Effect::Deny, 1).join(&mut changes).unwrap();
     let error = change(Effect::Allow, 4097).join(&mut changes).unwrap_err();

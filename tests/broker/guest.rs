@@ -6,9 +6,9 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
 
+use agentvm::broker::firewall::FirewallConfig;
 use agentvm::broker::frame::{Header, Link, PortMessage};
-use agentvm::broker::gate::Charter;
-use agentvm::broker::{Broker, Limits, Remote};
+use agentvm::broker::{Broker, BrokerClient, Limits};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
     IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber,
@@ -61,10 +61,10 @@ impl Guest {
     }
 
     pub fn with(limits: Limits) -> Self {
-        Self::guarded(limits, None)
+        Self::with_firewall(limits, None)
     }
 
-    pub fn guarded(limits: Limits, charter: Option<Charter>) -> Self {
+    pub fn with_firewall(limits: Limits, config: Option<FirewallConfig>) -> Self {
         let directory = TempDir::new().unwrap();
         let commands = UnixListener::bind(directory.path().join("commands")).unwrap();
         let (nic, frames) = UnixStream::pair().unwrap();
@@ -73,7 +73,7 @@ impl Guest {
         let sockets = directory.path().to_owned();
         let broker = thread::spawn(move || {
             let mut broker = Broker::new(frames, service, commands, sockets, limits)?;
-            charter.map_or(Ok(()), |charter| broker.guard(charter))?;
+            config.map_or(Ok(()), |config| broker.start_firewall(config))?;
             broker.run()
         });
         let (applied, batches) = mpsc::channel();
@@ -92,7 +92,7 @@ impl Guest {
 
     pub fn sync(&self) {
         let socket = UnixStream::connect(self.directory.path().join("commands")).unwrap();
-        Remote::new(socket).sync().unwrap();
+        BrokerClient::new(socket).sync().unwrap();
     }
 
     /// The netlink requests that have come since the last call.

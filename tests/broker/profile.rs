@@ -5,10 +5,10 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, mpsc};
 
-use agentvm::audit::{Log, Meters};
-use agentvm::broker::gate::authority::Authority;
-use agentvm::broker::gate::control::Delivery;
-use agentvm::broker::gate::{Charter, Gate};
+use agentvm::audit::{Log, TrafficCounters};
+use agentvm::broker::firewall::authority::Authority;
+use agentvm::broker::firewall::control::SecretMessage;
+use agentvm::broker::firewall::{Firewall, FirewallConfig};
 use agentvm::broker::{Flow, Limits};
 use agentvm::policy::{Policy, Rules, Secret, SecretSource};
 use agentvm_sys::socket;
@@ -25,18 +25,18 @@ use crate::namespace::{ETH0, FAMILIES, Namespaces, patience};
 
 const SECRET: &str = "sk-Xq7vLm2Zr9TwPb4K";
 
-fn charter(folder: &TempDir, allow: &[&str]) -> Charter {
+fn config(folder: &TempDir, allow: &[&str]) -> FirewallConfig {
     let allow = allow.iter().map(|rule| rule.parse().unwrap()).collect();
-    Charter {
+    FirewallConfig {
         profile: "test".into(),
         policy: Policy { rules: Rules { allow, ..Rules::default() }, ..Policy::default() },
         changes: Vec::new(),
         hosts: Vec::new(),
         roots: Vec::new(),
         log: Log::open(folder.path()).unwrap(),
-        meters: Meters::open(folder.path()).unwrap(),
-        orders: UnixListener::bind(folder.path().join("orders")).unwrap(),
-        keeper: None,
+        counters: TrafficCounters::open(folder.path()).unwrap(),
+        commands: UnixListener::bind(folder.path().join("orders")).unwrap(),
+        secret_reader: None,
     }
 }
 
@@ -44,7 +44,7 @@ fn charter(folder: &TempDir, allow: &[&str]) -> Charter {
 fn udp_and_ping_leave_only_by_rules_of_their_own() {
     let (namespaces, folder) = (Namespaces::joined(), TempDir::new().unwrap());
     let rules = ["udp://192.0.2.1:7", "udp://[2001:db8::1]:7", "192.0.2.1:9", "[2001:db8::1]:9"];
-    let guest = Guest::guarded(Limits::within(4096), Some(charter(&folder, &rules)));
+    let guest = Guest::with_firewall(Limits::within(4096), Some(config(&folder, &rules)));
     let kinds = [(IpProtocol::Icmp, 8, [3, 13]), (IpProtocol::Icmpv6, 128, [1, 1])];
     for ((own, peer), (protocol, request, prohibited)) in FAMILIES.into_iter().zip(kinds) {
         let (own, open, shut) = (at(own, 40000), at(peer, 7), at(peer, 9));
@@ -70,7 +70,7 @@ fn udp_and_ping_leave_only_by_rules_of_their_own() {
 
 /// A gate with a secret for `api.test`, and one server for that name and for `other.test`.
 struct Site {
-    gate: Gate,
+    firewall: Firewall,
     /// Trusts the sandbox's CA alone.
     client: Arc<ClientConfig>,
     /// The head of each request that has reached the server.
@@ -87,19 +87,19 @@ impl Site {
         let listener = namespaces.as_peer(|| TcpListener::bind(Self::address()).unwrap());
         let (certificate, arrivals) = Self::serve(listener, &names, respond);
 
-        let (keeper, theirs) = UnixStream::pair().unwrap();
+        let (secret_reader, theirs) = UnixStream::pair().unwrap();
         let key = Authority::new_key().unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(Authority::from_key(&key).unwrap().certificate().unwrap()).unwrap();
-        let value = Delivery::Secret { name: "KEY".into(), value: Some(SECRET.into()) };
-        for delivery in [value, Delivery::Authority(key)] {
-            socket::send(&keeper, &delivery).unwrap();
+        let value = SecretMessage::Secret { name: "KEY".into(), value: Some(SECRET.into()) };
+        for delivery in [value, SecretMessage::Authority(key)] {
+            socket::send(&secret_reader, &delivery).unwrap();
         }
 
-        let mut charter = charter(&folder, &names);
-        charter.hosts = names.map(|name| (name.into(), Self::address().ip())).into();
-        (charter.roots, charter.keeper) = (vec![certificate], Some(theirs));
-        charter.policy.secrets.push(Secret {
+        let mut config = config(&folder, &names);
+        config.hosts = names.map(|name| (name.into(), Self::address().ip())).into();
+        (config.roots, config.secret_reader) = (vec![certificate], Some(theirs));
+        config.policy.secrets.push(Secret {
             name: "KEY".into(),
             source: SecretSource::File("/key".into()),
             hosts: vec!["api.test".parse().unwrap()],
@@ -107,8 +107,13 @@ impl Site {
             placeholder: "fake".into(),
         });
         let client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-        let gate = Gate::open(charter).unwrap();
-        Self { gate, client: Arc::new(client), arrivals, _alive: (keeper, folder, namespaces) }
+        let firewall = Firewall::start(config).unwrap();
+        Self {
+            firewall,
+            client: Arc::new(client),
+            arrivals,
+            _alive: (secret_reader, folder, namespaces),
+        }
     }
 
     fn address() -> SocketAddr {
@@ -144,7 +149,7 @@ impl Site {
     /// Sends the start of a request, with the placeholder, inside TLS for `api.test`.
     fn ask(&self, start: &str) -> String {
         let flow = Flow { link: ETH0, guest: at(FAMILIES[0].0, 40000), peer: Self::address() };
-        let socket = UnixStream::from(self.gate.dial(flow, false).unwrap().0);
+        let socket = UnixStream::from(self.firewall.dial(flow, false).unwrap().0);
         socket.set_nonblocking(false).unwrap();
         socket.set_read_timeout(Some(patience())).unwrap();
         let connection = ClientConnection::new(self.client.clone(), "api.test".try_into().unwrap());

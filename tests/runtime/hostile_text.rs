@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use agentvm::audit::{Entry, Log, Meters};
+use agentvm::audit::{Entry, Log, TrafficCounters};
 use agentvm_sys::errors::steers;
 use serde_json::{Value, json};
 
@@ -75,7 +75,7 @@ fn what_a_broker_has_logged_is_only_shown() {
         ..Entry::default()
     };
     Log::open(&folder).unwrap().append(entry).unwrap();
-    Meters::open(&folder).unwrap().of(HOSTILE).unwrap().add(1, 1);
+    TrafficCounters::open(&folder).unwrap().of(HOSTILE).unwrap().add(1, 1);
     for words in ["audit", "audit --json", "usage", "usage --json"] {
         assert_has(&inert(&mut bundle.command(words)).0, "forged");
     }

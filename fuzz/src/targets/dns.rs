@@ -3,12 +3,12 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, UdpSocket};
 
-use agentvm::broker::gate::Gate;
+use agentvm::broker::firewall::Firewall;
 use rustix::event::{PollFd, PollFlags};
 
 use super::Body;
 use crate::cell::Cell;
-use crate::gate::{self, PEER};
+use crate::firewall::{self, PEER};
 use crate::input::{script, steps};
 
 const HEADER_LEN: usize = 12;
@@ -16,21 +16,21 @@ const HEADER_LEN: usize = 12;
 pub fn prepare(cell: Cell) -> Body {
     let server = cell.namespaces.as_peer(|| UdpSocket::bind((PEER, 53)).unwrap());
     server.set_nonblocking(true).unwrap();
-    let (charter, keeper) = gate::charter(vec![server.local_addr().unwrap()]);
-    let gate = Gate::open(charter).unwrap();
+    let (config, secret_reader) = firewall::config(vec![server.local_addr().unwrap()]);
+    let firewall = Firewall::start(config).unwrap();
     Box::new(move |input| {
-        let _alive = (&cell, &keeper);
+        let _alive = (&cell, &secret_reader);
         let mut steps = steps(input);
         let [query, answer] = [(); 2].map(|()| steps.next().unwrap_or_default().0);
-        let reply = exchange(&gate, &server, query, answer);
+        let reply = exchange(&firewall, &server, query, answer);
         assert!(reply.is_empty() || reply[2..4] == query[..2], "the reply is another query's");
         reply.get(2 + 7).is_some_and(|&records| records > 0)
     })
 }
 
 /// Returns the reply, after its length.
-fn exchange(gate: &Gate, server: &UdpSocket, query: &[u8], answer: &[u8]) -> Vec<u8> {
-    let (mut guest, mut reply) = (gate::dial(gate, 53), Vec::new());
+fn exchange(firewall: &Firewall, server: &UdpSocket, query: &[u8], answer: &[u8]) -> Vec<u8> {
+    let (mut guest, mut reply) = (firewall::dial(firewall, 53), Vec::new());
     let len = u16::try_from(query.len()).unwrap().to_be_bytes();
     guest.write_all(&[&len, query].concat()).unwrap();
     guest.shutdown(Shutdown::Write).unwrap();

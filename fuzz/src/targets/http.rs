@@ -5,13 +5,13 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use agentvm::broker::gate::Gate;
+use agentvm::broker::firewall::Firewall;
 use rustix::event::{PollFd, PollFlags};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use super::Body;
 use crate::cell::Cell;
-use crate::gate::{self, PEER, SECRET};
+use crate::firewall::{self, PEER, SECRET};
 use crate::input::{contains, script, steps};
 
 const PORTS: [u16; 3] = [80, 443, 8080];
@@ -33,10 +33,10 @@ pub fn prepare(cell: Cell) -> Body {
         let listener = cell.namespaces.as_peer(|| TcpListener::bind((PEER, port)).unwrap());
         listener.set_nonblocking(true).map(|()| listener).unwrap()
     });
-    let (charter, keeper) = gate::charter(Vec::new());
-    let gate = Gate::open(charter).unwrap();
+    let (config, secret_reader) = firewall::config(Vec::new());
+    let firewall = Firewall::start(config).unwrap();
     Box::new(move |input| {
-        let _alive = (&cell, &keeper);
+        let _alive = (&cell, &secret_reader);
         let mut steps = steps(input);
         let [mut request, response] = [(); 2].map(|()| steps.next().unwrap_or_default());
         let listener = &listeners[request.index(PORTS.len())];
@@ -44,7 +44,7 @@ pub fn prepare(cell: Cell) -> Body {
         if contains(input, &SECRET.as_bytes()[..4]) {
             return false;
         }
-        let seen = exchange(&gate, listener, request.0, response.0);
+        let seen = exchange(&firewall, listener, request.0, response.0);
         assert!(!contains(&seen, SECRET.as_bytes()), "{}", seen.escape_ascii());
         // How far HTTP/2 gets depends on the machine's load.
         !seen.is_empty() && (is_http2(request.0) || !contains(&seen, b"agentvm: "))
@@ -52,8 +52,13 @@ pub fn prepare(cell: Cell) -> Body {
 }
 
 /// Returns what the guest gets.
-fn exchange(gate: &Gate, listener: &TcpListener, request: &[u8], response: &[u8]) -> Vec<u8> {
-    let mut guest = gate::dial(gate, listener.local_addr().unwrap().port());
+fn exchange(
+    firewall: &Firewall,
+    listener: &TcpListener,
+    request: &[u8],
+    response: &[u8],
+) -> Vec<u8> {
+    let mut guest = firewall::dial(firewall, listener.local_addr().unwrap().port());
     guest.write_all(request).unwrap();
     let (mut seen, mut servers, mut is_quiet) = (Vec::new(), Vec::<Server>::new(), false);
     while is_open(guest.read_to_end(&mut seen)) {

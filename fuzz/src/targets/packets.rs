@@ -11,7 +11,7 @@ use smoltcp::wire::{IpProtocol, Ipv4Packet, TcpControl, TcpPacket, TcpSeqNumber}
 use super::{Body, dns};
 use crate::broker_guest::{Guest, Stream, at, ip_packet, udp};
 use crate::cell::Cell;
-use crate::gate;
+use crate::firewall;
 use crate::input::{Step, script, steps};
 use crate::namespace::{ETH0, FAMILIES};
 
@@ -46,9 +46,9 @@ pub fn prepare(cell: Cell) -> Body {
     let peer = Peer { cell, listener, echo };
     Box::new(move |input| {
         let mut steps = steps(input);
-        let is_guarded = steps.next().unwrap().byte() % 2 == 1;
-        let (charter, _keeper) = is_guarded.then(|| gate::charter(Vec::new())).unzip();
-        let guest = Guest::guarded(LIMITS, charter);
+        let has_firewall = steps.next().unwrap().byte() % 2 == 1;
+        let (config, _secret_reader) = has_firewall.then(|| firewall::config(Vec::new())).unzip();
+        let guest = Guest::with_firewall(LIMITS, config);
         let (streams, sockets) = Default::default();
         let mut session =
             Session { guest: &guest, peer: &peer, streams, sockets, is_answered: false };
@@ -84,7 +84,7 @@ impl Session<'_> {
             5 if !self.streams.is_empty() => self.send_segment(step),
             6 if !self.sockets.is_empty() => self.act_as_peer(step),
             7 => drop(self.peer.echo.send_to(step.0, own)),
-            8 if own.ip() == gate::OWN => {
+            8 if own.ip() == firewall::OWN => {
                 let call = || TcpStream::connect_timeout(&own, Duration::from_millis(20));
                 self.adopt(self.peer.cell.namespaces.as_peer(call));
             }
@@ -177,7 +177,7 @@ fn claim(protocol: IpProtocol) -> Vec<u8> {
 
 /// A datagram for the peer's echo, in two steps.
 fn fragments() -> [Vec<u8>; 2] {
-    let (own, peer) = (SocketAddr::new(gate::OWN, 5000), SocketAddr::new(gate::PEER, 7));
+    let (own, peer) = (SocketAddr::new(firewall::OWN, 5000), SocketAddr::new(firewall::PEER, 7));
     let datagram = udp(own, peer, &[7; 16]);
     [(0u16, &datagram[..16]), (16, &datagram[16..])].map(|(offset, part)| {
         let mut bytes = ip_packet(own.ip(), peer.ip(), IpProtocol::Udp, part);
@@ -195,9 +195,9 @@ const SYN_WITH_OPTIONS: &[u8] =
 pub fn seeds() -> Vec<Vec<u8>> {
     let segment = |control: u8| [5, 0, 0, 0, 0, 0, control, 0, 0, 0, 0, 0, 0, 0];
     let peer = |action: u8| [6, 0, 0, 0, 0, 0, action, 9];
-    let connection = |is_guarded: u8, family: u8, port: u8| {
+    let connection = |has_firewall: u8, family: u8, port: u8| {
         script(&[
-            &[&[is_guarded]],
+            &[&[has_firewall]],
             &[&[4, 0, family, 0, port]],
             &[&segment(0)],
             &[&segment(1), b"GET / HTTP/1.1\r\nHost: a.open.test\r\n\r\n"],
@@ -207,11 +207,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
             &[&segment(0)],
         ])
     };
-    let datagrams = |is_guarded: u8| {
+    let datagrams = |has_firewall: u8| {
         let (v6_own, v6_peer) = (at(FAMILIES[1].0, 5000), at(FAMILIES[1].1, 7));
         let [first, last] = fragments();
         script(&[
-            &[&[is_guarded]],
+            &[&[has_firewall]],
             &[&first],
             &[&last],
             &[&[3, 0, 0, 1, 2], &dns::query(b"\x03api\x04test", 1)],

@@ -69,9 +69,9 @@ impl Datagrams {
     /// The one place where a datagram leaves the guest.
     pub fn on_packet(&mut self, cx: &mut Context, packet: &Packet<'_>) {
         let Some((flow, payload)) = parse(packet) else { return };
-        if let Some(gate) = &mut cx.gate {
+        if let Some(firewall) = &mut cx.firewall {
             let is_own = cx.topology.link_of(flow.peer.ip()).is_some();
-            if !gate.screen(&mut cx.outbox, packet, (flow, payload), is_own) {
+            if !firewall.screen(&mut cx.outbox, packet, (flow, payload), is_own) {
                 return;
             }
         }

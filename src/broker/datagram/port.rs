@@ -131,9 +131,9 @@ impl Port {
             (None, IpProtocol::Udp) => {
                 let header = udp_header(flow.peer, guest, bytes.len())?;
                 flow.to_guest(IpProtocol::Udp).send(&mut cx.outbox, link, header, bytes);
-                cx.gate
+                cx.firewall
                     .iter_mut()
-                    .for_each(|gate| gate.hear(flow, bytes.len(), self.loan.is_none()));
+                    .for_each(|firewall| firewall.hear(flow, bytes.len(), self.loan.is_none()));
                 self.loan.as_mut()?.last_used = cx.now;
             }
             (None, protocol) => {

@@ -21,8 +21,8 @@ use rustix::net::{SocketType, sockopt};
 use self::connection::Connection;
 use self::segment::Segment;
 use super::context::{Context, Id, Token};
+use super::firewall::Pass;
 use super::frame::{Binding, LOOPBACK, PortMessage, UNIX_SOCKETS};
-use super::gate::Pass;
 use super::limits::{Budget, Limits};
 use super::packet::{Flow, Packet};
 use super::sockets;
@@ -135,8 +135,8 @@ impl Tcp {
         let (socket, pass) = if flow.link == UNIX_SOCKETS {
             let number = unix_socket_number(flow.peer.port()).ok_or(Errno::CONNREFUSED)?;
             (sockets::dial_unix(&self.unix_sockets.join(number.to_string()))?, None)
-        } else if let Some(gate) = &cx.gate {
-            gate.dial(flow, cx.topology.link_of(flow.peer.ip()).is_some())?
+        } else if let Some(firewall) = &cx.firewall {
+            firewall.dial(flow, cx.topology.link_of(flow.peer.ip()).is_some())?
         } else {
             (sockets::dial(flow)?, None)
         };
@@ -259,7 +259,7 @@ fn change_with_pass(
     let before = connection.progress();
     change(connection, cx);
     let after = connection.progress();
-    pass.meter.add(after.0.since(before.0).unwrap_or(0), after.1.since(before.1).unwrap_or(0));
+    pass.counter.add(after.0.since(before.0).unwrap_or(0), after.1.since(before.1).unwrap_or(0));
 }
 
 fn watch(cx: &mut Context, socket: &OwnedFd) -> Result<Id> {

@@ -21,8 +21,8 @@ use rustix::process::DumpableBehavior;
 use rustls::pki_types::CertificateDer;
 
 use super::secret;
-use crate::broker::gate::authority::Authority;
-use crate::broker::gate::control::Delivery;
+use crate::broker::firewall::authority::Authority;
+use crate::broker::firewall::control::SecretMessage;
 use crate::jail::caller;
 use crate::policy::{Secret, SecretSource};
 
@@ -140,7 +140,7 @@ impl<'a> Keeper<'a> {
 
     fn serve(mut self, authority_key: Vec<u8>) -> Result<()> {
         self.charges.iter().try_for_each(|charge| self.deliver(charge))?;
-        socket::send(&self.broker, &Delivery::Authority(authority_key))?;
+        socket::send(&self.broker, &SecretMessage::Authority(authority_key))?;
         while let Some(due) = self.charges.iter().map(|charge| charge.due).min() {
             let mut fds = vec![PollFd::new(&self.broker, PollFlags::RDHUP)];
             fds.extend(self.watcher.iter().map(|watcher| PollFd::new(watcher, PollFlags::IN)));
@@ -175,7 +175,7 @@ impl<'a> Keeper<'a> {
     }
 
     fn deliver(&self, Charge { secret, value, .. }: &Charge<'_>) -> Result<()> {
-        let delivery = Delivery::Secret { name: secret.name.clone(), value: value.clone() };
+        let delivery = SecretMessage::Secret { name: secret.name.clone(), value: value.clone() };
         Ok(socket::send(&self.broker, &delivery)?)
     }
 }

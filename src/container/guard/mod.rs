@@ -20,12 +20,12 @@ pub use self::trust::read_ca_file;
 use super::kept::remove_folder;
 use super::store::Socket;
 use super::{Container, Kept, Status};
-use crate::audit::{Log, Meters};
-use crate::broker::gate::Charter;
-use crate::broker::gate::control::{Order, Reply};
+use crate::audit::{Log, TrafficCounters};
+use crate::broker::firewall::FirewallConfig;
+use crate::broker::firewall::control::{FirewallReply, FirewallRequest};
 use crate::plan::confinement::Reach;
 use crate::plan::{Plan, View, ViewSource, egress};
-use crate::policy::{Change, Policy, SecretSource};
+use crate::policy::{Policy, RuleChange, SecretSource};
 use crate::stored;
 
 pub(super) const POLICY_FOLDER: &str = "policy";
@@ -46,7 +46,7 @@ pub struct Guard {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Changes {
-    changes: Vec<Change>,
+    changes: Vec<RuleChange>,
 }
 
 impl Kept {
@@ -71,7 +71,7 @@ impl Kept {
         self.policy_folder().join("changes.json")
     }
 
-    fn changes(&self) -> Result<Vec<Change>> {
+    fn changes(&self) -> Result<Vec<RuleChange>> {
         let stored: Option<Changes> = stored::read(&self.changes_file(), CHANGES_VERSION)?;
         Ok(stored.unwrap_or_default().changes)
     }
@@ -84,10 +84,10 @@ impl Container {
         &mut self,
         plan: &mut Plan,
         is_continued: bool,
-    ) -> Result<Option<Charter>> {
+    ) -> Result<Option<FirewallConfig>> {
         let Some(profile) = self.record.settings.profile.clone() else { return Ok(None) };
-        let charter = self.draw_up(profile.name.clone(), profile.policy, plan, is_continued);
-        charter.map(Some).with_context(|| format!("profile {}", profile.name)).map_err(host_fault)
+        let config = self.draw_up(profile.name.clone(), profile.policy, plan, is_continued);
+        config.map(Some).with_context(|| format!("profile {}", profile.name)).map_err(host_fault)
     }
 
     fn draw_up(
@@ -96,7 +96,7 @@ impl Container {
         policy: Policy,
         plan: &mut Plan,
         is_continued: bool,
-    ) -> Result<Charter> {
+    ) -> Result<FirewallConfig> {
         let kept = self.kept();
         // An engine's id is one container's for ever. One that was typed may now be another's.
         if !is_continued && !self.record.id.is_generated() {
@@ -126,16 +126,17 @@ impl Container {
         guard.variables.extend(placeholders);
         egress::set_variables(&mut plan.guest.process.env, &guard.variables);
         self.record.guard = Some(guard);
-        Ok(Charter {
+        Ok(FirewallConfig {
             profile,
             policy,
             changes: kept.changes()?,
             hosts: naming::hosts(&plan.view, &self.record.id),
             roots: [host_roots, extra_roots].concat(),
             log: Log::open(&kept.audit_folder()).context("open the audit log")?,
-            meters: Meters::open(&kept.audit_folder()).context("open the traffic counters")?,
-            orders: self.listen(Socket::Gate)?,
-            keeper,
+            counters: TrafficCounters::open(&kept.audit_folder())
+                .context("open the traffic counters")?,
+            commands: self.listen(Socket::Gate)?,
+            secret_reader: keeper,
         })
     }
 
@@ -153,11 +154,14 @@ impl Container {
         let (Some(guard), Some(monitor)) = (&self.record.guard, self.record.monitor) else {
             return Ok(());
         };
-        self.order(&Order::Resolve(naming::gather(guard.resolv_conf.as_deref(), monitor.pid)))
+        self.order(&FirewallRequest::SetDns(naming::gather(
+            guard.resolv_conf.as_deref(),
+            monitor.pid,
+        )))
     }
 
     /// Changes the rules of a running sandbox, and of its later runs. It must be locked.
-    pub fn amend(&self, new: Vec<Change>) -> Result<()> {
+    pub fn amend(&self, new: Vec<RuleChange>) -> Result<()> {
         ensure!(
             self.record.guard.is_some(),
             "this container has no profile, and so no rules; run it with --runtime=agentvm-PROFILE"
@@ -166,15 +170,16 @@ impl Container {
         let (kept, fresh) = (self.kept(), new.len());
         let mut changes = kept.changes()?;
         new.into_iter().try_for_each(|change| change.join(&mut changes))?;
-        self.order(&Order::Amend { changes: changes.clone(), fresh })?;
+        self.order(&FirewallRequest::SetRuleChanges { changes: changes.clone(), fresh })?;
         stored::write(&kept.changes_file(), CHANGES_VERSION, &Changes { changes })
             .context("the change holds only until the container stops")
     }
 
-    fn order(&self, order: &Order) -> Result<()> {
+    fn order(&self, order: &FirewallRequest) -> Result<()> {
         let gate = self.connect(Socket::Gate)?;
         gate.set_read_timeout(Some(PATIENCE))?;
-        let reply = socket::send(&gate, order).and_then(|()| socket::receive::<Reply>(&gate));
+        let reply =
+            socket::send(&gate, order).and_then(|()| socket::receive::<FirewallReply>(&gate));
         reply.ok().flatten().context("the network broker did not answer")?.map_err(|it| anyhow!(it))
     }
 }

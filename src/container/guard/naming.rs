@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use super::shared_paths;
-use crate::broker::gate::control::Naming;
+use crate::broker::firewall::control::DnsConfig;
 use crate::container::{Id, procfs};
 use crate::plan::egress::RESOLV_CONF;
 use crate::plan::{View, ViewSource};
@@ -38,7 +38,7 @@ pub fn hosts(view: &View, id: &Id) -> Vec<(String, IpAddr)> {
 }
 
 /// `monitor` is a process in the container's network namespace.
-pub fn gather(resolv_conf: Option<&Path>, monitor: i32) -> Naming {
+pub fn gather(resolv_conf: Option<&Path>, monitor: i32) -> DnsConfig {
     let is_hosts_network =
         procfs::namespace(monitor, "net").ok() == procfs::namespace("self", "net").ok();
     let mut naming = resolv_conf.map(|path| parse_resolv_conf(&read(path))).unwrap_or_default();
@@ -66,8 +66,8 @@ fn lines(text: &str) -> impl Iterator<Item = (&str, std::str::SplitWhitespace<'_
     })
 }
 
-fn parse_resolv_conf(text: &str) -> Naming {
-    let mut naming = Naming::default();
+fn parse_resolv_conf(text: &str) -> DnsConfig {
+    let mut naming = DnsConfig::default();
     for (key, words) in lines(text) {
         match key {
             "nameserver" => {

@@ -12,7 +12,7 @@ use crate::container::sandbox::file_server_capabilities;
 use crate::container::store::Socket;
 use crate::container::{Container, Record, Status};
 use crate::machine::{self, Image, Origin, Prepared, Wiring};
-use crate::monitor::{Berth, Request};
+use crate::monitor::{MachineSockets, Request};
 use crate::progress::Progress;
 use crate::snapshot::{Pending, Point, Shelf, Unfinished};
 
@@ -134,8 +134,8 @@ impl Container {
         let log = point.log.map(|_| self.leave(shelf, &pending, leaving, rewound)).transpose()?;
         let monitor = self.monitor()?;
         let (sandbox, execs) = point.execs.clone();
-        let berth =
-            monitor.vacate(if sandbox == self.record.created { execs } else { Vec::new() })?;
+        let sockets =
+            monitor.end_machine(if sandbox == self.record.created { execs } else { Vec::new() })?;
         if may_have_changed {
             Files::all_of(self).rewind(shelf, point, log)?;
         }
@@ -147,9 +147,9 @@ impl Container {
         }
         let undo_log = shelf.needs_log().then(|| (log, shelf.room(settings)));
         let hostname = pending.is_copy.then(|| self.record.hostname.clone());
-        let adopt = |pids| monitor.tell(&Request::Adopt { pids, hostname });
-        self.start_machine(machine, berth, undo_log, adopt)
-            .and_then(|()| monitor.confirmation())
+        let adopt = |pids| monitor.send(&Request::AdoptMachine { pids, hostname });
+        self.start_machine(machine, sockets, undo_log, adopt)
+            .and_then(|()| monitor.wait_until_done())
             .inspect_err(|_| drop(shelf.set_pending(Some(pending))))?;
         self.sync_network()?;
         self.note_base(shelf);
@@ -213,7 +213,7 @@ impl Container {
     fn start_machine(
         &self,
         machine: Prepared,
-        Berth { control, network, file_service, log }: Berth,
+        MachineSockets { control, network, file_service, log }: MachineSockets,
         undo_log: Option<(File, u64)>,
         adopt: impl FnOnce(Vec<i32>) -> Result<()>,
     ) -> Result<()> {

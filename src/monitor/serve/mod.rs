@@ -17,41 +17,43 @@ use super::link::{Link, Phase};
 use super::peers::{Event, Peers};
 use super::processes::Processes;
 use super::steps::Steps;
-use super::{BROKEN, Berth, Crew, KILLED, Opening, Parts, Reply, Streams};
+use super::{
+    BROKEN, HostProcesses, KILLED, MachineSockets, MonitorConfig, Reply, StartMode, Streams,
+};
 
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
 const KILL_GRACE: Duration = Duration::from_secs(3);
 
 /// Runs until the container has ended, and returns its exit code.
-pub fn serve(parts: Parts) -> Result<u8> {
-    let mut relay = Relay::new(Endpoint::new(parts.control)?);
-    for (id, socket) in parts.services {
+pub fn serve(config: MonitorConfig) -> Result<u8> {
+    let mut relay = Relay::new(Endpoint::new(config.control)?);
+    for (id, socket) in config.services {
         relay.open_duplex(id, Endpoint::new(socket)?)?;
     }
     let mut monitor = Monitor {
         link: Link::new(relay),
-        signals: parts.signals,
-        crew: parts.crew,
-        peers: Peers::new(parts.listener, parts.creator),
+        signals: config.signals,
+        host_processes: config.host_processes,
+        peers: Peers::new(config.listener, config.creator),
         processes: Processes::default(),
-        successors: parts.successors,
-        berth: None,
+        broker_reconnect: config.broker_reconnect,
+        machine_sockets: None,
         adopter: None,
         kill_deadline: None,
         has_answered: false,
         steps: Steps::default(),
         has_run_out_of_memory: false,
-        expiry: parts.lifetime.map(|lifetime| Instant::now() + lifetime),
+        expiry: config.lifetime.map(|lifetime| Instant::now() + lifetime),
     };
-    let code = match monitor.open(parts.opening, parts.streams).and_then(|()| monitor.run()) {
+    let code = match monitor.open(config.start_mode, config.streams).and_then(|()| monitor.run()) {
         Ok(code) => code,
         Err(error) => return Ok(monitor.report_breakage(&error)),
     };
     if code == KILLED
         && monitor.has_run_out_of_memory
-        && let Some(ballast) = parts.ballast
+        && let Some(oom_trigger) = config.oom_trigger
     {
-        ballast.provoke(&monitor.crew);
+        oom_trigger.provoke(&monitor.host_processes);
     }
     Ok(code)
 }
@@ -59,12 +61,12 @@ pub fn serve(parts: Parts) -> Result<u8> {
 struct Monitor {
     link: Link,
     signals: Signals,
-    crew: Crew,
+    host_processes: HostProcesses,
     peers: Peers,
     processes: Processes,
-    successors: UnixStream,
+    broker_reconnect: UnixStream,
     /// Present while there is no machine.
-    berth: Option<Berth>,
+    machine_sockets: Option<MachineSockets>,
     /// The command whose machine has yet to show that its guest runs.
     adopter: Option<Ticket>,
     kill_deadline: Option<Instant>,
@@ -76,23 +78,23 @@ struct Monitor {
 }
 
 impl Monitor {
-    fn open(&mut self, opening: Opening, streams: Streams) -> Result<()> {
+    fn open(&mut self, start_mode: StartMode, streams: Streams) -> Result<()> {
         self.processes.request(INIT, streams)?;
-        match opening {
-            Opening::Create { container, is_booting } => {
+        match start_mode {
+            StartMode::Create { container, is_booting } => {
                 self.link.send(HostMessage::Create(container))?;
                 if is_booting { Ok(()) } else { self.link.attach() }
             }
-            Opening::Restore => {
+            StartMode::Restore => {
                 self.link.attach()?;
                 // Any answer shows that the restored guest runs.
                 self.link.send(HostMessage::Update { ticket: INIT, limits: BTreeMap::new() })?;
                 self.processes.started(INIT, &mut self.link.relay)
             }
-            Opening::Vacant => {
+            StartMode::AwaitMachine => {
                 self.processes.started(INIT, &mut self.link.relay)?;
                 self.has_answered = true;
-                self.vacate(&[])?;
+                self.end_machine(&[])?;
                 self.peers.reply(INIT, &Reply::Done);
                 Ok(())
             }
@@ -104,8 +106,8 @@ impl Monitor {
         loop {
             let outcome = self.run_machine();
             let (Err(error), Some(adopter)) = (&outcome, self.adopter) else { return outcome };
-            let (reason, _) = self.crew.explain(error);
-            self.vacate(&self.processes.running_execs())?;
+            let (reason, _) = self.host_processes.explain(error);
+            self.end_machine(&self.processes.running_execs())?;
             self.peers.reply(adopter, &Reply::Failed(reason));
         }
     }
@@ -156,8 +158,8 @@ impl Monitor {
 
     fn wait(&mut self) -> Result<()> {
         let (tickets, sockets): (Vec<_>, Vec<_>) = self.peers.sockets().unzip();
-        let own = [self.signals.as_fd(), self.peers.listener(), self.crew.log.as_fd()];
-        let fds = own.into_iter().chain(sockets).chain(self.crew.pidfds());
+        let own = [self.signals.as_fd(), self.peers.listener(), self.host_processes.log.as_fd()];
+        let fds = own.into_iter().chain(sockets).chain(self.host_processes.pidfds());
         let fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let mut ready = self.link.relay.wait(&fds, self.kill_deadline.or(self.expiry))?.into_iter();
 
@@ -172,8 +174,8 @@ impl Monitor {
             self.hear_without_room(peer);
         }
         if has_logged {
-            self.crew.log.listen();
-            ensure!(!self.crew.log.tell_of_panic(), "the guest's kernel has panicked");
+            self.host_processes.log.listen();
+            ensure!(!self.host_processes.log.tell_of_panic(), "the guest's kernel has panicked");
         }
         for peer in speakers {
             self.hear_peer(peer);
@@ -191,15 +193,16 @@ impl Monitor {
         Ok(())
     }
 
-    fn vacate(&mut self, kept_execs: &[Ticket]) -> Result<()> {
-        self.crew.dismiss_machine();
+    fn end_machine(&mut self, kept_execs: &[Ticket]) -> Result<()> {
+        self.host_processes.dismiss_machine();
         self.link.part();
         for ticket in self.processes.drop_execs_but(kept_execs) {
             self.peers.reply(ticket, &Reply::Exited(KILLED));
             self.peers.dismiss(ticket);
         }
         self.link.relay.meet_new_peer(|stream| self.processes.contains(stream.owner));
-        self.berth = Some(Berth::open(&mut self.link.relay, &self.successors)?);
+        self.machine_sockets =
+            Some(MachineSockets::open(&mut self.link.relay, &self.broker_reconnect)?);
         (self.adopter, self.has_run_out_of_memory) = (None, false);
         Ok(())
     }
@@ -211,7 +214,7 @@ impl Monitor {
         if (process, number) == (INIT, libc::SIGKILL) {
             self.kill_deadline.get_or_insert(Instant::now() + KILL_GRACE);
             // A quiesced guest has nothing left to flush, and may not be running.
-            if self.link.phase() == Phase::Quiesced || self.berth.is_some() {
+            if self.link.phase() == Phase::Quiesced || self.machine_sockets.is_some() {
                 self.processes.ended(INIT, KILLED, &mut self.link.relay);
             }
         }
@@ -225,7 +228,7 @@ impl Monitor {
 
     /// Says why the sandbox failed, to whoever waits and in the container's own log.
     fn report_breakage(&mut self, error: &anyhow::Error) -> u8 {
-        let (reason, code) = self.crew.explain(error);
+        let (reason, code) = self.host_processes.explain(error);
         self.say_why_it_ends(&reason);
         self.peers.reply_to_all(&Reply::Broken(format!(
             "the sandbox ended: {reason}; run `agentvm doctor`"

@@ -13,7 +13,7 @@ use rustix::process::Pid;
 use super::Monitor;
 use crate::monitor::link::Phase;
 use crate::monitor::peers::Event;
-use crate::monitor::{Crew, Reply, Request, Streams, streams};
+use crate::monitor::{HostProcesses, Reply, Request, Streams, streams};
 
 impl Monitor {
     pub(super) fn hear_peer(&mut self, peer: Ticket) {
@@ -41,7 +41,9 @@ impl Monitor {
     fn obey(&mut self, peer: Ticket, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
         let is_attached = self.link.phase() == Phase::Attached;
         match request {
-            Request::Exec(_) | Request::Quiesce | Request::Attach if self.berth.is_some() => {
+            Request::Exec(_) | Request::Quiesce | Request::Attach
+                if self.machine_sockets.is_some() =>
+            {
                 bail!("a rewind of the container has not finished; run `agentvm rewind` again")
             }
             Request::Start => self.link.send(HostMessage::Start { ticket: peer })?,
@@ -75,21 +77,22 @@ impl Monitor {
             Request::Stats if is_attached => self.link.send(HostMessage::Stats { ticket: peer })?,
             Request::Stats => bail!("the container is paused"),
             Request::Execs => self.peers.reply(peer, &Reply::Execs(self.processes.running_execs())),
-            Request::Vacate(kept_execs) => {
-                self.vacate(&kept_execs)?;
-                let berth = self.berth.as_ref().context("there is no berth")?;
-                self.peers.reply_with(peer, &Reply::Done, &berth.as_fds());
+            Request::EndMachine(kept_execs) => {
+                self.end_machine(&kept_execs)?;
+                let machine_sockets = self.machine_sockets.as_ref().context("there is no berth")?;
+                self.peers.reply_with(peer, &Reply::Done, &machine_sockets.as_fds());
             }
-            Request::Adopt { pids, hostname } => self.adopt(peer, &pids, hostname)?,
+            Request::AdoptMachine { pids, hostname } => self.adopt(peer, &pids, hostname)?,
         }
         Ok(())
     }
 
     fn adopt(&mut self, peer: Ticket, pids: &[i32], hostname: Option<String>) -> Result<()> {
-        ensure!(self.berth.is_some(), "the sandbox has a machine");
+        ensure!(self.machine_sockets.is_some(), "the sandbox has a machine");
         let open = |&pid| Ok(Child::open(Pid::from_raw(pid).context("no such process")?)?);
-        self.crew.add(Crew::MACHINE, pids.iter().map(open).collect::<Result<Vec<_>>>()?);
-        (self.berth, self.adopter) = (None, Some(peer));
+        self.host_processes
+            .add(HostProcesses::MACHINE, pids.iter().map(open).collect::<Result<Vec<_>>>()?);
+        (self.machine_sockets, self.adopter) = (None, Some(peer));
         self.link.revive(Revival { execs: self.processes.running_execs(), hostname })?;
         self.link.send(HostMessage::Update { ticket: peer, limits: BTreeMap::new() })
     }

@@ -15,7 +15,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::authority::Authority;
-use super::control::{self, Delivery, Order, Reply};
+use super::control::{self, FirewallReply, FirewallRequest, SecretMessage};
 use super::dns::{self, Resolver};
 use super::http::Vault;
 use super::judge::Judge;
@@ -35,8 +35,8 @@ pub struct Parts {
     pub judge: Arc<Judge>,
     pub resolver: Resolver,
     pub roots: Vec<CertificateDer<'static>>,
-    pub orders: blocking::UnixListener,
-    pub keeper: Option<blocking::UnixStream>,
+    pub commands: blocking::UnixListener,
+    pub secret_reader: Option<blocking::UnixStream>,
     pub inbox: mpsc::UnboundedReceiver<Job>,
 }
 
@@ -62,7 +62,7 @@ pub fn spawn(parts: Parts, answer: impl Fn(Flow, Vec<u8>) + Clone + Send + 'stat
 }
 
 async fn serve(
-    Parts { judge, resolver, roots, orders, keeper, mut inbox }: Parts,
+    Parts { judge, resolver, roots, commands, secret_reader, mut inbox }: Parts,
     answer: impl Fn(Flow, Vec<u8>) + Clone + Send + 'static,
 ) -> Result<()> {
     let gateway = Arc::new(Gateway {
@@ -72,21 +72,21 @@ async fn serve(
         authority: OnceLock::new(),
         judge,
     });
-    if let Some(keeper) = keeper {
-        keeper.set_nonblocking(true)?;
-        let mut keeper = UnixStream::from_std(keeper)?;
+    if let Some(secret_reader) = secret_reader {
+        secret_reader.set_nonblocking(true)?;
+        let mut secret_reader = UnixStream::from_std(secret_reader)?;
         while gateway.authority.get().is_none() {
-            gateway.take_delivery(&mut keeper).await.context("hear from the keeper")?;
+            gateway.take_delivery(&mut secret_reader).await.context("hear from the keeper")?;
         }
         let gateway = Arc::clone(&gateway);
         tokio::spawn(async move {
-            while gateway.take_delivery(&mut keeper).await.is_ok() {}
+            while gateway.take_delivery(&mut secret_reader).await.is_ok() {}
             // Nobody would tell us that a key has been withdrawn.
             gateway.vault.withdraw_all();
         });
     }
-    orders.set_nonblocking(true)?;
-    tokio::spawn(Arc::clone(&gateway).take_orders(UnixListener::from_std(orders)?));
+    commands.set_nonblocking(true)?;
+    tokio::spawn(Arc::clone(&gateway).take_orders(UnixListener::from_std(commands)?));
 
     while let Some(job) = inbox.recv().await {
         let (gateway, answer) = (Arc::clone(&gateway), answer.clone());
@@ -133,32 +133,32 @@ impl Gateway {
         }
     }
 
-    async fn take_delivery(&self, keeper: &mut UnixStream) -> Result<()> {
-        match control::receive(keeper).await? {
-            Delivery::Secret { name, value } => self.vault.store(name, value),
-            Delivery::Authority(key) => drop(self.authority.set(Authority::from_key(&key)?)),
+    async fn take_delivery(&self, secret_reader: &mut UnixStream) -> Result<()> {
+        match control::receive(secret_reader).await? {
+            SecretMessage::Secret { name, value } => self.vault.store(name, value),
+            SecretMessage::Authority(key) => drop(self.authority.set(Authority::from_key(&key)?)),
         }
         Ok(())
     }
 
-    async fn take_orders(self: Arc<Self>, orders: UnixListener) {
+    async fn take_orders(self: Arc<Self>, commands: UnixListener) {
         loop {
-            let Ok((mut command, _)) = orders.accept().await else {
+            let Ok((mut command, _)) = commands.accept().await else {
                 // Out of descriptors, until some connection ends.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
             if let Ok(order) = control::receive(&mut command).await {
-                let reply: Reply = self.obey(order).map_err(|error| one_line(&error));
+                let reply: FirewallReply = self.obey(order).map_err(|error| one_line(&error));
                 let _ = control::send(&mut command, &reply).await;
             }
         }
     }
 
-    fn obey(&self, order: Order) -> Result<()> {
+    fn obey(&self, order: FirewallRequest) -> Result<()> {
         match order {
-            Order::Resolve(naming) => self.resolver.configure(naming),
-            Order::Amend { changes, fresh } => {
+            FirewallRequest::SetDns(naming) => self.resolver.configure(naming),
+            FirewallRequest::SetRuleChanges { changes, fresh } => {
                 for change in changes.iter().rev().take(fresh) {
                     self.judge.policy.rules.check(change, &changes, self.judge.has_authority)?;
                 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::gateway::Gateway;
 use super::judge::{Attempt, Verdict};
-use crate::audit::{Kind, Outcome};
+use crate::audit::{Outcome, TrafficKind};
 use crate::policy::{Host, WEB_PORTS};
 
 impl Gateway {
@@ -12,7 +12,7 @@ impl Gateway {
     /// have found it ourselves, and one that is not allowed is not even looked up.
     pub async fn examine(
         &self,
-        kind: Kind,
+        kind: TrafficKind,
         claim: Option<&Host>,
         peer: SocketAddr,
         line: Option<(String, String)>,
@@ -38,7 +38,7 @@ impl Gateway {
     /// Nor is it for traffic that has asked for some other host.
     pub fn examine_unnamed(
         &self,
-        kind: Kind,
+        kind: TrafficKind,
         peer: SocketAddr,
         line: Option<(String, String)>,
         is_for_another: bool,

@@ -77,7 +77,7 @@ mod tests {
     use super::*;
 
     fn hello(name: &'static str, record_len: Option<usize>) -> Vec<u8> {
-        let builder = ClientConfig::builder_with_provider(crate::broker::gate::crypto());
+        let builder = ClientConfig::builder_with_provider(crate::broker::firewall::crypto());
         let builder = builder
             .with_safe_default_protocol_versions()
             .unwrap()

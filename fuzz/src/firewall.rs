@@ -3,11 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use agentvm::audit::{Log, Meters};
+use agentvm::audit::{Log, TrafficCounters};
 use agentvm::broker::Flow;
-use agentvm::broker::gate::authority::Authority;
-use agentvm::broker::gate::control::{Delivery, Naming, Order};
-use agentvm::broker::gate::{Charter, Gate};
+use agentvm::broker::firewall::authority::Authority;
+use agentvm::broker::firewall::control::{DnsConfig, FirewallRequest, SecretMessage};
+use agentvm::broker::firewall::{Firewall, FirewallConfig};
 use agentvm::policy::{Policy, Rules, Secret, SecretSource};
 use agentvm_sys::socket;
 use tempfile::TempDir;
@@ -25,23 +25,23 @@ const DENY: [&str; 2] = ["shut.open.test", "POST rest.test/a/b"];
 const FIXED_NAMES: [&str; 3] = ["api.test", "a.open.test", "rest.test"];
 
 /// What a gate needs for as long as it runs.
-pub struct Keeper {
+pub struct Resources {
     _folder: TempDir,
     _sockets: [UnixStream; 2],
 }
 
 /// `servers` answer for the names that are not fixed.
-pub fn charter(servers: Vec<SocketAddr>) -> (Charter, Keeper) {
+pub fn config(servers: Vec<SocketAddr>) -> (FirewallConfig, Resources) {
     let folder = TempDir::new().unwrap();
-    let orders = UnixListener::bind(folder.path().join("orders")).unwrap();
+    let commands = UnixListener::bind(folder.path().join("orders")).unwrap();
     let command = UnixStream::connect(folder.path().join("orders")).unwrap();
-    let naming = Naming { servers, search: vec!["open.test".into()], gateway: None };
-    socket::send(&command, &Order::Resolve(naming)).unwrap();
+    let naming = DnsConfig { servers, search: vec!["open.test".into()], gateway: None };
+    socket::send(&command, &FirewallRequest::SetDns(naming)).unwrap();
 
     let (ours, theirs) = UnixStream::pair().unwrap();
-    let value = Delivery::Secret { name: "KEY".into(), value: Some(SECRET.into()) };
+    let value = SecretMessage::Secret { name: "KEY".into(), value: Some(SECRET.into()) };
     socket::send(&ours, &value).unwrap();
-    socket::send(&ours, &Delivery::Authority(Authority::new_key().unwrap())).unwrap();
+    socket::send(&ours, &SecretMessage::Authority(Authority::new_key().unwrap())).unwrap();
 
     let set = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
     let secret = Secret {
@@ -52,24 +52,24 @@ pub fn charter(servers: Vec<SocketAddr>) -> (Charter, Keeper) {
         placeholder: "fake".into(),
     };
     let rules = Rules { allow: set(&ALLOW), deny: set(&DENY) };
-    let charter = Charter {
+    let config = FirewallConfig {
         profile: "fuzz".into(),
         policy: Policy { rules, secrets: vec![secret], ..Policy::default() },
         changes: Vec::new(),
         hosts: FIXED_NAMES.map(|name| (name.into(), PEER)).into(),
         roots: Vec::new(),
         log: Log::open(folder.path()).unwrap(),
-        meters: Meters::open(folder.path()).unwrap(),
-        orders,
-        keeper: Some(theirs),
+        counters: TrafficCounters::open(folder.path()).unwrap(),
+        commands,
+        secret_reader: Some(theirs),
     };
-    (charter, Keeper { _folder: folder, _sockets: [ours, command] })
+    (config, Resources { _folder: folder, _sockets: [ours, command] })
 }
 
 /// The guest's end of a connection to the peer, which does not block.
-pub fn dial(gate: &Gate, port: u16) -> UnixStream {
+pub fn dial(firewall: &Firewall, port: u16) -> UnixStream {
     let flow = Flow { link: ETH0, guest: (OWN, 40_000).into(), peer: (PEER, port).into() };
-    let (socket, pass) = gate.dial(flow, false).unwrap();
+    let (socket, pass) = firewall.dial(flow, false).unwrap();
     assert!(pass.is_none(), "a connection went out unread");
     socket.into()
 }

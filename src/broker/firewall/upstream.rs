@@ -215,7 +215,7 @@ impl AsyncRead for Metered {
         self.check()?;
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
-        self.pass.meter.add(0, buffer.filled().len() - before);
+        self.pass.counter.add(0, buffer.filled().len() - before);
         Poll::Ready(Ok(()))
     }
 }
@@ -236,7 +236,7 @@ impl AsyncWrite for Metered {
     ) -> Poll<io::Result<usize>> {
         self.check()?;
         let len = ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, parts))?;
-        self.pass.meter.add(len, 0);
+        self.pass.counter.add(len, 0);
         Poll::Ready(Ok(len))
     }
 

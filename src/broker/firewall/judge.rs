@@ -9,10 +9,10 @@ use anyhow::{Context, Result};
 use tokio::sync::watch;
 
 use super::DOCKER_RESOLVER;
-use crate::audit::{Entry, Kind, Log, Meter, Meters, Outcome};
+use crate::audit::{Entry, Log, Outcome, TrafficCounter, TrafficCounters, TrafficKind};
 use crate::policy::{
-    Change, Decision, Host, HostName, Policy, Protocol, Proxy, Request, Rules, Target, WEB_PORTS,
-    is_internal,
+    Decision, Host, HostName, Policy, Protocol, Proxy, Request, RuleChange, Rules, Target,
+    WEB_PORTS, is_internal,
 };
 
 const MAX_SIGHTINGS: usize = 4096;
@@ -22,7 +22,7 @@ const MAX_LOGGED_LEN: usize = 256;
 /// Some traffic of the guest's.
 #[derive(Clone, Debug)]
 pub struct Attempt {
-    pub kind: Kind,
+    pub kind: TrafficKind,
     pub name: Option<HostName>,
     pub peer: SocketAddr,
     /// An HTTP request's method and path.
@@ -40,8 +40,8 @@ impl Attempt {
 
     fn target(&self) -> Target<'_> {
         let protocol = match self.kind {
-            Kind::Udp => Protocol::Udp,
-            Kind::Ping => Protocol::Ping,
+            TrafficKind::Udp => Protocol::Udp,
+            TrafficKind::Ping => Protocol::Ping,
             _ => Protocol::Tcp,
         };
         let (name, address) = (self.name.as_ref(), Some(self.peer.ip()));
@@ -51,8 +51,8 @@ impl Attempt {
     /// The rule for this protocol and port of `host`.
     fn rule_for(&self, host: &Host) -> String {
         match (self.kind, self.peer.port()) {
-            (Kind::Ping, _) => format!("ping://{host}"),
-            (Kind::Udp, port) => format!("udp://{}:{port}", host.bracketed()),
+            (TrafficKind::Ping, _) => format!("ping://{host}"),
+            (TrafficKind::Udp, port) => format!("udp://{}:{port}", host.bracketed()),
             (_, port) if WEB_PORTS.contains(&port) => host.to_string(),
             (_, port) => format!("{}:{port}", host.bracketed()),
         }
@@ -83,7 +83,7 @@ impl Verdict {
         !self.passes() && self.rule.is_some()
     }
 
-    fn into_entry(self, kind: Kind, host: String) -> Entry {
+    fn into_entry(self, kind: TrafficKind, host: String) -> Entry {
         let Self { outcome: decision, rule, reason, suggestion, secrets } = self;
         Entry { decision, kind, host, rule, reason, suggestion, secrets, ..Entry::default() }
     }
@@ -106,11 +106,11 @@ pub struct Judge {
     rules: watch::Sender<Rules>,
     sightings: Mutex<Sightings>,
     log: Mutex<Log>,
-    meters: Mutex<Meters>,
+    counters: Mutex<TrafficCounters>,
 }
 
 impl Judge {
-    pub fn new(profile: String, policy: Policy, log: Log, meters: Meters) -> Self {
+    pub fn new(profile: String, policy: Policy, log: Log, counters: TrafficCounters) -> Self {
         Self {
             profile,
             has_authority: policy.intercepts(),
@@ -118,7 +118,7 @@ impl Judge {
             policy,
             sightings: Mutex::default(),
             log: Mutex::new(log),
-            meters: Mutex::new(meters),
+            counters: Mutex::new(counters),
         }
     }
 
@@ -130,8 +130,8 @@ impl Judge {
         self.rules.subscribe()
     }
 
-    pub fn amend(&self, changes: &[Change]) {
-        self.rules.send_replace(self.policy.rules.amended(changes));
+    pub fn amend(&self, changes: &[RuleChange]) {
+        self.rules.send_replace(self.policy.rules.with_changes(changes));
     }
 
     pub fn pin(&self, name: HostName, address: IpAddr) {
@@ -160,7 +160,7 @@ impl Judge {
     }
 
     /// For traffic that names no host: the name at its address that speaks best for it.
-    pub fn identify(&self, kind: Kind, peer: SocketAddr) -> Attempt {
+    pub fn identify(&self, kind: TrafficKind, peer: SocketAddr) -> Attempt {
         let attempt = Attempt { kind, name: None, peer, line: None };
         let (names, rules) = (self.names_at(peer.ip()), self.rules());
         let rank =
@@ -244,15 +244,15 @@ impl Judge {
         self.policy.proxy_for(&attempt.host())
     }
 
-    pub fn meter(&self, attempt: &Attempt) -> Result<Meter> {
-        lock(&self.meters).of(&attempt.host().to_string()).context("count the traffic")
+    pub fn counter(&self, attempt: &Attempt) -> Result<TrafficCounter> {
+        lock(&self.counters).of(&attempt.host().to_string()).context("count the traffic")
     }
 
     /// What cannot be logged must not pass.
     pub fn record(&self, attempt: &Attempt, verdict: &Verdict) -> Result<()> {
         let clip = |text: &String| text[..text.floor_char_boundary(MAX_LOGGED_LEN)].to_owned();
         self.append(Entry {
-            port: Some(attempt.peer.port()).filter(|_| attempt.kind != Kind::Ping),
+            port: Some(attempt.peer.port()).filter(|_| attempt.kind != TrafficKind::Ping),
             address: Some(attempt.peer.ip()),
             method: attempt.line.as_ref().map(|(method, _)| clip(method)),
             path: attempt.line.as_ref().map(|(_, path)| clip(path)),
@@ -261,7 +261,7 @@ impl Judge {
     }
 
     pub fn record_lookup(&self, name: String, verdict: Verdict) -> Result<()> {
-        self.append(verdict.into_entry(Kind::Dns, name))
+        self.append(verdict.into_entry(TrafficKind::Dns, name))
     }
 
     fn append(&self, entry: Entry) -> Result<()> {

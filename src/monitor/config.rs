@@ -8,11 +8,11 @@ use agentvm_protocol::StreamId;
 use agentvm_protocol::spec::Container;
 use agentvm_sys::signal::Signals;
 
-use super::{Ballast, Crew, Streams, stand_in};
+use super::{HostProcesses, OomTrigger, Streams, exec_proxy};
 use crate::jail::Syscalls;
 
 /// How the conversation with the guest begins.
-pub enum Opening {
+pub enum StartMode {
     Create {
         container: Box<Container>,
         is_booting: bool,
@@ -20,11 +20,11 @@ pub enum Opening {
     /// The guest comes from a checkpoint, with its container running.
     Restore,
     /// There is no machine until a command brings one from a snapshot.
-    Vacant,
+    AwaitMachine,
 }
 
-pub struct Parts {
-    pub opening: Opening,
+pub struct MonitorConfig {
+    pub start_mode: StartMode,
     pub control: UnixStream,
     /// The command that made the sandbox, which waits to hear that the container exists.
     pub creator: UnixStream,
@@ -34,23 +34,30 @@ pub struct Parts {
     /// The sockets of the file server and the broker, which lead to their agents in the guest.
     pub services: Vec<(StreamId, UnixStream)>,
     /// Takes each later guest's sockets to the broker.
-    pub successors: UnixStream,
-    pub crew: Crew,
+    pub broker_reconnect: UnixStream,
+    pub host_processes: HostProcesses,
     /// Present if our cgroup has a memory limit.
-    pub ballast: Option<Ballast>,
+    pub oom_trigger: Option<OomTrigger>,
     /// After this, the container is killed.
     pub lifetime: Option<Duration>,
 }
 
-impl Parts {
+impl MonitorConfig {
     pub fn descriptors(&self) -> Vec<RawFd> {
-        let Self { control, creator, listener, signals, streams, services, crew, .. } = self;
-        let own =
-            [control.as_fd(), creator.as_fd(), listener.as_fd(), signals.as_fd(), crew.log.as_fd()];
+        let Self { control, creator, listener, signals, streams, services, host_processes, .. } =
+            self;
+        let own = [
+            control.as_fd(),
+            creator.as_fd(),
+            listener.as_fd(),
+            signals.as_fd(),
+            host_processes.log.as_fd(),
+        ];
         let services = services.iter().map(|(_, socket)| socket.as_fd());
-        let services = services.chain([self.successors.as_fd()]);
-        let all = own.into_iter().chain(streams.as_fds()).chain(services).chain(crew.pidfds());
-        let all = all.chain(self.ballast.as_ref().and_then(Ballast::descriptor));
+        let services = services.chain([self.broker_reconnect.as_fd()]);
+        let all =
+            own.into_iter().chain(streams.as_fds()).chain(services).chain(host_processes.pidfds());
+        let all = all.chain(self.oom_trigger.as_ref().and_then(OomTrigger::descriptor));
         all.map(|fd| fd.as_raw_fd()).collect()
     }
 }
@@ -59,7 +66,7 @@ impl Parts {
 pub fn syscalls() -> Syscalls {
     #[expect(clippy::cast_possible_truncation, reason = "a request's number has 32 bits")]
     let window_size = libc::TIOCGWINSZ as u32;
-    stand_in::syscalls()
+    exec_proxy::syscalls()
         .allow(&[libc::SYS_accept4, libc::SYS_fcntl, libc::SYS_fstat, libc::SYS_setsockopt])
         .allow(&[libc::SYS_shutdown, libc::SYS_wait4])
         .allow(&[libc::SYS_pidfd_open, libc::SYS_pidfd_send_signal])

@@ -6,11 +6,11 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use super::judge::{Attempt, Judge};
-use crate::audit::Meter;
+use crate::audit::TrafficCounter;
 use crate::policy::Rules;
 
 pub struct Pass {
-    pub meter: Meter,
+    pub counter: TrafficCounter,
     judge: Arc<Judge>,
     rules: watch::Receiver<Rules>,
     attempt: Attempt,
@@ -24,7 +24,7 @@ impl Pass {
         // They may have changed since the attempt was judged.
         rules.mark_changed();
         Ok(Self {
-            meter: judge.meter(attempt)?,
+            counter: judge.counter(attempt)?,
             judge: Arc::clone(judge),
             rules,
             attempt: Attempt { line: None, ..attempt.clone() },

@@ -9,23 +9,25 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use crate::policy::Change;
+use crate::policy::RuleChange;
 
-/// From a command, which is answered with a [`Reply`].
+/// From a command, which is answered with a [`FirewallReply`].
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum FirewallRequest {
     /// Comes once, when the engine has finished the container's network.
-    Resolve(Naming),
+    #[serde(rename = "Resolve")]
+    SetDns(DnsConfig),
     /// All that the owner has changed in the profile's rules, oldest first. The last
     /// `fresh` of them are new.
-    Amend { changes: Vec<Change>, fresh: usize },
+    #[serde(rename = "Amend")]
+    SetRuleChanges { changes: Vec<RuleChange>, fresh: usize },
 }
 
-pub type Reply = Result<(), String>;
+pub type FirewallReply = Result<(), String>;
 
 /// How names become addresses. None of it is from a file that the guest could have written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Naming {
+pub struct DnsConfig {
     /// The engine's, or else the host's.
     pub servers: Vec<SocketAddr>,
     pub search: Vec<String>,
@@ -35,7 +37,7 @@ pub struct Naming {
 
 /// From the keeper, which is never answered.
 #[derive(Serialize, Deserialize)]
-pub enum Delivery {
+pub enum SecretMessage {
     /// `None` once it can no longer be read.
     Secret { name: String, value: Option<String> },
     /// The CA's key, in PKCS #8. It follows the first value of each secret.

@@ -16,7 +16,7 @@ use super::http::{self, Security};
 use super::judge::{Attempt, Verdict};
 use super::sniff::{self, Opening};
 use super::upstream::Stream;
-use crate::audit::Kind;
+use crate::audit::TrafficKind;
 use crate::policy::{Host, WEB_PORTS};
 
 /// FTP, SSH, SMTP, POP3, IMAP, MySQL and NATS, whose servers speak first.
@@ -33,7 +33,7 @@ const BUFFER_LEN: usize = 64 << 10;
 
 pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAddr) -> Result<()> {
     let judge = &gateway.judge;
-    let (unnamed, verdict) = gateway.examine_unnamed(Kind::Tcp, peer, None, false);
+    let (unnamed, verdict) = gateway.examine_unnamed(TrafficKind::Tcp, peer, None, false);
     let (mut first, mut early) = (Vec::with_capacity(READ_LEN), None);
 
     let silence = if GREETING_PORTS.contains(&peer.port()) { Duration::ZERO } else { SILENCE };
@@ -54,7 +54,7 @@ pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAdd
     let patience = if may_pass { PATIENCE } else { SHORT_PATIENCE };
     let opening = timeout(patience, read_opening(&mut guest, &mut first)).await;
     let (kind, claim) = match opening.ok().flatten() {
-        Some(Opening::Tls(name)) => (Kind::Tls, name.map(Host::Name)),
+        Some(Opening::Tls(name)) => (TrafficKind::Tls, name.map(Host::Name)),
         Some(opening @ (Opening::Http1 | Opening::Http2)) => {
             drop(early);
             let (guest, is_http2) = (replay(first, guest), opening == Opening::Http2);
@@ -62,7 +62,7 @@ pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAdd
         }
         Some(Opening::Other) => match early {
             Some(server) => return tunnel(guest, &first, server).await,
-            None => (Kind::Tcp, None),
+            None => (TrafficKind::Tcp, None),
         },
         None if first.is_empty() && may_pass => return Ok(()),
         None if first.is_empty() => return judge.record(&unnamed, &verdict),
@@ -100,13 +100,13 @@ async fn settle(
     mut guest: UnixStream,
     first: Vec<u8>,
     peer: SocketAddr,
-    kind: Kind,
+    kind: TrafficKind,
     claim: Option<Host>,
 ) -> Result<()> {
     let judge = &gateway.judge;
     let (attempt, mut verdict) = gateway.examine(kind, claim.as_ref(), peer, None).await;
     let is_intercepted = verdict.passes() && judge.intercepts(&attempt);
-    if is_intercepted && kind == Kind::Tls {
+    if is_intercepted && kind == TrafficKind::Tls {
         let host = claim.unwrap_or(Host::Address(peer.ip()));
         return intercept(gateway, replay(first, guest), &attempt, host).await;
     }
@@ -117,7 +117,7 @@ async fn settle(
     if verdict.passes() {
         return tunnel(guest, &first, gateway.dial(&attempt, false).await?).await;
     }
-    if kind == Kind::Tls {
+    if kind == TrafficKind::Tls {
         guest.write_all(&TLS_ACCESS_DENIED).await?;
     }
     Ok(())

@@ -9,12 +9,12 @@ use super::{Decision, Effect, Protocol, Rule, Rules, Target};
 const MAX_CHANGES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Change {
+pub struct RuleChange {
     pub effect: Effect,
     pub rule: Rule,
 }
 
-impl Change {
+impl RuleChange {
     /// Adds this to the earlier changes, in place of any to the same rule.
     pub fn join(self, changes: &mut Vec<Self>) -> Result<()> {
         changes.retain(|earlier| earlier.rule != self.rule);
@@ -28,9 +28,9 @@ impl Change {
 }
 
 impl Rules {
-    pub fn amended(&self, changes: &[Change]) -> Self {
+    pub fn with_changes(&self, changes: &[RuleChange]) -> Self {
         let mut rules = self.clone();
-        for Change { effect, rule } in changes.iter().cloned() {
+        for RuleChange { effect, rule } in changes.iter().cloned() {
             match effect {
                 Effect::Allow => rules.allow.insert(rule),
                 Effect::Deny => rules.deny.insert(rule),
@@ -40,8 +40,13 @@ impl Rules {
     }
 
     /// Fails if `change`, which is among `changes`, would not do what it says.
-    pub fn check(&self, change: &Change, changes: &[Change], has_authority: bool) -> Result<()> {
-        let Change { effect, rule } = change;
+    pub fn check(
+        &self,
+        change: &RuleChange,
+        changes: &[RuleChange],
+        has_authority: bool,
+    ) -> Result<()> {
+        let RuleChange { effect, rule } = change;
         ensure!(
             has_authority || !rule.is_about_requests(),
             "a rule by method or path needs a CA, and this sandbox started without one; \
@@ -50,7 +55,7 @@ impl Rules {
         if let (Effect::Allow, Some((host, protocol, port))) = (effect, rule.single_target()) {
             let port = port.unwrap_or(if protocol == Protocol::Tcp { 443 } else { 0 });
             let target = Target::new(protocol, &host, port);
-            if let Decision::Denied(denial) = self.amended(changes).decide(target) {
+            if let Decision::Denied(denial) = self.with_changes(changes).decide(target) {
                 let mend = match self.decide(target) {
                     Decision::Denied(_) => {
                         "take that out of the profile, and restart the container"

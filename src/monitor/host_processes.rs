@@ -13,12 +13,12 @@ use super::{BROKEN, KILLED, clip_reason};
 /// and end first.
 const ENDING_TIME: Duration = Duration::from_millis(500);
 
-pub struct Crew {
+pub struct HostProcesses {
     members: Vec<(&'static str, Child)>,
     pub(super) log: LastWords,
 }
 
-impl Crew {
+impl HostProcesses {
     pub const MACHINE: &str = "the machine";
 
     /// `log` is the pipe that they and the guest's kernel write to. It must not block, and our own
@@ -82,7 +82,8 @@ mod tests {
     fn a_long_message_from_the_guest_gives_a_short_reason() {
         let log = std::io::pipe().unwrap().0;
         rustix::io::ioctl_fionbio(&log, true).unwrap();
-        let (reason, code) = Crew::new(log.into()).explain(&anyhow::anyhow!("é".repeat(1 << 20)));
+        let (reason, code) =
+            HostProcesses::new(log.into()).explain(&anyhow::anyhow!("é".repeat(1 << 20)));
         assert_eq!((reason.len(), code), (MAX_REASON_LEN, BROKEN));
     }
 }

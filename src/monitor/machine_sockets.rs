@@ -11,15 +11,15 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 /// The next machine's ends of its connections. The monitor holds them until there is such a
 /// machine, so that a command that dies on the way closes nothing.
 #[derive(Debug)]
-pub struct Berth {
+pub struct MachineSockets {
     pub control: UnixStream,
     pub network: UnixStream,
     pub file_service: UnixStream,
     pub log: OwnedFd,
 }
 
-impl Berth {
-    /// Connects the relay and the broker, whose `successors` socket is given, to a new berth.
+impl MachineSockets {
+    /// Connects the relay and the broker, whose `broker_reconnect` socket is given, to a new berth.
     pub(super) fn open(relay: &mut Relay, broker: &UnixStream) -> Result<Self> {
         let (channel, control) = UnixStream::pair()?;
         let (files, file_service) = UnixStream::pair()?;

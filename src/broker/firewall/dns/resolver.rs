@@ -13,8 +13,8 @@ use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
 use super::{read_message, write_message};
-use crate::broker::gate::control::Naming;
-use crate::broker::gate::judge::Judge;
+use crate::broker::firewall::control::DnsConfig;
+use crate::broker::firewall::judge::Judge;
 use crate::policy::{Host, HostName};
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -50,7 +50,7 @@ impl Resolver {
         Self { judge, hosts, sources: SetOnce::new() }
     }
 
-    pub fn configure(&self, Naming { servers, search, gateway }: Naming) {
+    pub fn configure(&self, DnsConfig { servers, search, gateway }: DnsConfig) {
         let search = search.iter().flat_map(|domain| domain.parse()).collect();
         let alias = self.hosts.iter().find(|(name, _)| name.is_host_alias());
         let host = alias.and_then(|(_, addresses)| addresses.first().copied()).or(gateway);

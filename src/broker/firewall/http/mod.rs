@@ -31,7 +31,7 @@ pub use self::vault::Vault;
 use super::gateway::Gateway;
 use super::judge::{Attempt, Verdict};
 use super::upstream::Stream;
-use crate::audit::Kind;
+use crate::audit::TrafficKind;
 use crate::policy::Host;
 
 const BUFFER_LEN: usize = 256 << 10;
@@ -129,7 +129,10 @@ impl Session {
         let line = Some((request.method().to_string(), request.uri().path().to_owned()));
         let refuse = |claim: Option<&Host>, line, reason: String| {
             let name = claim.and_then(Host::name).cloned();
-            (Attempt { kind: Kind::Http, name, peer: self.peer, line }, Verdict::refusal(reason))
+            (
+                Attempt { kind: TrafficKind::Http, name, peer: self.peer, line },
+                Verdict::refusal(reason),
+            )
         };
         let claim = match (claimed_host(request), &self.security) {
             (Err(error), _) => return refuse(None, line, one_line(&error)),
@@ -140,7 +143,7 @@ impl Session {
             (Ok(claim), Security::None) => claim,
         };
         let (attempt, verdict) =
-            self.gateway.examine(Kind::Http, claim.as_ref(), self.peer, line).await;
+            self.gateway.examine(TrafficKind::Http, claim.as_ref(), self.peer, line).await;
         if !verdict.passes() {
             return (attempt, verdict);
         }

@@ -1,6 +1,6 @@
 //! Enforces a profile. Without one, none of this runs.
 //!
-//! The [`Gate`] stands at the two places where traffic leaves the event loop, and decides what an
+//! The [`Firewall`] stands at the two places where traffic leaves the event loop, and decides what an
 //! address can decide. Whatever takes a name, a request or a secret goes to the gateway, a second
 //! thread that reads the guest's bytes and dials for it.
 
@@ -38,9 +38,9 @@ use self::judge::{Attempt, Judge};
 pub use self::pass::Pass;
 use super::packet::Flow;
 use super::sockets;
-use crate::audit::{Kind, Log, Meters, Outcome};
+use crate::audit::{Log, Outcome, TrafficCounters, TrafficKind};
 use crate::jail::{self, Fence, Syscalls};
-use crate::policy::{Change, Policy, WEB_PORTS, is_internal};
+use crate::policy::{Policy, RuleChange, WEB_PORTS, is_internal};
 
 const DNS_PORT: u16 = 53;
 /// Docker's resolver, which also listens on ports of its own choosing there.
@@ -63,24 +63,24 @@ const SYSCALLS: &[c_long] = &[
 
 /// All that the command gives the broker for a profile. It holds no secret.
 #[derive(Debug)]
-pub struct Charter {
+pub struct FirewallConfig {
     pub profile: String,
     pub policy: Policy,
     /// What the owner has changed in earlier runs of the container.
-    pub changes: Vec<Change>,
+    pub changes: Vec<RuleChange>,
     /// The engine's fixed names.
     pub hosts: Vec<(String, IpAddr)>,
     /// For the servers that the gateway dials.
     pub roots: Vec<CertificateDer<'static>>,
     pub log: Log,
-    pub meters: Meters,
-    /// Where [`control::Order`]s come.
-    pub orders: UnixListener,
-    /// Where [`control::Delivery`]s come, if the profile intercepts anything.
-    pub keeper: Option<UnixStream>,
+    pub counters: TrafficCounters,
+    /// Where [`control::FirewallRequest`]s come.
+    pub commands: UnixListener,
+    /// Where [`control::SecretMessage`]s come, if the profile intercepts anything.
+    pub secret_reader: Option<UnixStream>,
 }
 
-impl Charter {
+impl FirewallConfig {
     /// [`jail::seal`], with what the gate needs as well.
     pub(super) fn seal(
         &self,
@@ -88,9 +88,10 @@ impl Charter {
         capabilities: CapabilitySet,
         syscalls: Syscalls,
     ) -> Result<()> {
-        descriptors.extend([self.meters.descriptor(), self.orders.as_raw_fd()]);
-        descriptors
-            .extend(self.log.descriptors().chain(self.keeper.as_ref().map(AsRawFd::as_raw_fd)));
+        descriptors.extend([self.counters.descriptor(), self.commands.as_raw_fd()]);
+        descriptors.extend(
+            self.log.descriptors().chain(self.secret_reader.as_ref().map(AsRawFd::as_raw_fd)),
+        );
         // A core dump would hold the secrets.
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         #[expect(clippy::cast_possible_truncation, reason = "a request's number has 32 bits")]
@@ -107,7 +108,7 @@ impl Charter {
     }
 }
 
-pub struct Gate {
+pub struct Firewall {
     judge: Arc<Judge>,
     jobs: tokio::sync::mpsc::UnboundedSender<Job>,
     /// These bound the jobs.
@@ -119,12 +120,21 @@ pub struct Gate {
     standings: Standings,
 }
 
-impl Gate {
+impl Firewall {
     /// Starts the gateway's thread.
-    pub fn open(charter: Charter) -> Result<Self> {
-        let Charter { profile, policy, changes, hosts, roots, log, meters, orders, keeper } =
-            charter;
-        let judge = Arc::new(Judge::new(profile, policy, log, meters));
+    pub fn start(config: FirewallConfig) -> Result<Self> {
+        let FirewallConfig {
+            profile,
+            policy,
+            changes,
+            hosts,
+            roots,
+            log,
+            counters,
+            commands,
+            secret_reader,
+        } = config;
+        let judge = Arc::new(Judge::new(profile, policy, log, counters));
         judge.amend(&changes);
         let (jobs, inbox) = tokio::sync::mpsc::unbounded_channel();
         let (outbox, answers) = mpsc::channel();
@@ -138,8 +148,14 @@ impl Gate {
             }
         };
         let resolver = dns::Resolver::new(Arc::clone(&judge), hosts);
-        let parts =
-            gateway::Parts { judge: Arc::clone(&judge), resolver, roots, orders, keeper, inbox };
+        let parts = gateway::Parts {
+            judge: Arc::clone(&judge),
+            resolver,
+            roots,
+            commands,
+            secret_reader,
+            inbox,
+        };
         gateway::spawn(parts, answer)?;
         Ok(Self {
             standings: Standings::new(&judge),
@@ -163,7 +179,7 @@ impl Gate {
         if peer.port() == DNS_PORT {
             return self.hand_over(peer);
         }
-        let attempt = judge.identify(Kind::Tcp, peer);
+        let attempt = judge.identify(TrafficKind::Tcp, peer);
         let verdict = judge.weigh_at(&attempt, is_own);
         if verdict.outcome == Outcome::Allow && !self.must_look_inside(&attempt) {
             let pass =

@@ -40,7 +40,7 @@ pub fn serve(monitor: &Client, terminal: Option<&Terminal>) -> Result<u8> {
     .enter()?;
 
     // Once the monitor has gone, the next reply says so. A resize may have come before we listened.
-    let pass_on = |number| drop(monitor.tell(&Request::Signal(number)));
+    let pass_on = |number| drop(monitor.send(&Request::Signal(number)));
     if terminal.is_some() {
         pass_on(libc::SIGWINCH);
     }

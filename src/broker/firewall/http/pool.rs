@@ -12,8 +12,8 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 
 use super::BUFFER_LEN;
 use super::upload::Upload;
-use crate::broker::gate::gateway::Gateway;
-use crate::broker::gate::judge::Attempt;
+use crate::broker::firewall::gateway::Gateway;
+use crate::broker::firewall::judge::Attempt;
 use crate::policy::{Host, Proxy};
 
 const STREAM_WINDOW: u32 = 1 << 20;

@@ -10,8 +10,8 @@ use tokio::sync::watch;
 
 use super::gateway::Job;
 use super::judge::Judge;
-use super::{DNS_PORT, Gate};
-use crate::audit::{Kind, Meter};
+use super::{DNS_PORT, Firewall};
+use crate::audit::{TrafficCounter, TrafficKind};
 use crate::broker::frame::LOOPBACK;
 use crate::broker::nic::Outbox;
 use crate::broker::packet::{Complaint, Flow, Packet, udp_header};
@@ -27,7 +27,7 @@ const MAX_QUERY_LEN: usize = 1232;
 pub struct Standings {
     rules: watch::Receiver<Rules>,
     /// When each peer was last logged, with its meter if it is allowed. A ping's port is 0.
-    peers: HashMap<(bool, SocketAddr), (Instant, Option<Meter>)>,
+    peers: HashMap<(bool, SocketAddr), (Instant, Option<TrafficCounter>)>,
     /// By the guest's port and the caller's address.
     callers: HashMap<(u16, SocketAddr), Instant>,
 }
@@ -38,7 +38,7 @@ impl Standings {
     }
 }
 
-impl Gate {
+impl Firewall {
     /// Whether a datagram may be sent. If not, it has been answered or refused.
     pub fn screen(
         &mut self,
@@ -78,11 +78,12 @@ impl Gate {
             peers.clear();
         }
         let known = peers.get(&(is_udp, flow.peer)).filter(|it| it.0.elapsed() < LOG_INTERVAL);
-        if let Some((_, Some(meter))) = known {
-            meter.add(len, 0);
+        if let Some((_, Some(counter))) = known {
+            counter.add(len, 0);
             return true;
         }
-        let attempt = judge.identify(if is_udp { Kind::Udp } else { Kind::Ping }, flow.peer);
+        let attempt =
+            judge.identify(if is_udp { TrafficKind::Udp } else { TrafficKind::Ping }, flow.peer);
         let verdict = judge.weigh_at(&attempt, is_own);
         let called = callers.get(&(flow.guest.port(), flow.peer)).filter(|_| is_udp);
         if called.is_some_and(|at| at.elapsed() < ANSWER_TIME) && !verdict.is_by_deny_rule() {
@@ -92,17 +93,18 @@ impl Gate {
             return false;
         }
         let is_logged = judge.record(&attempt, &verdict).is_ok();
-        let meter = (is_logged && verdict.passes()).then(|| judge.meter(&attempt).ok()).flatten();
-        let passes = meter.as_ref().inspect(|meter| meter.add(len, 0)).is_some();
-        peers.insert((is_udp, flow.peer), (Instant::now(), meter));
+        let counter =
+            (is_logged && verdict.passes()).then(|| judge.counter(&attempt).ok()).flatten();
+        let passes = counter.as_ref().inspect(|counter| counter.add(len, 0)).is_some();
+        peers.insert((is_udp, flow.peer), (Instant::now(), counter));
         passes
     }
 
     /// A UDP datagram has come for the guest. `is_bound` says that it listens on that port.
     pub fn hear(&mut self, flow: Flow, len: usize, is_bound: bool) {
         let Standings { peers, callers, .. } = &mut self.standings;
-        if let Some((_, Some(meter))) = peers.get(&(true, flow.peer)) {
-            meter.add(0, len);
+        if let Some((_, Some(counter))) = peers.get(&(true, flow.peer)) {
+            counter.add(0, len);
         } else if is_bound {
             if callers.len() >= MAX_PEERS {
                 callers.clear();
