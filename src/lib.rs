@@ -26,7 +26,7 @@ pub mod audit;
 
 pub mod machine;
 
-mod draft;
+mod atomic_file;
 pub mod fs;
 
 mod stored;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, LE, U32};
 
-use crate::draft;
+use crate::atomic_file;
 use crate::jail::caller;
 
 const MAX_LEN: u64 = 16 << 20;
@@ -64,7 +64,7 @@ pub fn write_compact(path: &Path, version: u32, content: &impl Serialize) -> Res
 }
 
 fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    draft::replace(path, &path.with_extension("new"), 0o600, |file| {
+    atomic_file::replace(path, &path.with_extension("new"), 0o600, |file| {
         file.write_all(bytes)?;
         file.sync_data()
     })

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 
 use agentvm::fs::wire::{InHeader, InitIn, OutHeader, ROOT, opcode};
-use agentvm::fs::{CAPABILITIES, Guards, Outcome, Server, Share};
+use agentvm::fs::{CAPABILITIES, Outcome, Server, Share, ShareOptions};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
@@ -65,11 +65,11 @@ impl View {
     }
 
     /// A server, and the guest's end of its service.
-    pub fn server(&self, guards: Guards) -> (Server, UnixStream) {
+    pub fn server(&self, share_options: ShareOptions) -> (Server, UnixStream) {
         let (service, doorbell) = UnixStream::pair().unwrap();
         let root = File::open(PATH).unwrap().into();
         let own_descriptors = self.own_descriptors.try_clone().unwrap();
-        (Server::new(Share { root, own_descriptors, service, guards }).unwrap(), doorbell)
+        (Server::new(Share { root, own_descriptors, service, share_options }).unwrap(), doorbell)
     }
 }
 
@@ -95,8 +95,8 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn mount(view: &View, guards: Guards, flags: u32) -> Self {
-        let (server, _doorbell) = view.server(guards);
+    pub fn mount(view: &View, share_options: ShareOptions, flags: u32) -> Self {
+        let (server, _doorbell) = view.server(share_options);
         let mut client = Self { server, _doorbell };
         assert!(client.send(init(flags), ROOMS[0]));
         for (parent, name) in KNOWN {

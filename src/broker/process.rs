@@ -18,7 +18,7 @@ use rustix::thread::CapabilitySet;
 
 use super::firewall::FirewallConfig;
 use super::{Broker, Limits};
-use crate::jail::{self, Fence, Syscalls};
+use crate::jail::{self, LandlockPolicy, Syscalls};
 use crate::plan::Network;
 
 /// Enough for the bytes of a busy connection.
@@ -96,7 +96,7 @@ fn serve(config: BrokerConfig<'_>) -> Result<()> {
     let syscalls = Syscalls::basic().allow(SYSCALLS).allow_when(libc::SYS_socket, 0, &families);
     let descriptors = [broker.descriptors(), vec![reconnect.as_raw_fd()]].concat();
     match firewall {
-        None => jail::seal(&descriptors, capabilities, Fence::Closed, syscalls)?,
+        None => jail::seal(&descriptors, capabilities, LandlockPolicy::Closed, syscalls)?,
         Some(firewall) => {
             firewall.seal(descriptors, capabilities, syscalls)?;
             broker.start_firewall(firewall)?;

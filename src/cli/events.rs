@@ -15,7 +15,7 @@ use crate::jail::cgroup::{Stats, Version};
 use crate::monitor::Request;
 
 /// A guest that takes longer to give its figures is described by the host's.
-const GUEST_PATIENCE: Duration = Duration::from_secs(10);
+const GUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Args)]
 pub struct Events {
@@ -65,7 +65,7 @@ impl Events {
 /// On the host, memory and pids describe the VM. The guest's describe the workload.
 fn figures(container: &Container) -> Stats {
     let host = container.record.cgroup.stats();
-    let ask = || container.monitor()?.with_timeout(GUEST_PATIENCE)?.stats();
+    let ask = || container.monitor()?.with_timeout(GUEST_TIMEOUT)?.stats();
     let Ok(files) = ask() else { return host };
     let guest = Stats::gather(Version::V2, |file| files.get(file).cloned());
     // The quota is the host's, so its account is the one to judge by, if there is one.

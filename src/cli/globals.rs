@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 
-use crate::container::{Container, Kept, NotFound, Store};
+use crate::container::{Container, ContainerData, NotFound, Store};
 use crate::host::census::{self, Sandbox};
 use crate::host::{config, paths};
 use crate::jail::caller;
@@ -113,7 +113,7 @@ impl Globals {
     }
 
     /// Like [`Self::find`], and otherwise the last container that had this name and left a folder.
-    pub fn find_even_if_gone(&self, name: &str) -> Result<(Option<Container>, Kept)> {
+    pub fn find_even_if_gone(&self, name: &str) -> Result<(Option<Container>, ContainerData)> {
         let found = match self.find(name) {
             Ok(container) => {
                 let kept = container.kept();

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::figures::{duration, size};
 use super::{Globals, print_json, print_lines, table};
-use crate::container::{Id, Kept, Label, Status};
+use crate::container::{ContainerData, ContainerInfo, Id, Status};
 use crate::host::census::{self, Sandbox};
 use crate::plan::BackendKind;
 
@@ -49,7 +49,7 @@ impl Ls {
     pub fn run(self, globals: &Globals) -> Result<()> {
         let mut sandboxes = globals.sandboxes()?;
         let mut gone = match self.all {
-            true => Kept::all(&globals.data_dir()?),
+            true => ContainerData::all(&globals.data_dir()?),
             // A fault in the configuration must not hide what is running.
             false => globals.data_dir().map(|it| census::kept::waiting(&it)).unwrap_or_default(),
         };
@@ -94,7 +94,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    fn gone(kept: &Kept, label: &'a Label) -> Self {
+    fn gone(kept: &ContainerData, label: &'a ContainerInfo) -> Self {
         Self {
             name: &label.name,
             id: &label.id,

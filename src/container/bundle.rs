@@ -13,7 +13,7 @@ use oci_spec::runtime::{LinuxResources, Spec};
 use rustix::process::Resource;
 use serde::de::DeserializeOwned;
 
-use crate::jail::profile;
+use crate::jail::seccomp;
 use crate::plan::{self, DeviceNumber, Plan, Settings, Shape, Source};
 
 const MAX_JSON_LEN: u64 = 6 << 20;
@@ -44,7 +44,7 @@ impl Bundle {
         let linux = spec.linux().as_ref();
         let filter = linux
             .and_then(|linux| linux.seccomp().as_ref())
-            .map(|profile| profile::compile(profile, &settings.cache_dir));
+            .map(|profile| seccomp::compile(profile, &settings.cache_dir));
         plan.guest.seccomp = filter.transpose()?.filter(|filter| !filter.program.is_empty());
         Ok(Self {
             path,

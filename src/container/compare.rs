@@ -11,10 +11,10 @@ use anyhow::{Context, Result};
 use super::files::Files;
 use super::rewind::power_cut_warning;
 use super::sandbox::raise_descriptor_limit;
-use super::{Container, Kept, Label};
+use super::{Container, ContainerData, ContainerInfo};
 use crate::fs::TreePath;
-use crate::fs::undo::{self, Changes, SIDES};
-use crate::snapshot::Shelf;
+use crate::fs::undo_log::{self, Changes, SIDES};
+use crate::snapshot::SnapshotStore;
 
 const PREFIX: &str = "compare-";
 
@@ -60,16 +60,16 @@ impl Drop for Scratch {
     }
 }
 
-impl Kept {
+impl ContainerData {
     /// Compares two snapshots, or one with the present. That covers the rootfs only while the
     /// container runs. The caller holds the folder's lock, and the container's.
     pub fn compare(
         &self,
-        (label, container): (&Label, Option<&Container>),
+        (label, container): (&ContainerInfo, Option<&Container>),
         (from, to): (&str, Option<&str>),
         is_wanted: &dyn Fn(&TreePath) -> bool,
     ) -> Result<Comparison> {
-        let shelf = Shelf::open(self.path())?;
+        let shelf = SnapshotStore::open(self.path())?;
         raise_descriptor_limit();
         let mut warnings = Vec::new();
         let mut open = |label: &str| {
@@ -84,8 +84,8 @@ impl Kept {
             None => Files::left_by(self, label, &shelf)?,
         };
 
-        let _scratch =
-            Scratch::make(&Shelf::folder_in(self.path())).context("make a temporary folder")?;
+        let _scratch = Scratch::make(&SnapshotStore::folder_in(self.path()))
+            .context("make a temporary folder")?;
         let out = _scratch.path.join("files");
         fs::create_dir(&out)?;
         // The helper may be another user, and only it gets past the private folder above.
@@ -98,7 +98,7 @@ impl Kept {
         let keep = segments.map(File::as_raw_fd).chain([mounted.as_raw_fd()]).collect();
         let Changes { paths, unknown, missing } = files.in_jail(keep, |root| {
             let ends = (from.log(), to.as_ref().map(|it| it.log()));
-            undo::compare(root, ends, &files.scope, is_wanted, mounted.as_fd())
+            undo_log::compare(root, ends, &files.scope, is_wanted, mounted.as_fd())
         })?;
         warnings.extend(missing.iter().map(|path| {
             format!(

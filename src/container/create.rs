@@ -15,12 +15,12 @@ use super::inheritance::Inheritance;
 use super::record::Identity;
 use super::sandbox::{self, Sandbox};
 use super::store::Socket;
-use super::{Attached, Container, Id, Io, Kept, Record, Status, Store};
-use crate::fs::Guards;
+use super::{Attached, Container, ContainerData, Id, Io, Record, Status, Store};
+use crate::fs::ShareOptions;
 use crate::jail::cgroup::{Cgroup, Driver};
-use crate::jail::namespaces::Opened;
+use crate::jail::namespaces::OpenNamespaces;
 use crate::jail::{users, view};
-use crate::machine::{self, Origin, Prepared};
+use crate::machine::{self, BootSource, PreparedMachine};
 use crate::monitor::{Client, StartMode, Streams};
 use crate::plan::{IdMaps, Settings, Shape};
 use crate::snapshot;
@@ -50,7 +50,7 @@ pub struct Created {
 pub fn create(store: &Store, creation: &Creation<'_>) -> Result<Created> {
     // What is kept under a running container's id must not be touched.
     store.check_free(&creation.id)?;
-    let kept = Kept::new(&creation.settings.data_dir, &creation.id);
+    let kept = ContainerData::new(&creation.settings.data_dir, &creation.id);
     let (record, bundle, origin, inheritance) = plan(creation).inspect_err(|_| {
         // Another state root may have the same id.
         if kept.live_container().is_none() {
@@ -69,11 +69,11 @@ pub fn create(store: &Store, creation: &Creation<'_>) -> Result<Created> {
     }
 }
 
-fn plan(creation: &Creation<'_>) -> Result<(Record, Bundle, Option<Origin>, Inheritance)> {
+fn plan(creation: &Creation<'_>) -> Result<(Record, Bundle, Option<BootSource>, Inheritance)> {
     let Creation { id, settings, .. } = creation;
     let mut bundle = Bundle::load(creation.bundle, settings)?;
     log::debug!(target: "timeline", "planned");
-    Kept::new(&settings.data_dir, id).check_copy(id, &bundle.path, settings)?;
+    ContainerData::new(&settings.data_dir, id).check_copy(id, &bundle.path, settings)?;
     let inheritance = Inheritance::take(id, &mut bundle, settings).map_err(host_fault)?;
     let origin = match creation.checkpoint {
         Some(directory) => {
@@ -99,7 +99,7 @@ fn plan(creation: &Creation<'_>) -> Result<(Record, Bundle, Option<Origin>, Inhe
 fn launch(
     container: &mut Container,
     bundle: Bundle,
-    origin: Option<Origin>,
+    origin: Option<BootSource>,
     inheritance: Inheritance,
     creation: &Creation<'_>,
 ) -> Result<(Attached, Client)> {
@@ -108,10 +108,10 @@ fn launch(
         container.post_guard(&mut plan, creation.checkpoint.is_some() || origin.is_none())?;
     let record = &container.record;
     let (streams, terminal) = creation.io.open(terminal)?;
-    let is_booting = matches!(origin, Some(Origin::Boot));
+    let is_booting = matches!(origin, Some(BootSource::Boot));
     let machine = origin.map(|origin| prepare_machine(container, plan.shape, origin, &inheritance));
     let machine = machine.transpose().map_err(host_fault)?;
-    let namespaces = Opened::open(&plan.namespaces)?;
+    let namespaces = OpenNamespaces::open(&plan.namespaces)?;
     let (kinds, is_rootless) = (namespaces.at_fork(), namespaces.is_rootless());
 
     let oom_score_adj = plan.guest.process.oom_score_adj;
@@ -150,8 +150,8 @@ fn launch(
     let signals = Signals::catch_all()?;
     let (ours, theirs) = UnixStream::pair()?;
     let mut ours = Some(ours);
-    let entrance = record.cgroup.create(&plan.resources).map_err(host_fault)?;
-    let process = entrance.fork(kinds, || {
+    let spawner = record.cgroup.create(&plan.resources).map_err(host_fault)?;
+    let process = spawner.fork(kinds, || {
         // Or the child would never hear of this command's end.
         ours.take();
         sandbox.run(theirs)
@@ -172,12 +172,12 @@ fn launch(
 fn prepare_machine(
     container: &Container,
     shape: Shape,
-    origin: Origin,
+    origin: BootSource,
     inheritance: &Inheritance,
-) -> Result<(Prepared, Guards)> {
+) -> Result<(PreparedMachine, ShareOptions)> {
     let undo_log = inheritance.shelf.as_ref().map(|shelf| container.undo_log(shelf));
-    let guards = container.guards(undo_log.transpose()?.flatten())?;
-    Ok((machine::prepare(&container.record.settings, shape, origin)?, guards))
+    let share_options = container.share_options(undo_log.transpose()?.flatten())?;
+    Ok((machine::prepare(&container.record.settings, shape, origin)?, share_options))
 }
 
 /// Adds what a plan cannot know, since it depends on how the command was called.

@@ -43,7 +43,7 @@ impl Container {
         let signals = Signals::catch_all()?;
         let serve = || exec_proxy::serve(&monitor, terminal.as_ref()).map(i32::from);
         let process =
-            self.record.cgroup.entrance().fork(CloneFlags::empty(), serve).map_err(host_fault)?;
+            self.record.cgroup.spawner().fork(CloneFlags::empty(), serve).map_err(host_fault)?;
         io.announce(&process, "setns").inspect_err(|_| process.kill())?;
         Ok(Attached { process, signals, terminal })
     }

@@ -19,14 +19,14 @@ use serde::de::DeserializeOwned;
 use super::mounts::{configured_mounts, open_source};
 use super::sandbox::{file_server_capabilities, raise_descriptor_limit};
 use super::visit::in_helper;
-use super::{Container, Kept, Label};
+use super::{Container, ContainerData, ContainerInfo};
 use crate::fs;
-use crate::fs::undo::{Reach, Rewind, Scope, Survey};
-use crate::jail::{self, Fence, users};
+use crate::fs::undo_log::{Reach, Rewind, RewindPlan, Scope};
+use crate::jail::{self, LandlockPolicy, users};
 use crate::machine;
 use crate::plan::IdMaps;
 use crate::progress::Progress;
-use crate::snapshot::{Mount, Mounts, Point, Shelf};
+use crate::snapshot::{Mount, Mounts, Snapshot, SnapshotStore};
 
 /// Some or all of a view.
 pub struct Files<'a> {
@@ -37,7 +37,7 @@ pub struct Files<'a> {
 enum Place<'a> {
     Sandbox(&'a Container),
     /// The view is built again, from the mounts that can be found.
-    Host(&'a Kept, Mounts),
+    Host(&'a ContainerData, Mounts),
 }
 
 impl<'a> Files<'a> {
@@ -51,15 +51,24 @@ impl<'a> Files<'a> {
     }
 
     /// The writable mounts of a container that has stopped or been removed.
-    pub fn left_by(kept: &'a Kept, label: &Label, shelf: &Shelf) -> Result<Self> {
+    pub fn left_by(
+        kept: &'a ContainerData,
+        label: &ContainerInfo,
+        shelf: &SnapshotStore,
+    ) -> Result<Self> {
         let mounts = shelf.mounts().cloned().map_or_else(|| configured_mounts(kept, label), Ok)?;
         let scope = scope_of(&mounts, |it| it.source.as_ref().and_then(open_source).is_some());
         Ok(Self { place: Place::Host(kept, mounts), scope })
     }
 
     /// Finds what differs from the snapshot, and undoes that if given an empty segment to log to.
-    pub fn rewind(&self, shelf: &Shelf, point: &Point, log: Option<File>) -> Result<Survey> {
-        let Some(start) = point.log else { return Ok(Survey::default()) };
+    pub fn rewind(
+        &self,
+        shelf: &SnapshotStore,
+        point: &Snapshot,
+        log: Option<File>,
+    ) -> Result<RewindPlan> {
+        let Some(start) = point.log else { return Ok(RewindPlan::default()) };
         let kept = match &self.place {
             Place::Sandbox(container) => &container.kept(),
             Place::Host(kept, _) => kept,
@@ -104,7 +113,7 @@ impl<'a> Files<'a> {
             let root = mount::locate("/")?;
             keep.extend([answer, root.as_raw_fd(), own_descriptors.as_raw_fd()]);
             let capabilities = file_server_capabilities(granted);
-            jail::seal(&keep, capabilities, Fence::FileServer, fs::syscalls())?;
+            jail::seal(&keep, capabilities, LandlockPolicy::FileServer, fs::syscalls())?;
             work(root.as_fd())
         };
         match &self.place {
@@ -116,7 +125,7 @@ impl<'a> Files<'a> {
     }
 
     /// Makes the working directory an empty tree that has the included mounts in their places.
-    fn enter_new_view(&self, kept: &Kept, mounts: &Mounts) -> Result<()> {
+    fn enter_new_view(&self, kept: &ContainerData, mounts: &Mounts) -> Result<()> {
         let users = mounts.id_maps.clone().map(|[uids, gids]| IdMaps { uids, gids });
         let users = users.as_ref().map(users::make_namespace).transpose()?;
         jail::enter_mount_namespace()?;

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use glob::{MatchOptions, Pattern};
 
-use crate::fs::Hidden;
+use crate::fs::HidePatterns;
 use crate::plan::{Profile, View, ViewSource};
 
 /// A bind mount.
@@ -22,12 +22,12 @@ pub(super) fn check_hidden(view: &View, profile: &Profile) -> Result<()> {
         _ => None,
     });
     let binds: Vec<_> = binds.collect();
-    check_destinations(&Hidden::parse(&profile.hide)?, &binds)?;
+    check_destinations(&HidePatterns::parse(&profile.hide)?, &binds)?;
     profile.hide.iter().try_for_each(|pattern| check_absolute(pattern.trim(), &binds))
 }
 
 /// A mount could not be made in the guest at a hidden name, or in a hidden folder.
-fn check_destinations(hidden: &Hidden, binds: &[Bind<'_>]) -> Result<()> {
+fn check_destinations(hidden: &HidePatterns, binds: &[Bind<'_>]) -> Result<()> {
     for Bind { destination, .. } in binds {
         let is_in_mount = |path: &&Path| {
             path == destination || binds.iter().any(|it| path.starts_with(it.destination))
@@ -46,7 +46,7 @@ fn check_destinations(hidden: &Hidden, binds: &[Bind<'_>]) -> Result<()> {
 fn check_absolute(pattern: &str, binds: &[Bind<'_>]) -> Result<()> {
     let (sign, body) = pattern.split_at(pattern.starts_with('!').into());
     let Some(relative) = body.strip_prefix('/') else { return Ok(()) };
-    let alone = Hidden::parse(&[pattern])?;
+    let alone = HidePatterns::parse(&[pattern])?;
     if binds.iter().any(|it| alone.depends_on(names(it.destination))) {
         return Ok(());
     }
@@ -102,7 +102,7 @@ mod tests {
 
     #[test]
     fn a_mount_cannot_be_in_a_hidden_folder_of_another() {
-        let hidden = Hidden::parse(&["keys"]).unwrap();
+        let hidden = HidePatterns::parse(&["keys"]).unwrap();
         let is_taken = |destinations: &[&str]| {
             let bind = |it| Bind { source: Path::new("/host"), destination: Path::new(it) };
             check_destinations(&hidden, &destinations.iter().map(bind).collect::<Vec<_>>()).is_ok()

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
 
 use super::{Container, Status};
-use crate::snapshot::Shelf;
+use crate::snapshot::SnapshotStore;
 
 /// A process that waits for this to be dropped, or for the command's death, and then puts the
 /// container in order. It has the command's locks, so the next command comes after that.
@@ -60,7 +60,7 @@ impl Container {
     }
 
     fn put_in_order(&self) -> Result<()> {
-        let mut shelf = Shelf::open(self.kept().path())?;
+        let mut shelf = SnapshotStore::open(self.kept().path())?;
         if shelf.pending().is_none() {
             let _ = self.go_on();
         }
@@ -77,7 +77,7 @@ impl Container {
     }
 
     /// Frees what no snapshot needs, and gives the undo log what is then left of the disk limit.
-    pub(super) fn tidy(&self, shelf: &mut Shelf) -> Result<()> {
+    pub(super) fn tidy(&self, shelf: &mut SnapshotStore) -> Result<()> {
         shelf.sweep()?;
         self.kept().remove_if_empty();
         match self.machine() {

@@ -1,18 +1,18 @@
-//! What a container that is being created takes over from its [`Kept`] folder.
+//! What a container that is being created takes over from its [`ContainerData`] folder.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
 use super::bundle::Bundle;
-use super::kept::Lock;
-use super::{Id, Kept, guard, hide, tracked};
+use super::data::Lock;
+use super::{ContainerData, Id, guard, hide, tracked};
 use crate::plan::Settings;
-use crate::snapshot::Shelf;
+use crate::snapshot::SnapshotStore;
 
 #[derive(Default)]
 pub struct Inheritance {
-    pub shelf: Option<Shelf>,
+    pub shelf: Option<SnapshotStore>,
     /// The folders of its mounts under review.
     pub reviewed: Vec<PathBuf>,
     _lock: Option<Lock>,
@@ -21,7 +21,8 @@ pub struct Inheritance {
 impl Inheritance {
     /// Changes the plan to suit. A container with no profile and no snapshots pays for one `stat`.
     pub fn take(id: &Id, bundle: &mut Bundle, settings: &Settings) -> Result<Self> {
-        let (kept, profile) = (Kept::new(&settings.data_dir, id), settings.profile.as_ref());
+        let (kept, profile) =
+            (ContainerData::new(&settings.data_dir, id), settings.profile.as_ref());
         if let Some(profile) = profile {
             hide::check_hidden(&bundle.plan.view, profile)?;
             tracked::refuse_hidden(&bundle.plan.view, profile)?;
@@ -35,7 +36,7 @@ impl Inheritance {
         }
         let _lock = Some(kept.lock()?);
         let mend = || format!("to start afresh, run `agentvm snapshot --rm --all {id}`");
-        let mut shelf = Shelf::open(kept.path()).with_context(mend)?;
+        let mut shelf = SnapshotStore::open(kept.path()).with_context(mend)?;
         shelf.claim(&bundle.plan.view.root)?;
         if let Some(pending) = shelf.pending() {
             let (shape, _) =

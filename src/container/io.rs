@@ -11,7 +11,7 @@ use agentvm_sys::signal::Signals;
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags};
 
-use crate::draft;
+use crate::atomic_file;
 use crate::monitor::{Streams, Terminal};
 
 #[derive(Debug, Default)]
@@ -67,7 +67,7 @@ fn write_pid_file(path: &Path, process: &Child) -> Result<()> {
     let name = path.file_name().context("--pid-file must name a file")?;
     let next = path.with_file_name(format!(".{}", name.display()));
     let pid = process.pid().as_raw_nonzero().to_string();
-    draft::replace(path, &next, 0o666, |file| file.write_all(pid.as_bytes()))
+    atomic_file::replace(path, &next, 0o666, |file| file.write_all(pid.as_bytes()))
         .with_context(|| format!("write the pid file {}", path.display()))
 }
 

@@ -10,15 +10,15 @@ use oci_spec::runtime::{LinuxMemory, LinuxResources};
 use super::store::Socket;
 use super::{Container, Status, procfs};
 use crate::broker;
-use crate::machine::Remote;
+use crate::machine::MachineClient;
 use crate::monitor::Request;
 use crate::plan::confinement::merge_limits;
 use crate::plan::resources;
 
 /// As long as runc waits for a killed container.
-const DEATH_PATIENCE: Duration = Duration::from_secs(10);
+const DEATH_TIMEOUT: Duration = Duration::from_secs(10);
 /// A guest that does not quiesce in this time is paused as it is.
-const QUIESCE_PATIENCE: Duration = Duration::from_secs(30);
+const QUIESCE_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Container {
     pub fn start(&mut self) -> Result<()> {
@@ -126,10 +126,10 @@ impl Container {
         // The monitor gives the guest a moment to flush what it has mapped.
         let is_flushing =
             self.record.status != Status::Created && self.kill(libc::SIGKILL, false).is_ok();
-        if !(is_flushing && process.ends_within(DEATH_PATIENCE / 2)?) {
+        if !(is_flushing && process.ends_within(DEATH_TIMEOUT / 2)?) {
             process.kill();
         }
-        ensure!(process.ends_within(DEATH_PATIENCE)?, "container init still running");
+        ensure!(process.ends_within(DEATH_TIMEOUT)?, "container init still running");
         Ok(())
     }
 
@@ -164,7 +164,7 @@ impl Container {
     }
 
     pub(super) fn quiesce(&self) -> Result<()> {
-        self.monitor()?.with_timeout(QUIESCE_PATIENCE)?.call(&Request::Quiesce)
+        self.monitor()?.with_timeout(QUIESCE_TIMEOUT)?.call(&Request::Quiesce)
     }
 
     pub(super) fn attach(&self) -> Result<()> {
@@ -179,7 +179,7 @@ impl Container {
         Ok(())
     }
 
-    pub(super) fn machine(&self) -> Result<Remote> {
-        Ok(Remote::new(self.connect(Socket::Machine)?))
+    pub(super) fn machine(&self) -> Result<MachineClient> {
+        Ok(MachineClient::new(self.connect(Socket::Machine)?))
     }
 }

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::bundle::read_json;
-use super::{Container, Id, Kept};
+use super::{Container, ContainerData, Id};
 use crate::plan::Settings;
 use crate::plan::confinement::{Confinement, Reach, merge_limits};
-use crate::snapshot::Shelf;
+use crate::snapshot::SnapshotStore;
 use crate::stored;
 
 const VERSION: u32 = 1;
@@ -41,7 +41,7 @@ impl Container {
     }
 }
 
-impl Kept {
+impl ContainerData {
     fn origin_file(&self) -> PathBuf {
         self.path().join("origin.json")
     }
@@ -75,7 +75,7 @@ impl Kept {
     /// Only the runtime sees what the engine has made of the settings that `fork` asked for.
     pub(super) fn check_copy(&self, id: &Id, bundle: &Path, settings: &Settings) -> Result<()> {
         let Some(origin) = self.origin()? else { return Ok(()) };
-        if !Shelf::open(self.path())?.pending().is_some_and(|pending| pending.is_copy) {
+        if !SnapshotStore::open(self.path())?.pending().is_some_and(|pending| pending.is_copy) {
             return Ok(());
         }
         let profile = &settings.profile;

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::kept::remove_folder;
-use super::{Container, Kept};
-use crate::fs::{Guards, Hidden, TreePath};
+use super::data::remove_folder;
+use super::{Container, ContainerData};
+use crate::fs::{HidePatterns, ShareOptions, TreePath};
 use crate::git;
 use crate::plan::{Plan, Profile, SourceKind, ViewSource};
 use crate::review::{self, Description, Review};
@@ -22,7 +22,7 @@ const SETTLED: &str = "settled";
 const DIFFED: &str = "diffed";
 
 /// The caller holds the folder's lock.
-impl Kept {
+impl ContainerData {
     /// Whether it may have edits that are yet to be accepted or discarded.
     pub fn has_review(&self) -> bool {
         self.has_review_folder() && !self.settled_mark().exists()
@@ -265,12 +265,12 @@ impl Container {
     }
 
     /// What a file server for this container is to enforce.
-    pub(super) fn guards(&self, undo_log: Option<(File, u64)>) -> Result<Guards> {
+    pub(super) fn share_options(&self, undo_log: Option<(File, u64)>) -> Result<ShareOptions> {
         let Some(profile) = &self.record.settings.profile else {
-            return Ok(Guards { undo_log, ..Guards::default() });
+            return Ok(ShareOptions { undo_log, ..ShareOptions::default() });
         };
         let copies = self.mounted_reviews()?.into_iter().filter(|(_, it)| !it.is_overlay);
         let reviewed = copies.map(|(folder, it)| it.for_server(&folder)).collect::<Result<_>>()?;
-        Ok(Guards { hidden: Hidden::parse(&profile.hide)?, reviewed, undo_log })
+        Ok(ShareOptions { hidden: HidePatterns::parse(&profile.hide)?, reviewed, undo_log })
     }
 }

@@ -18,9 +18,9 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 
-use crate::jail::namespaces::Opened;
-use crate::jail::{self, Fence, view};
-use crate::machine::{Prepared, Wiring};
+use crate::jail::namespaces::OpenNamespaces;
+use crate::jail::{self, LandlockPolicy, view};
+use crate::machine::{MachineSetup, PreparedMachine};
 use crate::monitor::{
     self, HostProcesses, MemoryLimiter, MonitorConfig, OomTrigger, Reply, StartMode, Streams,
     Terminal,
@@ -38,7 +38,7 @@ pub struct Sandbox<'a> {
     pub id_mappings: view::IdMappings,
     /// The host's ids for the container's root, if they are not ours.
     pub owner: Option<(u32, u32)>,
-    pub namespaces: Opened,
+    pub namespaces: OpenNamespaces,
     pub hostname: String,
     pub oom_score_adj: Option<i32>,
     pub capabilities: CapabilitySet,
@@ -46,7 +46,7 @@ pub struct Sandbox<'a> {
     pub hooks: &'a [Hook],
     pub hook_state: String,
     /// `None` if a snapshot is to bring one later.
-    pub machine: Option<(Prepared, fs::Guards)>,
+    pub machine: Option<(PreparedMachine, fs::ShareOptions)>,
     pub start_mode: StartMode,
     pub streams: Streams,
     pub terminal: Option<&'a Terminal>,
@@ -77,7 +77,7 @@ impl Sandbox<'_> {
             Ok(config) => {
                 drop(for_errors);
                 let (descriptors, none) = (config.descriptors(), CapabilitySet::empty());
-                jail::seal(&descriptors, none, Fence::Supervisor, monitor::syscalls())?;
+                jail::seal(&descriptors, none, LandlockPolicy::Supervisor, monitor::syscalls())?;
                 monitor::serve(config).map(i32::from)
             }
             Err(error) => {
@@ -123,15 +123,15 @@ impl Sandbox<'_> {
         let (files, file_service) = UnixStream::pair()?;
         let (frames, network) = UnixStream::pair()?;
         let mut host_processes = HostProcesses::new(log.into());
-        if let Some((machine, guards)) = self.machine {
-            let wiring = Wiring {
+        if let Some((machine, share_options)) = self.machine {
+            let wiring = MachineSetup {
                 control: machine_control,
                 network,
                 log: log_writer.into(),
                 commands: self.machine_listener,
                 view: ".".into(),
                 file_service,
-                guards,
+                share_options,
                 capabilities: file_server_capabilities(self.capabilities),
             };
             host_processes.add(HostProcesses::MACHINE, machine.spawn(wiring).map_err(host_fault)?);

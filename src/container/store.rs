@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use super::record::Identity;
 use super::{Id, Record, State, Status};
-use crate::draft;
+use crate::atomic_file;
 use crate::jail::caller;
 use crate::monitor::Client;
 
@@ -234,8 +234,10 @@ impl Container {
 
     pub(super) fn save(&self) -> Result<()> {
         let (next, json) = (self.directory.entry(NEXT_RECORD), serde_json::to_vec(&self.record)?);
-        draft::replace(&self.directory.entry(RECORD), &next, 0o600, |file| file.write_all(&json))
-            .with_context(|| format!("save the state in {}", self.directory.path.display()))
+        atomic_file::replace(&self.directory.entry(RECORD), &next, 0o600, |file| {
+            file.write_all(&json)
+        })
+        .with_context(|| format!("save the state in {}", self.directory.path.display()))
     }
 
     pub(super) fn remove_state(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use crate::fs::{Hidden, TreePath};
+use crate::fs::{HidePatterns, TreePath};
 use crate::git::Repository;
 use crate::plan::{Profile, View, ViewSource};
 
@@ -12,7 +12,7 @@ use crate::plan::{Profile, View, ViewSource};
 const DEPTH: usize = 1;
 
 pub(super) fn refuse_hidden(view: &View, profile: &Profile) -> Result<()> {
-    let hidden = Hidden::parse(&profile.hide)?;
+    let hidden = HidePatterns::parse(&profile.hide)?;
     for mount in view.mounts.iter().filter(|_| !hidden.is_empty()) {
         let ViewSource::Bind { path: source, .. } = &mount.source else { continue };
         let mut waiting = vec![(TreePath::default(), 0)];
@@ -45,7 +45,7 @@ pub(super) fn refuse_hidden(view: &View, profile: &Profile) -> Result<()> {
     Ok(())
 }
 
-fn check(hidden: &Hidden, destination: &Path, path: &TreePath) -> Result<()> {
+fn check(hidden: &HidePatterns, destination: &Path, path: &TreePath) -> Result<()> {
     let whole = TreePath::from_path(&destination.join(path.as_path()))?;
     let Some(covered) = hidden.outermost_in(&whole) else { return Ok(()) };
     let literal = |c: char| if " ,;|{}()$*?[]".contains(c) { format!("[{c}]") } else { c.into() };

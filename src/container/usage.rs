@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::procfs::Family;
-use super::{Container, Kept};
+use super::{Container, ContainerData};
 use crate::stored;
 
 const VERSION: u32 = 1;
@@ -28,7 +28,7 @@ impl Resources {
     }
 }
 
-impl Kept {
+impl ContainerData {
     fn resources_file(&self) -> PathBuf {
         self.audit_folder().join("resources.json")
     }

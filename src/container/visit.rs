@@ -35,7 +35,7 @@ impl Container {
         let monitor = self.monitor_process()?.context("container not running")?;
         let enter = || enter(&monitor, &self.record.rootfs).context("enter the sandbox");
         let start = |body: &mut dyn FnMut() -> Result<i32>| {
-            self.record.cgroup.entrance().fork(CloneFlags::CLONE_NEWNS, body)
+            self.record.cgroup.spawner().fork(CloneFlags::CLONE_NEWNS, body)
         };
         in_helper(start, enter, work)
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Client, Clues, Engine, Identity, Presence};
-use crate::container::Label;
+use crate::container::ContainerInfo;
 
 pub struct Containerd;
 
@@ -19,7 +19,7 @@ impl Engine for Containerd {
         namespace(clues.bundle).map(|_| Identity { name, ..Identity::default() })
     }
 
-    fn exists(&self, label: &Label) -> Presence {
+    fn exists(&self, label: &ContainerInfo) -> Presence {
         Presence::from_search(is_listed(label))
     }
 }
@@ -41,11 +41,11 @@ impl Engine for Kubernetes {
         (namespace(clues.bundle)? == "k8s.io").then(|| Identity { name, ..Identity::default() })
     }
 
-    fn exists(&self, label: &Label) -> Presence {
+    fn exists(&self, label: &ContainerInfo) -> Presence {
         Containerd.exists(label)
     }
 
-    fn check_restart(&self, _: &Label) -> Result<()> {
+    fn check_restart(&self, _: &ContainerInfo) -> Result<()> {
         bail!("Kubernetes never starts a container again")
     }
 }
@@ -58,7 +58,7 @@ pub fn namespace(bundle: &Path) -> Option<&str> {
 }
 
 /// Asks the daemon whose socket is in the state folder that held the bundle, as it is by default.
-fn is_listed(label: &Label) -> Result<bool> {
+fn is_listed(label: &ContainerInfo) -> Result<bool> {
     // Whoever made such a rootfs may run it again, whatever containerd has forgotten.
     ensure!(label.rootfs.starts_with(&label.bundle), "the rootfs is not containerd's own");
     let place = namespace(&label.bundle).zip(label.bundle.ancestors().nth(3));

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::{Clues, Engine, Identity, Presence, storage};
-use crate::container::Label;
+use crate::container::ContainerInfo;
 
 pub struct Crio;
 
@@ -32,13 +32,13 @@ impl Engine for Crio {
         is_ours.then(|| Identity { name, ..Identity::default() })
     }
 
-    fn exists(&self, label: &Label) -> Presence {
+    fn exists(&self, label: &ContainerInfo) -> Presence {
         let folder =
             storage::folder_beside_rootfs(&label.into()).context("CRI-O's store has moved");
         Presence::from_search(folder.and_then(|folder| storage::has(&folder, label)))
     }
 
-    fn check_restart(&self, _: &Label) -> Result<()> {
+    fn check_restart(&self, _: &ContainerInfo) -> Result<()> {
         bail!("Kubernetes never starts a container again")
     }
 }

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 pub use client::{Client, Details};
 
-use crate::container::{Id, Label, Record, Store};
+use crate::container::{ContainerInfo, Id, Record, Store};
 use crate::jail::caller;
 
 /// The first that knows a container is its engine. Docker runs on containerd, and CRI-O keeps its
@@ -38,15 +38,15 @@ pub trait Engine: Sync {
     fn identify(&self, clues: &Clues<'_>) -> Option<Identity>;
 
     /// Whether the engine still has the container, running or not.
-    fn exists(&self, label: &Label) -> Presence;
+    fn exists(&self, label: &ContainerInfo) -> Presence;
 
     /// Refuses a container that the engine would not start again after [`Self::stop`].
-    fn check_restart(&self, _label: &Label) -> Result<()> {
+    fn check_restart(&self, _label: &ContainerInfo) -> Result<()> {
         Ok(())
     }
 
     /// Ends the container at once, so that no restart policy starts it again.
-    fn stop(&self, label: &Label) -> Result<()> {
+    fn stop(&self, label: &ContainerInfo) -> Result<()> {
         end(label)
     }
 
@@ -97,8 +97,8 @@ impl<'a> From<&'a Record> for Clues<'a> {
     }
 }
 
-impl<'a> From<&'a Label> for Clues<'a> {
-    fn from(Label { id, bundle, rootfs, .. }: &'a Label) -> Self {
+impl<'a> From<&'a ContainerInfo> for Clues<'a> {
+    fn from(ContainerInfo { id, bundle, rootfs, .. }: &'a ContainerInfo) -> Self {
         static NONE: BTreeMap<String, String> = BTreeMap::new();
         Self { id: id.as_str(), bundle, rootfs, annotations: &NONE }
     }
@@ -136,7 +136,7 @@ pub fn identify(clues: &Clues<'_>) -> Option<(&'static dyn Engine, Identity)> {
 }
 
 /// The engine of a container that may have gone.
-pub fn of(label: &Label) -> Option<&'static dyn Engine> {
+pub fn of(label: &ContainerInfo) -> Option<&'static dyn Engine> {
     let name = label.engine.as_deref()?;
     // agentvm 0.1.0 also gave these two names to some containers of Docker and of CRI-O.
     let found = identify(&label.into()).filter(|_| matches!(name, "containerd" | "podman"));
@@ -144,7 +144,7 @@ pub fn of(label: &Label) -> Option<&'static dyn Engine> {
 }
 
 /// Kills the container without its engine's help.
-pub fn end(label: &Label) -> Result<()> {
+pub fn end(label: &ContainerInfo) -> Result<()> {
     Store::new(label.root.clone()).open(&label.id).map_or(Ok(()), |container| container.end())
 }
 
@@ -157,7 +157,7 @@ fn read_json(path: &Path) -> Result<Option<Value>> {
 
 /// Whether a folder of an engine's was there when the container last started. A newer one in the
 /// same place, as on a disk that is not mounted, knows nothing of the container.
-fn predates(folder: &Path, label: &Label) -> bool {
+fn predates(folder: &Path, label: &ContainerInfo) -> bool {
     let Ok(status) = folder.metadata() else { return false };
     let started = humantime::parse_rfc3339(&label.created);
     // Some file systems keep no time of birth.

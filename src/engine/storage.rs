@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Clues;
 use super::client::items;
-use crate::container::Label;
+use crate::container::ContainerInfo;
 
 const LISTS: [&str; 2] = ["containers.json", "volatile-containers.json"];
 
@@ -38,7 +38,7 @@ pub fn find(folder: &Path, id: &str) -> Result<Option<Value>> {
 }
 
 /// Fails unless the folder is the one in which the container was listed.
-pub fn has(folder: &Path, label: &Label) -> Result<bool> {
+pub fn has(folder: &Path, label: &ContainerInfo) -> Result<bool> {
     let id = label.id.as_str();
     if find(folder, id)?.is_some() || folder.join(id).try_exists()? {
         return Ok(true);

@@ -27,9 +27,9 @@ impl Host {
     }
 
     /// Of a container that started after all the files were made.
-    fn label(&self, engine: &str, bundle: &str, rootfs: &str) -> Label {
+    fn label(&self, engine: &str, bundle: &str, rootfs: &str) -> ContainerInfo {
         let started = SystemTime::now() + Duration::from_secs(3600);
-        Label {
+        ContainerInfo {
             id: "x".parse().unwrap(),
             name: "x".into(),
             engine: Some(engine.into()),
@@ -52,7 +52,7 @@ impl Host {
     }
 }
 
-fn presence(label: &Label) -> &'static str {
+fn presence(label: &ContainerInfo) -> &'static str {
     match of(label).unwrap().exists(label) {
         Presence::Present => "present",
         Presence::Gone => "gone",
@@ -96,7 +96,7 @@ fn only_the_docker_that_made_a_container_can_say_that_it_is_gone() {
     host.write("old/containers/other", "");
     host.write("new/containers/other", "");
     let mut label = host.label("docker", "bundle", "old/overlay2/l/merged");
-    let is_stored = |label: &Label, id, root| {
+    let is_stored = |label: &ContainerInfo, id, root| {
         docker::is_still_stored(label, &json!({"ID": id, "DockerRootDir": host.path(root)})).ok()
     };
     assert_eq!([is_stored(&label, "a", "old"), is_stored(&label, "a", "new")], [Some(false), None]);

@@ -1,4 +1,4 @@
-//! A change to files that is about to be made, as the witness and the undo log are told of it.
+//! A change to files that is about to be made, as the recorder and the undo log are told of it.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::meta::timestamps;
-use super::status::Status;
+use super::status::FileStatus;
 
 /// The extended attribute that marks a placeholder. The guest can neither see nor set it.
 pub const PLACEHOLDER_MARK: &CStr = c"user.agentvm.placeholder";
@@ -33,7 +33,7 @@ pub struct FileState {
 
 impl FileState {
     /// `None` for a socket, a FIFO or a device, none of which is ever copied.
-    pub fn of(status: &Status) -> Option<Self> {
+    pub fn of(status: &FileStatus) -> Option<Self> {
         let mode = status.mode() & (libc::S_IFMT | 0o777);
         match status.kind() {
             FileType::Directory => Some(Self { mode, size: 0, modified: 0 }),
@@ -98,7 +98,7 @@ pub fn copy_file(
         Err(Errno::LOOP) => return copy_link((from, to), name),
         opened => File::from(opened?),
     };
-    let status = Status::of(&original)?;
+    let status = FileStatus::of(&original)?;
     let Some(mut state) = FileState::of(&status).filter(|it| !it.is_directory()) else {
         return Ok(None);
     };
@@ -115,7 +115,7 @@ pub fn copy_file(
         write_sparsely(&copy, read, 0)?;
     }
     copy_attributes(&copy, &status)?;
-    let changed = if is_lazy { 0 } else { Status::of(&copy)?.changed() };
+    let changed = if is_lazy { 0 } else { FileStatus::of(&copy)?.changed() };
     Ok(Some(Copied { state, changed, bytes }))
 }
 
@@ -123,7 +123,7 @@ fn copy_link(
     (from, to): (BorrowedFd<'_>, BorrowedFd<'_>),
     name: &[u8],
 ) -> io::Result<Option<Copied>> {
-    let status = Status::of_entry(from, name)?;
+    let status = FileStatus::of_entry(from, name)?;
     let target = rustix::fs::readlinkat(from, name, Vec::new())?.into_bytes();
     rustix::fs::symlinkat(target.as_slice(), to, name)?;
     give(to, name, status.owner());
@@ -134,7 +134,7 @@ fn copy_link(
 }
 
 /// Gives an open file or directory another's owner, mode and time of modification.
-pub fn copy_attributes(copy: &File, original: &Status) -> io::Result<()> {
+pub fn copy_attributes(copy: &File, original: &FileStatus) -> io::Result<()> {
     give(copy, b"", original.owner());
     rustix::fs::fchmod(copy, Mode::from_raw_mode(original.mode()))?;
     Ok(rustix::fs::futimens(copy, &timestamps(original.modified()))?)
@@ -150,7 +150,7 @@ pub fn give(directory: impl AsFd, name: &[u8], (uid, gid): (u32, u32)) {
 /// Copies all bytes, and returns how many. Holes stay holes, so that a sparse file cannot fill the
 /// disk, and a file system that can share blocks does so.
 pub fn copy_bytes(mut from: &File, mut to: &File) -> io::Result<u64> {
-    let (size, mut end) = (Status::of(from)?.size(), 0);
+    let (size, mut end) = (FileStatus::of(from)?.size(), 0);
     while end < size {
         let start = match rustix::fs::seek(from, rustix::fs::SeekFrom::Data(end)) {
             Err(Errno::NXIO) => break,

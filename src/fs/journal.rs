@@ -9,7 +9,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::status::Status;
+use super::status::FileStatus;
 
 /// Some millions of paths.
 const MAX_LEN: u64 = 1 << 30;
@@ -21,7 +21,7 @@ pub struct Journal(pub File);
 impl Journal {
     /// The file is open for appending.
     pub fn append(&self, records: &[impl Serialize]) -> io::Result<()> {
-        if Status::of(&self.0)?.size() >= MAX_LEN {
+        if FileStatus::of(&self.0)?.size() >= MAX_LEN {
             return Err(rustix::io::Errno::DQUOT.into());
         }
         let mut text = String::new();

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::descriptors::path_of;
 use super::owner::Owner;
-use super::status::Status;
+use super::status::FileStatus;
 
 /// Linux's limit for a value, and for a list of names.
 pub const MAX_XATTR: usize = 65536;
@@ -33,7 +33,7 @@ pub struct Meta {
 }
 
 impl Meta {
-    pub fn of(file: BorrowedFd<'_>, status: &Status) -> Result<Self> {
+    pub fn of(file: BorrowedFd<'_>, status: &FileStatus) -> Result<Self> {
         let target = match status.kind() {
             FileType::Symlink => rustix::fs::readlinkat(file, c"", Vec::new())?.into_bytes(),
             _ => Vec::new(),
@@ -89,7 +89,7 @@ impl Meta {
             result => result,
         };
         // A change of owner clears privilege bits and capabilities, so it comes first.
-        if Status::of(file)?.owner() != (self.uid, self.gid) {
+        if FileStatus::of(file)?.owner() != (self.uid, self.gid) {
             unless_forbidden(Owner { uid: self.uid, gid: self.gid }.take(file))?;
         }
         let present = xattrs(file)?;
@@ -100,7 +100,7 @@ impl Meta {
             let flags = XattrFlags::empty();
             unless_forbidden(rustix::fs::setxattr(path_of(file), name.as_slice(), value, flags))?;
         }
-        if Status::of(file)?.mode() != self.mode && self.kind() != FileType::Symlink {
+        if FileStatus::of(file)?.mode() != self.mode && self.kind() != FileType::Symlink {
             rustix::fs::chmodat(
                 CWD,
                 path_of(file),

@@ -9,12 +9,12 @@ mod server;
 mod ops;
 mod state;
 
+mod change_recorder;
 mod locks;
 mod notices;
 mod tree;
-mod witness;
 
-pub mod undo;
+pub mod undo_log;
 
 mod placeholder;
 
@@ -45,8 +45,9 @@ use rustix::thread::CapabilitySet;
 
 use crate::jail::Syscalls;
 
+pub use change_recorder::{ChangeRecorder, ShareOptions};
 pub use copy::FileState;
-pub use hide::Hidden;
+pub use hide::HidePatterns;
 pub use journal::Journal;
 pub use meta::timestamps;
 pub use ops::Job;
@@ -55,8 +56,7 @@ pub use path::{Found, TreePath};
 pub use placeholder::{CopyRecord, ReviewedMount};
 pub use server::{Outcome, Server};
 pub use state::State;
-pub use status::Status;
-pub use witness::{Guards, Witness};
+pub use status::FileStatus;
 
 /// What the server works from.
 pub struct Share {
@@ -66,7 +66,7 @@ pub struct Share {
     pub own_descriptors: OwnedFd,
     /// Carries a byte to the guest whenever notices wait for it.
     pub service: UnixStream,
-    pub guards: Guards,
+    pub share_options: ShareOptions,
 }
 
 /// Lets the server act for any of the guest's users. `MKNOD` and `SETFCAP` are the spec's to grant.

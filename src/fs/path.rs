@@ -12,7 +12,7 @@ use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-use super::status::Status;
+use super::status::FileStatus;
 
 const MAX_LEN: usize = 4095;
 
@@ -99,7 +99,7 @@ impl TreePath {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         match rustix::fs::openat2(root, path, flags, Mode::empty(), resolve) {
-            Ok(handle) => Ok(Some(Found { status: Status::of(&handle)?, handle })),
+            Ok(handle) => Ok(Some(Found { status: FileStatus::of(&handle)?, handle })),
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
             Err(errno) => Err(errno),
         }
@@ -132,7 +132,7 @@ impl fmt::Display for TreePath {
 /// A file that is held but not open.
 pub struct Found {
     pub handle: OwnedFd,
-    pub status: Status,
+    pub status: FileStatus,
 }
 
 impl Found {

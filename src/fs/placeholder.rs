@@ -13,12 +13,12 @@ use rustix::io::{Errno, Result};
 
 use super::copy::{self, FileState, PLACEHOLDER_MARK, SMALL_FILE_LEN};
 use super::descriptors::path_of;
-use super::hide::Hidden;
+use super::hide::HidePatterns;
 use super::journal::Journal;
 use super::message::errno;
 use super::meta::{reopen, set_modified};
 use super::path::{Found, TreePath};
-use super::status::Status;
+use super::status::FileStatus;
 
 /// What the file server needs to serve a mount under review.
 #[derive(Debug)]
@@ -53,7 +53,7 @@ impl Source {
         };
         let found = mount::Tree::new(root).find(&mount.destination)?;
         let path = real_path(found.as_fd())?.below(&real_path(root)?).ok_or(Errno::XDEV)?;
-        Ok(Self { mount_id: Status::of(found)?.identity().mount, path, mount })
+        Ok(Self { mount_id: FileStatus::of(found)?.identity().mount, path, mount })
     }
 
     /// Gives a placeholder its entries or its bytes.
@@ -61,9 +61,9 @@ impl Source {
         &self,
         placeholder: BorrowedFd<'_>,
         path: &TreePath,
-        hidden: &Hidden,
+        hidden: &HidePatterns,
     ) -> Result<()> {
-        let status = Status::of(placeholder)?;
+        let status = FileStatus::of(placeholder)?;
         if status.kind() == FileType::Directory {
             self.fill_directory(placeholder, path, hidden).map_err(|error| errno(&error))?;
             set_modified(placeholder, status.modified())?;
@@ -80,7 +80,7 @@ impl Source {
     }
 
     /// Fills all that is at and below `path`, which `top` holds.
-    pub fn fill_all(&self, top: &Found, path: &TreePath, hidden: &Hidden) -> Result<()> {
+    pub fn fill_all(&self, top: &Found, path: &TreePath, hidden: &HidePatterns) -> Result<()> {
         let mut waiting = vec![TreePath::default()];
         while let Some(rest) = waiting.pop() {
             let below =
@@ -103,14 +103,14 @@ impl Source {
         &self,
         to: BorrowedFd<'_>,
         path: &TreePath,
-        hidden: &Hidden,
+        hidden: &HidePatterns,
     ) -> io::Result<()> {
         let Some(original) = path.find(&self.mount.source)? else { return Ok(()) };
         let (from, mut records) = (original.handle.as_fd(), Vec::new());
         for name in original.children()? {
             let child = path.join(&name)?;
             let in_view = self.path.join(child.as_bytes())?;
-            let Ok(status) = Status::of_entry(from, &name) else { continue };
+            let Ok(status) = FileStatus::of_entry(from, &name) else { continue };
             let is_hidden = hidden.covers(in_view.names().rev());
             let is_withheld = is_hidden || self.has_credentials(&child);
             let Some(state) = FileState::of(&status).filter(|_| !is_withheld) else { continue };
@@ -154,14 +154,14 @@ impl Source {
         &self,
         parent: BorrowedFd<'_>,
         name: &[u8],
-        like: &Status,
+        like: &FileStatus,
     ) -> io::Result<()> {
         match rustix::fs::mkdirat(parent, name, Mode::RWXU) {
             Ok(()) | Err(Errno::EXIST) => {}
             Err(errno) => return Err(errno.into()),
         }
         let directory = copy::open_directory(parent, name)?;
-        if Status::of(&directory)?.identity().mount != self.mount_id {
+        if FileStatus::of(&directory)?.identity().mount != self.mount_id {
             return Err(Errno::EXIST.into());
         }
         copy::mark_placeholder(&directory)?;
@@ -176,7 +176,7 @@ impl Source {
         path: &TreePath,
     ) -> Result<Option<File>> {
         let (original, state) = self.original(path)?.ok_or(Errno::NOENT)?;
-        let status = Status::of(placeholder)?;
+        let status = FileStatus::of(placeholder)?;
         if (status.size(), status.modified()) == (state.size, state.modified) {
             return Ok(Some(original));
         }

@@ -20,7 +20,7 @@ use super::state::State;
 use super::tree::{Anchors, Tree};
 use super::watch::Watches;
 use super::wire::{self, InHeader, InitIn, InitOut, RenameIn, feature, opcode};
-use super::{Guards, Share, Witness};
+use super::{ChangeRecorder, Share, ShareOptions};
 
 const FEATURES: u64 = feature::ASYNC_DIO
     | feature::AUTO_INVAL_DATA
@@ -48,7 +48,7 @@ pub struct Server {
     anchors: Arc<Anchors>,
     events: Arc<OwnedFd>,
     notices: Notices,
-    witness: Witness,
+    recorder: ChangeRecorder,
     /// Present while the guest has the share mounted.
     session: Option<Session>,
 }
@@ -56,11 +56,11 @@ pub struct Server {
 impl Server {
     /// The process must have been through [`prepare_process`](super::prepare_process).
     pub fn new(share: Share) -> io::Result<Self> {
-        let Guards { hidden, reviewed, undo_log } = share.guards;
+        let ShareOptions { hidden, reviewed, undo_log } = share.share_options;
         let locate = |mount| Source::locate(share.root.as_fd(), mount);
         let reviewed = reviewed.into_iter().map(locate).collect::<Result<_>>()?;
-        let witness = Witness::default();
-        witness.record(undo_log)?;
+        let recorder = ChangeRecorder::default();
+        recorder.record(undo_log)?;
         let root = Arc::new(share.root);
         Ok(Self {
             anchors: Arc::new(Anchors {
@@ -69,15 +69,15 @@ impl Server {
                 hidden,
                 reviewed,
             }),
-            witness,
+            recorder,
             events: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             notices: Notices::new(share.service),
             session: None,
         })
     }
 
-    pub fn witness(&self) -> Witness {
-        self.witness.clone()
+    pub fn recorder(&self) -> ChangeRecorder {
+        self.recorder.clone()
     }
 
     /// Answers the request in one descriptor chain's readable buffers, in its writable ones.
@@ -176,7 +176,7 @@ impl Server {
             tree: Tree::new(self.anchors.clone(), watches)?,
             locks: Locks::default(),
             server: Owner::of_process(),
-            witness: self.witness.clone(),
+            recorder: self.recorder.clone(),
             is_patched,
             has_short_leases: false,
         })

@@ -22,7 +22,7 @@ use super::meta::set_modified;
 use super::nodes::{Node, NodeId, Place};
 use super::ops::Session;
 use super::owner::Owner;
-use super::status::Status;
+use super::status::FileStatus;
 use super::tree::{Tree, open_entry};
 use super::wire::ROOT;
 
@@ -137,7 +137,7 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
         node.displaced = true;
     }
     for node in nodes.iter_mut().filter(|node| node.kind == libc::S_IFDIR && node.id != ROOT) {
-        let status = tree.held(node.id).and_then(|held| Status::of(held).ok());
+        let status = tree.held(node.id).and_then(|held| FileStatus::of(held).ok());
         // overlayfs goes on counting the links of a deleted directory from a lower layer.
         let Some(status) = status.filter(|it| node.displaced || it.links() == 0) else { continue };
         let (uid, gid) = status.owner();
@@ -197,7 +197,10 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
 }
 
 /// Makes a nameless file again: in its old directory if that can be done, so that it can be linked.
-fn recreate(directory: Option<Descriptor>, copy: &Nameless) -> io::Result<(Descriptor, Status)> {
+fn recreate(
+    directory: Option<Descriptor>,
+    copy: &Nameless,
+) -> io::Result<(Descriptor, FileStatus)> {
     let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
     let file = directory.and_then(|it| rustix::fs::openat(it, c".", flags, Mode::empty()).ok());
     let file =
@@ -206,13 +209,16 @@ fn recreate(directory: Option<Descriptor>, copy: &Nameless) -> io::Result<(Descr
     file.write_all_at(&copy.contents, 0)?;
     Owner { uid: copy.uid, gid: copy.gid }.take(&file)?;
     rustix::fs::fchmod(&file, Mode::from_raw_mode(copy.mode))?;
-    let status = Status::of(&file)?;
+    let status = FileStatus::of(&file)?;
     Ok((Arc::new(file.into()), status))
 }
 
 /// Makes a deleted directory again. Linux has no call for that, so it has a name for a moment.
-fn recreate_directory(parent: &Descriptor, copy: &Nameless) -> io::Result<(Descriptor, Status)> {
-    let modified = Status::of(parent)?.modified();
+fn recreate_directory(
+    parent: &Descriptor,
+    copy: &Nameless,
+) -> io::Result<(Descriptor, FileStatus)> {
+    let modified = FileStatus::of(parent)?.modified();
     let name = format!(".agentvm-{:016x}", RandomState::new().hash_one(()));
     rustix::fs::mkdirat(parent, &name, Mode::RWXU)?;
     let open = || {
@@ -226,7 +232,7 @@ fn recreate_directory(parent: &Descriptor, copy: &Nameless) -> io::Result<(Descr
     rustix::fs::unlinkat(parent, &name, AtFlags::REMOVEDIR)?;
     let _ = set_modified(parent.as_fd(), modified);
     let directory = opened?;
-    let status = Status::of(&directory)?;
+    let status = FileStatus::of(&directory)?;
     Ok((Arc::new(directory), status))
 }
 

@@ -24,9 +24,9 @@ pub struct Identity {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stamp(u64);
 
-pub struct Status(Statx);
+pub struct FileStatus(Statx);
 
-impl Status {
+impl FileStatus {
     pub fn of(file: impl AsFd) -> Result<Self> {
         Self::get(file, c"", AtFlags::EMPTY_PATH)
     }
@@ -35,7 +35,7 @@ impl Status {
         Self::get(directory, name.as_c_str(), AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)
     }
 
-    /// Like [`Status::at`], for a name that the directory has listed.
+    /// Like [`FileStatus::at`], for a name that the directory has listed.
     pub fn of_entry(directory: impl AsFd, name: &[u8]) -> Result<Self> {
         Self::get(directory, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)
     }

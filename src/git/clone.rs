@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use super::{DOT_GIT, Refs, Repository, config};
 use crate::fs::copy::{copy_bytes, create_file, give, open_directory};
-use crate::fs::{Status, TreePath, timestamps};
+use crate::fs::{FileStatus, TreePath, timestamps};
 use crate::parallel;
 
 /// Where the owner's branches go once the guest has moved its own.
@@ -40,7 +40,7 @@ struct Target {
 impl<'a> GuestDir<'a> {
     /// Opens the `.git` in the guest's working tree, and makes it if it is missing.
     pub fn open(original: &'a Repository, work_tree: impl AsFd) -> Result<Self> {
-        let status = Status::of(File::open(&original.common_dir)?)?;
+        let status = FileStatus::of(File::open(&original.common_dir)?)?;
         let (owner, mode) = (status.owner(), status.mode() & 0o777);
         let directory =
             make_directory(work_tree, DOT_GIT, owner, mode).context("make the guest's .git")?;
@@ -57,7 +57,7 @@ impl<'a> GuestDir<'a> {
         for name in ["shallow", "info/exclude", "info/attributes", "info/sparse-checkout"] {
             self.copy(name)?;
         }
-        if Status::of_entry(&self.target.directory, b"config").is_err() {
+        if FileStatus::of_entry(&self.target.directory, b"config").is_err() {
             self.target.write(
                 "config",
                 &config::for_guest(&self.original.global_config(), &self.original.config),
@@ -134,7 +134,7 @@ impl<'a> GuestDir<'a> {
     /// Keeps the time of modification, by which git knows which entries of an index it can trust.
     fn copy(&self, name: &str) -> Result<()> {
         let Some(original) = self.original.open_file(name)? else { return Ok(()) };
-        let times = timestamps(Status::of(&original)?.modified());
+        let times = timestamps(FileStatus::of(&original)?.modified());
         self.target.put(name, |file| {
             copy_bytes(&original, file).and_then(|_| Ok(rustix::fs::futimens(file, &times)?))
         })
@@ -153,7 +153,7 @@ impl Target {
         let mut names = names_in(&objects.join(folder))?;
         // A power cut may have left a copy short.
         let size =
-            |folder, name: &str| Status::of_entry(folder, name.as_bytes()).map(|it| it.size());
+            |folder, name: &str| FileStatus::of_entry(folder, name.as_bytes()).map(|it| it.size());
         names.retain(|name| {
             is_object(name)
                 && !size(&to, name).is_ok_and(|it| {

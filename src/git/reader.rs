@@ -18,10 +18,10 @@ use rustix::process::{Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 
 use super::Refs;
-use crate::jail::{self, Fence, Syscalls};
+use crate::jail::{self, LandlockPolicy, Syscalls};
 
 /// The guest can make the process wait for ever, as with a FIFO in a ref's place.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 pub const MAX_OBJECT_LEN: usize = 2 << 30;
 const MAX_MEMORY: u64 = 6 << 30;
 const MAX_TEXT_LEN: u64 = 32 << 20;
@@ -42,7 +42,7 @@ impl Reader {
     /// The caller has one thread.
     pub fn open(git_dir: impl AsFd, hash: gix_hash::Kind) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(PATIENCE))?;
+        ours.set_read_timeout(Some(TIMEOUT))?;
         let process = fork(move || {
             if let Err(error) = enter_jail(git_dir, &theirs).and_then(|()| serve(&theirs, hash)) {
                 let _ = send(&theirs, FAILED, one_line(&error).as_bytes());
@@ -118,7 +118,12 @@ fn enter_jail(git_dir: impl AsFd, socket: &UnixStream) -> Result<()> {
         libc::SYS_sendto,
         libc::SYS_statx,
     ]);
-    jail::seal(&[socket.as_raw_fd()], CapabilitySet::DAC_OVERRIDE, Fence::ReadOnly, syscalls)
+    jail::seal(
+        &[socket.as_raw_fd()],
+        CapabilitySet::DAC_OVERRIDE,
+        LandlockPolicy::ReadOnly,
+        syscalls,
+    )
 }
 
 fn serve(socket: &UnixStream, hash: gix_hash::Kind) -> Result<()> {

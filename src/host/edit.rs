@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use similar::{Algorithm, ChangeTag};
 
 use super::text::Text;
-use crate::draft;
+use crate::atomic_file;
 
 const BACKUP_SUFFIX: &str = ".before-agentvm";
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -188,7 +188,7 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 
 fn replace(path: &Path, bytes: &[u8], like: Option<&Metadata>) -> io::Result<()> {
     let next = with_suffix(path, &format!(".agentvm-{}", std::process::id()));
-    draft::replace(path, &next, 0o600, |file| {
+    atomic_file::replace(path, &next, 0o600, |file| {
         if let Some(like) = like {
             fchown(&*file, Some(like.uid()), Some(like.gid()))?;
         }

@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 
 use super::entry::Entry;
 use super::paths;
-use crate::fs::Hidden;
+use crate::fs::HidePatterns;
 use crate::plan::Profile;
 use crate::policy::{Host, Proxy, Rule, RuleSet, Secret, SecretSource};
 
@@ -67,7 +67,7 @@ fn profile(table: &Entry<'_>, folder: &Path) -> Result<Profile> {
             }
             "direct" => profile.direct = entry.list(mount_point)?,
             "hide" => {
-                let mut hidden = Hidden::default();
+                let mut hidden = HidePatterns::default();
                 profile.hide = entry.list(|it| hidden.push_checked(it).map(|()| it.to_owned()))?;
             }
             _ => return Err(entry.unknown(KEYS)),

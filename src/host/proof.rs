@@ -2,21 +2,21 @@
 
 use anyhow::Result;
 
-use crate::machine::Origin;
+use crate::machine::BootSource;
 use crate::plan::Settings;
 use crate::{container, snapshot};
 
 pub const RESTORE_MEND: &str = "set `templates = false` to boot at every start";
 
 pub fn boot(settings: &Settings) -> Result<()> {
-    snapshot::prove(settings, container::default_shape(settings)?, Origin::Boot)
+    snapshot::prove(settings, container::default_shape(settings)?, BootSource::Boot)
 }
 
 /// Returns false if guests always boot here. The template stays, for the first container.
 pub fn restore(settings: &Settings) -> Result<bool> {
     let shape = container::default_shape(settings)?;
     match snapshot::template(settings, shape)? {
-        Origin::Boot => Ok(false),
+        BootSource::Boot => Ok(false),
         template => snapshot::prove(settings, shape, template).map(|()| true),
     }
 }

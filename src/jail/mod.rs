@@ -2,9 +2,9 @@
 
 pub mod caller;
 pub mod cgroup;
-mod fence;
+mod landlock;
 pub mod namespaces;
-pub mod profile;
+pub mod seccomp;
 mod syscalls;
 pub mod users;
 pub mod view;
@@ -18,7 +18,7 @@ use anyhow::{Context, Result};
 use rustix::mount::MountAttrFlags;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-pub use fence::Fence;
+pub use self::landlock::LandlockPolicy;
 pub use syscalls::Syscalls;
 
 /// What a jailed process sees as `/`.
@@ -36,7 +36,7 @@ pub struct Jail<'a> {
     /// Besides 0, 1 and 2.
     pub descriptors: &'a [RawFd],
     pub capabilities: CapabilitySet,
-    pub fence: Fence<'a>,
+    pub fence: LandlockPolicy<'a>,
     pub syscalls: Syscalls,
 }
 
@@ -85,7 +85,7 @@ pub fn pivot_into(root: OwnedFd) -> Result<()> {
 pub fn seal(
     descriptors: &[RawFd],
     capabilities: CapabilitySet,
-    fence: Fence<'_>,
+    fence: LandlockPolicy<'_>,
     syscalls: Syscalls,
 ) -> Result<()> {
     agentvm_sys::fd::close_all_except(descriptors).context("close descriptors")?;
@@ -93,7 +93,11 @@ pub fn seal(
 }
 
 /// Like [`seal`], for a process that has closed its parent's descriptors already.
-pub fn restrict(capabilities: CapabilitySet, fence: Fence<'_>, syscalls: Syscalls) -> Result<()> {
+pub fn restrict(
+    capabilities: CapabilitySet,
+    fence: LandlockPolicy<'_>,
+    syscalls: Syscalls,
+) -> Result<()> {
     fence.raise().context("apply Landlock")?;
     drop_capabilities(capabilities).context("drop capabilities")?;
     syscalls.enforce()

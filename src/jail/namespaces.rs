@@ -11,7 +11,7 @@ use super::users;
 use crate::plan::Namespaces;
 
 /// Opened with the host's files and rights, and entered later.
-pub struct Opened {
+pub struct OpenNamespaces {
     new: CloneFlags,
     joined: Vec<(CloneFlags, File)>,
     user: Option<OwnedFd>,
@@ -19,7 +19,7 @@ pub struct Opened {
     is_rootless: bool,
 }
 
-impl Opened {
+impl OpenNamespaces {
     pub fn open(namespaces: &Namespaces) -> Result<Self> {
         let open = |path: &std::path::PathBuf| {
             File::open(path).with_context(|| format!("open the namespace {}", path.display()))

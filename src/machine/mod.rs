@@ -1,7 +1,7 @@
 //! The machine process: guest RAM, the file server, and the backend that runs the guest's CPUs.
 //!
 //! A machine starts in two steps. [`prepare`] opens what it needs with the host's files and rights,
-//! and [`Prepared::spawn`] forks and jails it from inside the sandbox.
+//! and [`PreparedMachine::spawn`] forks and jails it from inside the sandbox.
 
 mod emulator;
 mod image;
@@ -30,13 +30,13 @@ pub use emulator::locate as locate_qemu;
 pub use image::{Image, Piece};
 pub use process::pivot_into_view;
 pub use ram::Ram;
-pub use remote::Remote;
+pub use remote::MachineClient;
 pub use x86::host::{TscMeter, cpu_features, has_virtualization};
 pub use x86::program::smallest_program;
 
 /// Where a guest comes from.
 #[derive(Debug)]
-pub enum Origin {
+pub enum BootSource {
     /// The kernel boots, and guest-init sends `Hello`.
     Boot,
     /// A saved guest goes on. It sends nothing until the host attaches.
@@ -45,35 +45,35 @@ pub enum Origin {
 
 /// What connects a machine to the rest of its sandbox.
 #[derive(Debug)]
-pub struct Wiring {
+pub struct MachineSetup {
     /// The control channel to guest-init.
     pub control: UnixStream,
     /// Ethernet frames, each after its length in four big-endian bytes.
     pub network: UnixStream,
     /// Gets the kernel's console text, and a line from each process that says why it ended.
     pub log: OwnedFd,
-    /// Where a [`Remote`] connects.
+    /// Where a [`MachineClient`] connects.
     pub commands: UnixListener,
     /// The tree that the file server serves.
     pub view: PathBuf,
     /// The file server's stream to its half in the guest.
     pub file_service: UnixStream,
-    pub guards: crate::fs::Guards,
+    pub share_options: crate::fs::ShareOptions,
     /// What the file server may keep.
     pub capabilities: CapabilitySet,
 }
 
-impl Wiring {
+impl MachineSetup {
     fn descriptors(&self) -> Vec<RawFd> {
         let Self { control, network, commands, file_service, .. } = self;
         let own = [control.as_raw_fd(), network.as_raw_fd(), commands.as_raw_fd()];
-        [&own[..], &[file_service.as_raw_fd()], &self.guards.descriptors()].concat()
+        [&own[..], &[file_service.as_raw_fd()], &self.share_options.descriptors()].concat()
     }
 }
 
 /// A machine that needs nothing more from the host's files.
 #[derive(Debug)]
-pub struct Prepared {
+pub struct PreparedMachine {
     shape: Shape,
     source: Source,
     engine: Engine,
@@ -101,17 +101,17 @@ enum Engine {
     Qemu(PathBuf),
 }
 
-pub fn prepare(settings: &Settings, shape: Shape, origin: Origin) -> Result<Prepared> {
+pub fn prepare(settings: &Settings, shape: Shape, origin: BootSource) -> Result<PreparedMachine> {
     x86::layout::check(shape)?;
     let engine = match settings.backend {
         BackendKind::Kvm => Engine::Kvm(kvm::open()?),
         BackendKind::Emulator => Engine::Qemu(emulator::locate(&settings.qemu)?),
     };
     let source = match origin {
-        Origin::Boot => Source::Kernel(open_kernel(&settings.kernel)?),
-        Origin::Snapshot(image) => Source::Image(image),
+        BootSource::Boot => Source::Kernel(open_kernel(&settings.kernel)?),
+        BootSource::Snapshot(image) => Source::Image(image),
     };
-    Ok(Prepared { shape, source, engine })
+    Ok(PreparedMachine { shape, source, engine })
 }
 
 /// Whether the backend can save a guest. This may run a program, so it is not for every start.
@@ -122,8 +122,8 @@ pub fn can_save(settings: &Settings) -> Result<bool> {
     }
 }
 
-impl Prepared {
-    /// What must stay open until [`Prepared::spawn`].
+impl PreparedMachine {
+    /// What must stay open until [`PreparedMachine::spawn`].
     pub fn descriptors(&self) -> Vec<RawFd> {
         match &self.engine {
             Engine::Kvm(kvm) => [self.source.descriptors(), vec![kvm.as_raw_fd()]].concat(),
@@ -132,7 +132,7 @@ impl Prepared {
     }
 
     /// Forks the machine's processes, and does not wait for the guest. The caller has one thread.
-    pub fn spawn(self, wiring: Wiring) -> Result<Vec<Child>> {
+    pub fn spawn(self, wiring: MachineSetup) -> Result<Vec<Child>> {
         match self.engine {
             Engine::Kvm(kvm) => Ok(vec![kvm::spawn(kvm, self.shape, self.source, wiring)?]),
             Engine::Qemu(qemu) => emulator::spawn(&qemu, self.shape, self.source, wiring),

@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit};
 
 use super::remote::{Reply, Request, Stage};
 use super::virtio::Events;
-use crate::fs::{Guards, Witness};
+use crate::fs::{ChangeRecorder, ShareOptions};
 use crate::jail::{self, Syscalls};
 
 /// The event loop's tokens from here up are ours, and those below are the backend's.
@@ -58,12 +58,17 @@ pub fn detach(log: OwnedFd, keep: &[RawFd]) -> Result<()> {
 }
 
 /// Pivots into the view, and returns the file server for it.
-pub fn enter_view(view: &Path, service: UnixStream, guards: Guards) -> Result<crate::fs::Server> {
+pub fn enter_view(
+    view: &Path,
+    service: UnixStream,
+    share_options: ShareOptions,
+) -> Result<crate::fs::Server> {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
 
     let own_descriptors = pivot_into_view(view)?;
-    let share = crate::fs::Share { root: mount::locate("/")?, own_descriptors, service, guards };
+    let share =
+        crate::fs::Share { root: mount::locate("/")?, own_descriptors, service, share_options };
     crate::fs::Server::new(share).context("start the file server")
 }
 
@@ -102,7 +107,7 @@ pub fn fail(error: &anyhow::Error) -> ! {
 /// The main thread's loop. It ends only with the process.
 pub fn serve(
     backend: &mut impl Backend,
-    witness: &Witness,
+    recorder: &ChangeRecorder,
     events: &Events,
     commands: &UnixListener,
 ) -> ! {
@@ -111,7 +116,7 @@ pub fn serve(
         ..NEW_CLIENT => backend.wake(token),
         NEW_CLIENT => clients.accept(commands, events),
         _ => {
-            clients.answer(token, backend, witness);
+            clients.answer(token, backend, recorder);
             Ok(())
         }
     };
@@ -121,7 +126,7 @@ pub fn serve(
     fail(&events.run(&mut turn))
 }
 
-/// The connected [`Remote`](super::Remote)s, each with its token.
+/// The connected [`MachineClient`](super::MachineClient)s, each with its token.
 #[derive(Default)]
 struct Clients {
     connected: Vec<(u64, UnixStream)>,
@@ -140,14 +145,14 @@ impl Clients {
         Ok(())
     }
 
-    fn answer(&mut self, token: u64, backend: &mut impl Backend, witness: &Witness) {
+    fn answer(&mut self, token: u64, backend: &mut impl Backend, recorder: &ChangeRecorder) {
         self.connected
-            .retain(|(own, client)| *own != token || obey(client, backend, witness).is_ok());
+            .retain(|(own, client)| *own != token || obey(client, backend, recorder).is_ok());
     }
 }
 
 /// Carries out one request. An error means that the client is gone.
-fn obey(client: &UnixStream, backend: &mut impl Backend, witness: &Witness) -> Result<()> {
+fn obey(client: &UnixStream, backend: &mut impl Backend, recorder: &ChangeRecorder) -> Result<()> {
     let (request, mut descriptors) = socket::receive_with(client)?.context("hung up")?;
     let mut file = || descriptors.pop().map(File::from).context("no file");
     let outcome = match request {
@@ -161,7 +166,7 @@ fn obey(client: &UnixStream, backend: &mut impl Backend, witness: &Witness) -> R
         }
         Request::SaveChanges(base) => backend.save_changes(base, &file()?),
         Request::NoteWorkingSet => backend.note_working_set(file()?),
-        Request::Record(room) => witness.record(file().ok().zip(room)).map_err(Into::into),
+        Request::Record(room) => recorder.record(file().ok().zip(room)).map_err(Into::into),
     };
     let reply: Reply = outcome.map_err(|error| errors::one_line(&error));
     Ok(socket::send(client, &reply)?)

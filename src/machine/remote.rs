@@ -14,8 +14,8 @@ use crate::plan::Shape;
 use crate::progress::Progress;
 
 /// A machine that has been taken over need not answer at all.
-const PATIENCE: Duration = Duration::from_secs(60);
-const PATIENCE_TO_SAVE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT_TO_SAVE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Request {
@@ -56,28 +56,28 @@ pub(super) type Reply = Result<(), String>;
 
 /// A connection to a machine's `commands` socket.
 #[derive(Debug)]
-pub struct Remote(UnixStream);
+pub struct MachineClient(UnixStream);
 
-impl Remote {
+impl MachineClient {
     pub fn new(connection: UnixStream) -> Self {
         Self(connection)
     }
 
     /// Stops the vCPUs, if they run.
     pub fn pause(&mut self) -> Result<()> {
-        self.call(Request::Pause, &[], PATIENCE).context("pause the machine")
+        self.call(Request::Pause, &[], TIMEOUT).context("pause the machine")
     }
 
     pub fn resume(&mut self) -> Result<()> {
-        self.call(Request::Resume, &[], PATIENCE).context("resume the machine")
+        self.call(Request::Resume, &[], TIMEOUT).context("resume the machine")
     }
 
     /// Pauses the machine, which writes an [`Image`](super::Image) to the empty `file`.
     pub fn save(&mut self, file: &File) -> Result<()> {
-        self.call(Request::Save, &[file.as_fd()], PATIENCE_TO_SAVE).context("save the machine")
+        self.call(Request::Save, &[file.as_fd()], TIMEOUT_TO_SAVE).context("save the machine")
     }
 
-    /// Copies RAM to the empty `file` while the guest runs, for [`Remote::complete_save`].
+    /// Copies RAM to the empty `file` while the guest runs, for [`MachineClient::complete_save`].
     /// Returns false, with the file still empty, if the machine cannot or would not gain by it.
     /// One from an earlier release then also hangs up.
     pub fn save_ahead(
@@ -105,30 +105,30 @@ impl Remote {
     /// Tells the machine a name for the snapshot that it was restored from, or has last saved.
     /// One from an earlier release hangs up.
     pub fn note_base(&mut self, base: u64) -> Result<()> {
-        self.call(Request::NoteBase(base), &[], PATIENCE)
+        self.call(Request::NoteBase(base), &[], TIMEOUT)
     }
 
-    /// Like [`Remote::save`], but the image has only the chunks that may differ from that snapshot.
+    /// Like [`MachineClient::save`], but the image has only the chunks that may differ from that snapshot.
     /// Fails if the machine cannot tell which those are. One from an earlier release hangs up.
     pub fn save_changes(&mut self, file: &File, base: u64) -> Result<()> {
-        self.call(Request::SaveChanges(base), &[file.as_fd()], PATIENCE_TO_SAVE)
+        self.call(Request::SaveChanges(base), &[file.as_fd()], TIMEOUT_TO_SAVE)
     }
 
     /// Notes in the image that the machine was restored from which pages it has used since, so that
     /// later machines can fetch those in bulk. Only the `kvm` backend can.
     pub fn note_working_set(&mut self, image: &File) -> Result<()> {
-        self.call(Request::NoteWorkingSet, &[image.as_fd()], PATIENCE).context("note a working set")
+        self.call(Request::NoteWorkingSet, &[image.as_fd()], TIMEOUT).context("note a working set")
     }
 
     /// Has the file server log its changes to an empty file of at most this size, or no longer.
     pub fn record(&mut self, log: Option<&(File, u64)>) -> Result<()> {
         let file = log.map(|(file, _)| file.as_fd());
         let request = Request::Record(log.map(|&(_, room)| room));
-        self.call(request, file.as_slice(), PATIENCE).context("begin the undo log")
+        self.call(request, file.as_slice(), TIMEOUT).context("begin the undo log")
     }
 
     fn save_stage(&mut self, stage: Stage, file: &File) -> Result<()> {
-        let limit = if matches!(stage, Stage::Complete) { PATIENCE_TO_SAVE } else { PATIENCE };
+        let limit = if matches!(stage, Stage::Complete) { TIMEOUT_TO_SAVE } else { TIMEOUT };
         self.call(Request::SaveStage(stage), &[file.as_fd()], limit).context("save the machine")
     }
 

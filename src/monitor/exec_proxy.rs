@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::thread::CapabilitySet;
 
 use super::{Client, KILLED, Reply, Request, Terminal};
-use crate::jail::{Fence, Jail, Root, Syscalls, users};
+use crate::jail::{Jail, LandlockPolicy, Root, Syscalls, users};
 
 pub(super) fn syscalls() -> Syscalls {
     Syscalls::basic().allow(&[
@@ -34,7 +34,7 @@ pub fn serve(monitor: &Client, terminal: Option<&Terminal>) -> Result<u8> {
         root: Root::Empty,
         descriptors,
         capabilities: CapabilitySet::empty(),
-        fence: Fence::Closed,
+        fence: LandlockPolicy::Closed,
         syscalls: syscalls(),
     }
     .enter()?;

@@ -18,7 +18,7 @@ use anyhow::{Context, Result};
 use rustix::thread::CapabilitySet;
 
 use super::HostProcesses;
-use crate::jail::{Fence, Jail, Root, Syscalls};
+use crate::jail::{Jail, LandlockPolicy, Root, Syscalls};
 
 const STEP: usize = 4 << 20;
 /// The files with a cgroup's limit and its use, on cgroup v2 and v1.
@@ -60,7 +60,7 @@ impl MemoryLimiter {
                 root: Root::Empty,
                 descriptors: &[self.limit.as_raw_fd(), self.usage.as_raw_fd(), theirs.as_raw_fd()],
                 capabilities: CapabilitySet::empty(),
-                fence: Fence::Closed,
+                fence: LandlockPolicy::Closed,
                 syscalls: Syscalls::basic().allow(&calls),
             };
             jail.enter()?;

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::{Review, Side};
 use crate::fs::copy::{self, give};
-use crate::fs::{FileState, Found, Status, TreePath, timestamps};
+use crate::fs::{FileState, FileStatus, Found, TreePath, timestamps};
 use crate::progress::Progress;
 
 /// A file's name in the moment before it gets its own. One that is left is replaced by the next.
@@ -97,7 +97,7 @@ impl Review {
                     OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
                     Mode::empty(),
                 )?;
-                Some(Found { status: Status::of(&handle)?, handle })
+                Some(Found { status: FileStatus::of(&handle)?, handle })
             }
             _ => None,
         };
@@ -115,7 +115,7 @@ impl Review {
             }
             if let (Some(original), Source::OtherTree(changed)) = (&original, source) {
                 ensure!(
-                    Status::of(&original.handle)?.changed() == *changed,
+                    FileStatus::of(&original.handle)?.changed() == *changed,
                     "the file has just changed"
                 );
             }
@@ -188,7 +188,7 @@ fn clear(step: &Step, root: &OwnedFd, side: Side) -> Result<()> {
     ensure!(is_alike(FileState::of(&found.status), step.before), "the file has just changed");
     // The guest's sockets and the like are no changes, and would keep their directory for ever.
     for name in if side == Side::Guest { found.children()? } else { Vec::new() } {
-        if Status::of_entry(&found.handle, &name).is_ok_and(|it| FileState::of(&it).is_none()) {
+        if FileStatus::of_entry(&found.handle, &name).is_ok_and(|it| FileState::of(&it).is_none()) {
             rustix::fs::unlinkat(&found.handle, name, AtFlags::empty())?;
         }
     }
@@ -219,5 +219,5 @@ pub fn make_directory(path: &TreePath, mode: Option<u32>, root: &OwnedFd) -> Res
     made?;
     let made = path.find(root)?.context("the folder has just gone")?;
     give(&made.handle, b"", parent.status.owner());
-    Ok(Found { status: Status::of(&made.handle)?, ..made })
+    Ok(Found { status: FileStatus::of(&made.handle)?, ..made })
 }

@@ -85,7 +85,8 @@ impl Review {
         let mut paths = vec![git_dir.clone()];
         if found.is_directory() {
             let is_kept = |name: &[u8], kind| {
-                crate::fs::Status::of_entry(&found.handle, name).is_ok_and(|it| it.kind() == kind)
+                crate::fs::FileStatus::of_entry(&found.handle, name)
+                    .is_ok_and(|it| it.kind() == kind)
             };
             let mut names = found.children()?;
             names.retain(|name| match &name[..] {

@@ -7,7 +7,7 @@ use rustix::fs::Dir;
 use rustix::io::Errno;
 
 use crate::fs::copy::is_placeholder;
-use crate::fs::{FileState, Status, TreePath};
+use crate::fs::{FileState, FileStatus, TreePath};
 use crate::parallel;
 
 /// The most paths in one tree, not counting ignored folders that nobody has looked into.
@@ -72,7 +72,7 @@ fn list(root: &OwnedFd, path: &TreePath) -> Result<Listing> {
         if matches!(name, b"." | b"..") {
             continue;
         }
-        let status = match Status::of_entry(&found.handle, name) {
+        let status = match FileStatus::of_entry(&found.handle, name) {
             Err(Errno::NOENT) => continue,
             status => status?,
         };

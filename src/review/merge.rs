@@ -10,7 +10,7 @@ use similar::{Algorithm, DiffOp, DiffTag};
 use super::blob::Blob;
 
 /// After this, the rest of a file counts as replaced.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// Comparing takes about a hundred bytes for each line.
 const MAX_LINES: usize = 500_000;
 
@@ -74,7 +74,7 @@ pub fn compare(old: &[&[u8]], new: &[&[u8]]) -> Vec<DiffOp> {
         Algorithm::Myers,
         old,
         new,
-        Some(Instant::now() + PATIENCE),
+        Some(Instant::now() + TIMEOUT),
     )
 }
 

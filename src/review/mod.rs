@@ -57,7 +57,7 @@ use agentvm_sys::mount::{self, Attributes};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::fs::{Hidden, Journal, ReviewedMount, TreePath};
+use crate::fs::{HidePatterns, Journal, ReviewedMount, TreePath};
 use crate::stored;
 
 pub use accept::{Acceptance, HeldBack, Wanted};
@@ -186,7 +186,7 @@ pub struct Review {
     folder: PathBuf,
     /// The destination, as a path in the view.
     place: TreePath,
-    hidden: Hidden,
+    hidden: HidePatterns,
     base: Base,
     contents: Contents,
     guest: OwnedFd,
@@ -213,7 +213,7 @@ impl Review {
         Ok(Self {
             folder: folder.to_owned(),
             place: TreePath::from_path(&description.destination)?,
-            hidden: Hidden::parse(&description.hide)?,
+            hidden: HidePatterns::parse(&description.hide)?,
             base,
             contents: Contents::open(folder)?,
             guest: mount::locate(tree_in(folder)).context("open the guest's tree")?,

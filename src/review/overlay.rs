@@ -20,7 +20,7 @@ use super::base::{Base, Entry};
 use super::listing::MAX_PATHS;
 use super::{Description, Review, Side, remove_all};
 use crate::fs::copy::copy_bytes;
-use crate::fs::{FileState, Journal, Status, TreePath};
+use crate::fs::{FileState, FileStatus, Journal, TreePath};
 use crate::git::DOT_GIT;
 use crate::jail::caller;
 use crate::stored;
@@ -45,7 +45,7 @@ impl Touched {
         }
     }
 
-    fn is_still(self, now: Option<&Status>) -> bool {
+    fn is_still(self, now: Option<&FileStatus>) -> bool {
         let has_moved_on = matches!((self, now), (Self::File { changed: Some(then), .. }, Some(now)) if now.changed() != then);
         is_alike(self.state(), now.and_then(FileState::of)) && !has_moved_on
     }

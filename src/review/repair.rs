@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::Review;
 use super::base::Entry;
-use crate::fs::{Status, timestamps};
+use crate::fs::{FileStatus, timestamps};
 
 /// Has the id of the boot in which the tree was last known to be whole.
 const BOOT: &str = "boot";
@@ -50,7 +50,7 @@ impl Review {
 }
 
 /// It is short, and has the time of change that it was made with, which no write would have left.
-fn is_torn(entry: &Entry, copy: &Status) -> bool {
+fn is_torn(entry: &Entry, copy: &FileStatus) -> bool {
     entry.changed == copy.changed() && copy.size() < entry.state.size
 }
 
@@ -84,7 +84,7 @@ mod tests {
             ["torn", "emptied"].map(|name| TreePath::from_path(name.as_ref()).unwrap());
         for (path, lag) in [(&torn, 0), (&emptied, 1)] {
             let copy = File::create(tree_in(&folder).join(path.as_path())).unwrap();
-            let changed = Status::of(copy).unwrap().changed() - lag;
+            let changed = FileStatus::of(copy).unwrap().changed() - lag;
             review.base.set(path.clone(), review.base.get(path).map(|it| Entry { changed, ..it }));
         }
         fs::write(folder.join(BOOT), "an earlier boot").unwrap();

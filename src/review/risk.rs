@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use crate::fs::{FileState, Hidden, TreePath};
+use crate::fs::{FileState, HidePatterns, TreePath};
 
 const LEAVES: &str = "a link that leaves the tree";
 
@@ -80,10 +80,11 @@ pub fn assess(
 }
 
 pub fn by_name(path: &TreePath) -> Option<&'static str> {
-    static RULES: LazyLock<[(&str, Hidden); 5]> =
-        LazyLock::new(|| RISKS.map(|(risk, it)| (risk, Hidden::parse(it).unwrap_or_default())));
+    static RULES: LazyLock<[(&str, HidePatterns); 5]> = LazyLock::new(|| {
+        RISKS.map(|(risk, it)| (risk, HidePatterns::parse(it).unwrap_or_default()))
+    });
     let names: Vec<&[u8]> = path.names().collect();
-    let covers = |rule: &Hidden| {
+    let covers = |rule: &HidePatterns| {
         let upwards = |len: usize| names[..len].iter().rev().copied();
         (1..=names.len()).any(|len| rule.covers(upwards(len)))
     };
@@ -125,7 +126,7 @@ mod tests {
 
     #[test]
     fn what_runs_later_is_flagged_at_any_depth() {
-        assert!(RISKS.iter().all(|(_, patterns)| Hidden::parse(patterns).is_ok()));
+        assert!(RISKS.iter().all(|(_, patterns)| HidePatterns::parse(patterns).is_ok()));
         for text in [
             ".husky/pre-commit",
             "sub/bare.GIT/config",

@@ -13,7 +13,7 @@ use super::blob::MAX_LEN;
 use super::scan::Scanned;
 use super::{Description, Review, Side, remove_all, tree_in};
 use crate::fs::copy::{self, SMALL_FILE_LEN};
-use crate::fs::{Hidden, TreePath};
+use crate::fs::{HidePatterns, TreePath};
 use crate::parallel;
 
 /// A file that git does not track is read through from this size on, like an ignored one.
@@ -138,7 +138,7 @@ impl Review {
         if wanted == self.description {
             return Ok(());
         }
-        self.hidden = Hidden::parse(&wanted.hide)?;
+        self.hidden = HidePatterns::parse(&wanted.hide)?;
         self.description = wanted;
         // What has become hidden must go, unless the guest has made it its own.
         let changes = self.changes()?;

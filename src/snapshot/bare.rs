@@ -18,10 +18,10 @@ use rustix::process::{Gid, Signal, Uid, getegid, geteuid};
 use rustix::thread::CapabilitySet;
 
 use crate::jail;
-use crate::machine::{self, Prepared, Remote, Wiring};
+use crate::machine::{self, MachineClient, MachineSetup, PreparedMachine};
 
 /// Enough for the emulator on a crowded host.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// A folder that every host has and no machine needs, to cover with the view.
 const VIEW: &str = "/dev";
 /// The only file in the view. It exits at once.
@@ -36,7 +36,7 @@ const NOT_WRITTEN: i32 = 2;
 pub struct GuestFailed(String);
 
 /// A command that has a machine write to a file.
-type Write = fn(&mut Remote, &File) -> Result<()>;
+type Write = fn(&mut MachineClient, &File) -> Result<()>;
 
 pub struct Guest(Relay);
 
@@ -64,7 +64,7 @@ impl Guest {
     }
 
     pub fn expect(&mut self, expected: &GuestMessage) -> Result<()> {
-        let message: GuestMessage = self.0.receive_within(PATIENCE)?;
+        let message: GuestMessage = self.0.receive_within(TIMEOUT)?;
         ensure!(message == *expected, "the guest said {message:?} instead of {expected:?}");
         Ok(())
     }
@@ -75,7 +75,7 @@ impl Guest {
 /// All this happens in a child that is PID 1 of its own namespaces, and that dies with the caller.
 /// So no process is left, none holds the caller's descriptors, and nothing is printed.
 pub fn run(
-    machine: Prepared,
+    machine: PreparedMachine,
     output: Option<(&File, Write)>,
     talk: impl FnOnce(&mut Guest) -> Result<()>,
 ) -> Result<()> {
@@ -113,7 +113,7 @@ pub fn run(
     }
 }
 
-fn isolate(machine: &Prepared, output: Option<&File>, log: &PipeWriter) -> Result<()> {
+fn isolate(machine: &PreparedMachine, output: Option<&File>, log: &PipeWriter) -> Result<()> {
     rustix::stdio::dup2_stdin(io::pipe()?.0)?;
     rustix::stdio::dup2_stdout(log)?;
     rustix::stdio::dup2_stderr(log)?;
@@ -129,7 +129,10 @@ fn become_root((uid, gid): (Uid, Gid)) -> io::Result<()> {
 }
 
 /// Also returns our ends of the guest's other streams, which must stay open.
-fn start(machine: Prepared, log: PipeWriter) -> Result<(Guest, Remote, [UnixStream; 2])> {
+fn start(
+    machine: PreparedMachine,
+    log: PipeWriter,
+) -> Result<(Guest, MachineClient, [UnixStream; 2])> {
     jail::enter_mount_namespace()?;
     let view = mount::create("tmpfs", &["mode=755", "size=1m"], MountAttrFlags::empty())?;
     mount::attach(view, mount::locate(VIEW)?)?;
@@ -140,20 +143,20 @@ fn start(machine: Prepared, log: PipeWriter) -> Result<(Guest, Remote, [UnixStre
     // Nobody else is in our network namespace to find this name.
     let address = SocketAddr::from_abstract_name("commands")?;
     let commands = UnixListener::bind_addr(&address)?;
-    let remote = Remote::new(UnixStream::connect_addr(&address)?);
+    let remote = MachineClient::new(UnixStream::connect_addr(&address)?);
     let (channel, control) = UnixStream::pair()?;
     let (frames, network) = UnixStream::pair()?;
     let (notices, file_service) = UnixStream::pair()?;
     let (log, view, capabilities) = (log.into(), VIEW.into(), crate::fs::CAPABILITIES);
-    let guards = crate::fs::Guards::default();
-    machine.spawn(Wiring {
+    let share_options = crate::fs::ShareOptions::default();
+    machine.spawn(MachineSetup {
         control,
         network,
         log,
         commands,
         view,
         file_service,
-        guards,
+        share_options,
         capabilities,
     })?;
     Ok((Guest(Relay::new(Endpoint::new(channel)?)), remote, [frames, notices]))

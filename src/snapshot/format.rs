@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::jail::caller;
-use crate::machine::{self, Image, Origin, TscMeter};
+use crate::machine::{self, BootSource, Image, TscMeter};
 use crate::plan::{BackendKind, Settings, Shape};
 
 const MAGIC: &[u8; 16] = b"agentvm snapshot";
@@ -78,12 +78,12 @@ impl Host {
 
 /// A file whose owner, mode, version and size are right.
 #[derive(Debug)]
-pub struct Snapshot {
+pub struct SavedGuest {
     file: File,
     manifest: Manifest,
 }
 
-impl Snapshot {
+impl SavedGuest {
     /// `None` if there is no such file.
     pub fn open(path: &Path) -> Result<Option<Self>> {
         let Some(file) = caller::open_trusted(path)? else { return Ok(None) };
@@ -112,8 +112,8 @@ impl Snapshot {
         Ok(())
     }
 
-    pub fn into_origin(self) -> Result<Origin> {
-        Image::open(self.file, self.manifest.shape).map(Origin::Snapshot)
+    pub fn into_origin(self) -> Result<BootSource> {
+        Image::open(self.file, self.manifest.shape).map(BootSource::Snapshot)
     }
 }
 
@@ -207,7 +207,7 @@ mod tests {
 
     #[test]
     fn each_difference_between_hosts_is_named() {
-        let snapshot = Snapshot { file: tempfile::tempfile().unwrap(), manifest: manifest() };
+        let snapshot = SavedGuest { file: tempfile::tempfile().unwrap(), manifest: manifest() };
         snapshot.check_host(&Host { tsc_khz: 3_001_000, ..host() }).unwrap();
         for (other, reason) in [
             (Host { backend: BackendKind::Emulator, ..host() }, "kvm backend"),

@@ -1,4 +1,4 @@
-//! Saved guests: templates, which make a start fast, checkpoints, and each container's [`Shelf`].
+//! Saved guests: templates, which make a start fast, checkpoints, and each container's [`SnapshotStore`].
 
 mod bare;
 mod format;
@@ -13,11 +13,13 @@ use std::path::Path;
 use agentvm_protocol::{Attach, HostMessage};
 use anyhow::{Context, Result};
 
-use self::format::{Draft, Host, Snapshot};
-use crate::machine::{self, Origin, Remote};
+use self::format::{Draft, Host, SavedGuest};
+use crate::machine::{self, BootSource, MachineClient};
 use crate::plan::{Settings, Shape};
 
-pub use shelf::{LogStart, Mount, Mounts, Pending, Point, Segments, Shelf, Source, Unfinished};
+pub use shelf::{
+    LogStart, Mount, Mounts, PendingStart, Segments, Snapshot, SnapshotStore, Source, Unfinished,
+};
 pub use template::{remove_damaged_templates, template};
 
 /// The file's name in a checkpoint's folder.
@@ -25,7 +27,12 @@ const CHECKPOINT: &str = "agentvm.snapshot";
 
 /// Writes a checkpoint of a quiesced guest into `dir`, and leaves the machine paused.
 /// A checkpoint that is there already stays whole until the new one is.
-pub fn save(remote: &mut Remote, dir: &Path, settings: &Settings, shape: Shape) -> Result<()> {
+pub fn save(
+    remote: &mut MachineClient,
+    dir: &Path,
+    settings: &Settings,
+    shape: Shape,
+) -> Result<()> {
     let mut save = || {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         let draft = Draft::create(dir.join(CHECKPOINT))?;
@@ -36,9 +43,9 @@ pub fn save(remote: &mut Remote, dir: &Path, settings: &Settings, shape: Shape) 
 }
 
 /// Opens the checkpoint in `dir`, if it is whole and this host can run it.
-pub fn open(dir: &Path, settings: &Settings) -> Result<(Shape, Origin)> {
+pub fn open(dir: &Path, settings: &Settings) -> Result<(Shape, BootSource)> {
     let open = || -> Result<_> {
-        let snapshot = Snapshot::open(&dir.join(CHECKPOINT))?.context("there is none")?;
+        let snapshot = SavedGuest::open(&dir.join(CHECKPOINT))?.context("there is none")?;
         snapshot.check_host(&Host::this(settings)?)?;
         snapshot.check_content()?;
         Ok((snapshot.shape(), snapshot.into_origin()?))
@@ -48,8 +55,8 @@ pub fn open(dir: &Path, settings: &Settings) -> Result<(Shape, Origin)> {
 
 /// Proves that the backend works: starts a guest with no container, hears from it, and ends it.
 /// Any user may call this, from a process with one thread.
-pub fn prove(settings: &Settings, shape: Shape, origin: Origin) -> Result<()> {
-    let is_restored = matches!(origin, Origin::Snapshot(_));
+pub fn prove(settings: &Settings, shape: Shape, origin: BootSource) -> Result<()> {
+    let is_restored = matches!(origin, BootSource::Snapshot(_));
     let machine = machine::prepare(settings, shape, origin)?;
     bare::run(machine, None, |guest| {
         if is_restored {

@@ -11,15 +11,15 @@ use agentvm_protocol::{Attach, GuestMessage, HostMessage, INIT};
 use anyhow::Result;
 
 use super::bare;
-use crate::machine::{self, Image, Origin, Remote};
+use crate::machine::{self, BootSource, Image, MachineClient};
 use crate::plan::{self, DeviceNumber, Settings, Shape, Source};
 
 /// Notes the working set in `image`. The guest that is saved there stays as it was.
 pub fn rehearse(settings: &Settings, shape: Shape, image: &File) -> Result<()> {
-    let origin = Origin::Snapshot(Image::open(image.try_clone()?, shape)?);
+    let origin = BootSource::Snapshot(Image::open(image.try_clone()?, shape)?);
     let container = Box::new(typical_container(settings, shape)?);
     let machine = machine::prepare(settings, shape, origin)?;
-    bare::run(machine, Some((image, Remote::note_working_set)), |guest| {
+    bare::run(machine, Some((image, MachineClient::note_working_set)), |guest| {
         guest.send(&HostMessage::Attach(Attach::now(true)?))?;
         guest.send(&HostMessage::Create(container))?;
         guest.expect(&GuestMessage::Done { ticket: INIT })?;

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::bare;
-use super::format::{Draft, Host, Snapshot};
+use super::format::{Draft, Host, SavedGuest};
 use super::rehearsal::rehearse;
-use crate::machine::{self, Image, Origin, Remote};
+use crate::machine::{self, BootSource, Image, MachineClient};
 use crate::plan::{BackendKind, Settings, Shape};
 
 /// Past this many, the one that was used longest ago makes room.
@@ -20,22 +20,22 @@ const MAX_TEMPLATES: usize = 12;
 
 /// The template for this shape, which is built if need be. The caller has one thread.
 ///
-/// Gives [`Origin::Boot`] if templates are off, the backend cannot save, or the cache cannot be
+/// Gives [`BootSource::Boot`] if templates are off, the backend cannot save, or the cache cannot be
 /// written. A guest that does not boot is an error.
-pub fn template(settings: &Settings, shape: Shape) -> Result<Origin> {
+pub fn template(settings: &Settings, shape: Shape) -> Result<BootSource> {
     // Booting explains what is wrong with a kernel.
     let kernel = fs::metadata(&settings.kernel);
-    let (true, Ok(kernel)) = (settings.templates, kernel) else { return Ok(Origin::Boot) };
+    let (true, Ok(kernel)) = (settings.templates, kernel) else { return Ok(BootSource::Boot) };
     let host = Host::this(settings)?;
     let path = folder(settings).join(name(&host, &kernel, shape)?);
     if let Ok(origin) = open(&path, &host, shape) {
         return Ok(origin);
     }
     if !machine::can_save(settings)? {
-        return Ok(Origin::Boot);
+        return Ok(BootSource::Boot);
     }
 
-    let machine = machine::prepare(settings, shape, Origin::Boot)?;
+    let machine = machine::prepare(settings, shape, BootSource::Boot)?;
     let find_or_build = || {
         let _lock = lock(&folder(settings))?;
         // Another start may have built it while we waited.
@@ -43,7 +43,7 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<Origin> {
             log::debug!("building a template, since {}", one_line(&reason));
             make_room(&folder(settings))?;
             let draft = Draft::create(path.clone())?;
-            bare::run(machine, Some((draft.file(), Remote::save)), |guest| {
+            bare::run(machine, Some((draft.file(), MachineClient::save)), |guest| {
                 guest.await_hello()?;
                 guest.quiesce()
             })?;
@@ -59,7 +59,7 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<Origin> {
     match find_or_build() {
         Err(error) if !error.is::<bare::GuestFailed>() => {
             log::warn!("booting, since {} cannot be kept: {}", path.display(), one_line(&error));
-            Ok(Origin::Boot)
+            Ok(BootSource::Boot)
         }
         outcome => outcome,
     }
@@ -69,8 +69,8 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<Origin> {
 pub(super) fn existing(settings: &Settings, host: &Host, shape: Shape) -> Option<Image> {
     let name = name(host, &fs::metadata(&settings.kernel).ok()?, shape).ok()?;
     match open(&folder(settings).join(name), host, shape).ok()? {
-        Origin::Snapshot(image) => Some(image),
-        Origin::Boot => None,
+        BootSource::Snapshot(image) => Some(image),
+        BootSource::Boot => None,
     }
 }
 
@@ -78,7 +78,7 @@ pub(super) fn existing(settings: &Settings, host: &Host, shape: Shape) -> Option
 pub fn remove_damaged_templates(settings: &Settings) -> Result<usize> {
     let folder = folder(settings);
     let _lock = lock(&folder)?;
-    let is_sound = |path: &Path| match Snapshot::open(path) {
+    let is_sound = |path: &Path| match SavedGuest::open(path) {
         Ok(Some(snapshot)) => snapshot.check_content().is_ok(),
         _ => false,
     };
@@ -102,8 +102,8 @@ fn name(host: &Host, kernel: &Metadata, shape: Shape) -> Result<String> {
     Ok(format!("{}m-{}c-{digest:.16x}", shape.memory_mib, shape.vcpus))
 }
 
-fn open(path: &Path, host: &Host, shape: Shape) -> Result<Origin> {
-    let snapshot = Snapshot::open(path)?.context("there is none")?;
+fn open(path: &Path, host: &Host, shape: Shape) -> Result<BootSource> {
+    let snapshot = SavedGuest::open(path)?.context("there is none")?;
     // Whoever can read a template knows what its clones share, such as the kernel's secrets.
     ensure!(is_private(&snapshot.file().metadata()?), "it is not private to this user");
     ensure!(snapshot.shape() == shape, "it has another shape");

@@ -5,10 +5,10 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow};
 
 use super::Subject;
-use crate::container::{Container, Id, Kept, Label, WEAKER_COPY};
+use crate::container::{Container, ContainerData, ContainerInfo, Id, WEAKER_COPY};
 use crate::engine::{self, Client, CopyRequest};
 use crate::progress::Progress;
-use crate::snapshot::Shelf;
+use crate::snapshot::SnapshotStore;
 
 /// The repository of the images that copies are made from.
 const IMAGES: &str = "localhost/agentvm-fork";
@@ -26,7 +26,8 @@ pub enum Suspended {
 
 /// Saves the guest for the container's next start, and has the container stopped.
 pub fn suspend(subject: Subject) -> Result<Suspended> {
-    if subject.container.is_none() && Shelf::open(subject.kept.path())?.pending().is_some() {
+    if subject.container.is_none() && SnapshotStore::open(subject.kept.path())?.pending().is_some()
+    {
         return Ok(Suspended::Already);
     }
     let (container, label) = (subject.running()?, subject.label.clone());
@@ -73,7 +74,7 @@ pub fn fork(subject: &Subject, name: &str) -> Result<Vec<ForkedMount>> {
         let (original, spec) = (&client.inspect(id)?, &container.present_spec()?);
         engine.copy(&CopyRequest { original, spec, name, image })
     };
-    let label = Label { name: name.into(), ..subject.label.clone() };
+    let label = ContainerInfo { name: name.into(), ..subject.label.clone() };
     start_copy(container, client, image, label, create)
         .inspect_err(|_| drop(client.remove_image(image)))?;
     Ok(mounts.collect())
@@ -90,18 +91,18 @@ fn start_copy(
     original: &Container,
     client: Client,
     image: &str,
-    label: Label,
+    label: ContainerInfo,
     create: impl FnOnce() -> Result<Id>,
 ) -> Result<()> {
     let commit = || Progress::new("copying the rootfs").during(|| client.commit(&label.id, image));
     let (offspring, ()) = original.fork(commit)?;
-    let label = Label { id: create()?, ..label };
+    let label = ContainerInfo { id: create()?, ..label };
     let start = || Progress::new("starting the copy").during(|| client.start(&label.id));
     offspring.bequeath(&label, image).and_then(|()| start().map_err(own_refusal)).inspect_err(
         |_| {
             // A copy that stays keeps its folder, by which its next start is checked too.
             if client.remove(&label.id).is_ok() || client.inspect(&label.id).is_err() {
-                let _ = Kept::new(&original.record.settings.data_dir, &label.id).remove();
+                let _ = ContainerData::new(&original.record.settings.data_dir, &label.id).remove();
             }
         },
     )

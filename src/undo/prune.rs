@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::container::{Kept, Label};
+use crate::container::{ContainerData, ContainerInfo};
 use crate::engine::{self, Presence};
 use crate::host::census;
 
@@ -35,11 +35,11 @@ pub fn prune(
     data_dir: &Path,
     name: Option<&str>,
     force: bool,
-    mut report: impl FnMut(&Label, Pruned) -> Result<()>,
+    mut report: impl FnMut(&ContainerInfo, Pruned) -> Result<()>,
 ) -> Result<()> {
     let all = match name {
         Some(name) => census::kept::find(data_dir, name)?,
-        None => Kept::all(data_dir),
+        None => ContainerData::all(data_dir),
     };
     for (kept, label) in all {
         // Before the lock is taken, since the engine may be waiting for a start that needs it.
@@ -79,7 +79,7 @@ pub fn prune(
 
 type Report<'a> = &'a mut dyn FnMut(Pruned) -> Result<()>;
 
-fn prune_work(kept: &Kept, is_gone: bool, force: bool, report: Report<'_>) -> Result<()> {
+fn prune_work(kept: &ContainerData, is_gone: bool, force: bool, report: Report<'_>) -> Result<()> {
     if kept.has_snapshots() && (force || is_gone) {
         kept.remove_snapshots(None)?;
         report(Pruned::Removed(Thing::Snapshots))?;
@@ -104,7 +104,7 @@ fn prune_work(kept: &Kept, is_gone: bool, force: bool, report: Report<'_>) -> Re
     Ok(())
 }
 
-fn prune_image(kept: &Kept, label: &Label, report: Report<'_>) -> Result<()> {
+fn prune_image(kept: &ContainerData, label: &ContainerInfo, report: Report<'_>) -> Result<()> {
     let client = engine::of(label).and_then(|engine| engine.client());
     let Some((client, image)) = client.zip(kept.fork_image()?) else { return Ok(()) };
     match client.remove_image(&image) {

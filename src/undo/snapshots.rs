@@ -6,11 +6,11 @@ use super::Subject;
 use crate::container::{Comparison, RewindOptions, Rewound};
 use crate::fs::TreePath;
 use crate::host::census;
-use crate::snapshot::{Point, Shelf};
+use crate::snapshot::{Snapshot, SnapshotStore};
 
 pub struct Listing {
     /// Oldest first.
-    pub snapshots: Vec<Point>,
+    pub snapshots: Vec<Snapshot>,
     /// `None` if no snapshot needs the undo log.
     pub usage: Option<Usage>,
 }
@@ -34,7 +34,7 @@ pub fn remove(subject: &Subject, labels: Option<&[String]>) -> Result<()> {
 }
 
 pub fn list(subject: &Subject) -> Result<Listing> {
-    let shelf = Shelf::open(subject.kept.path())?;
+    let shelf = SnapshotStore::open(subject.kept.path())?;
     let limit = subject.container.as_ref().map(|it| it.record.settings.snapshot_limit_mib);
     let limit = limit.map(|mib| u64::from(mib) << 20);
     let usage =

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use crate::container::{Container, Kept, Label, Lock, NotFound, Status, Store};
+use crate::container::{Container, ContainerData, ContainerInfo, Lock, NotFound, Status, Store};
 use crate::host::census::{self, Sandbox};
 use crate::jail::users;
 
@@ -20,10 +20,10 @@ pub struct Search {
 
 /// No other command works on it until this is dropped.
 pub struct Subject {
-    pub kept: Kept,
-    pub label: Label,
+    pub kept: ContainerData,
+    pub label: ContainerInfo,
     /// Older containers of the same name of which something is kept.
-    pub namesakes: Vec<(Kept, Label)>,
+    pub namesakes: Vec<(ContainerData, ContainerInfo)>,
     _lock: Lock,
     /// `None` once it has stopped.
     pub container: Option<Container>,
@@ -31,7 +31,7 @@ pub struct Subject {
 
 impl Subject {
     /// Among several that had the name, it is the running one, else the newest that `is_wanted`.
-    pub fn find(search: Search, name: &str, is_wanted: fn(&Kept) -> bool) -> Result<Self> {
+    pub fn find(search: Search, name: &str, is_wanted: fn(&ContainerData) -> bool) -> Result<Self> {
         let (kept, label, mut namesakes) = identify(search, name, is_wanted)?;
         if !users::can_make_namespaces() {
             ensure!(
@@ -70,11 +70,11 @@ impl Drop for Subject {
     }
 }
 
-type Found = (Kept, Label, Vec<(Kept, Label)>);
+type Found = (ContainerData, ContainerInfo, Vec<(ContainerData, ContainerInfo)>);
 
-fn identify(search: Search, name: &str, is_wanted: fn(&Kept) -> bool) -> Result<Found> {
-    let is_exact = |label: &Label| label.name == name || label.id.as_str() == name;
-    let fits = |label: &Label| is_exact(label) || name.len() >= MIN_PREFIX_LEN;
+fn identify(search: Search, name: &str, is_wanted: fn(&ContainerData) -> bool) -> Result<Found> {
+    let is_exact = |label: &ContainerInfo| label.name == name || label.id.as_str() == name;
+    let fits = |label: &ContainerInfo| is_exact(label) || name.len() >= MIN_PREFIX_LEN;
     let live = census::find(search.sandboxes, name);
     let live = live.map(|it| (it.container.kept(), census::kept::label(&it.container, &it.root)));
     let mut kept = census::kept::find(&search.data_dir, name).unwrap_or_default();

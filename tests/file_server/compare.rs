@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use agentvm::fs::TreePath;
-use agentvm::fs::undo::{self, Changes, Log, SIDES, Scope};
+use agentvm::fs::undo_log::{self, Changes, Log, SIDES, Scope};
 use proptest::prelude::*;
 use tempfile::TempDir;
 

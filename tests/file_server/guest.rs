@@ -8,7 +8,7 @@ use std::process::Command;
 use std::rc::Rc;
 
 use agentvm::fs::wire::*;
-use agentvm::fs::{Guards, Outcome, Server, Share};
+use agentvm::fs::{Outcome, Server, Share, ShareOptions};
 use rustix::io::{Errno, Result};
 use tempfile::TempDir;
 use vm_memory::VolatileSlice;
@@ -45,41 +45,46 @@ impl Guest {
     }
 
     pub fn with_features(script: &str, features: u64) -> Self {
-        Self::guarded(script, features, |_| Guards::default())
+        Self::guarded(script, features, |_| ShareOptions::default())
     }
 
-    /// `guards` is given the view, once that has been filled.
-    pub fn guarded(script: &str, features: u64, guards: impl FnOnce(&Path) -> Guards) -> Self {
+    /// `share_options` is given the view, once that has been filled.
+    pub fn guarded(
+        script: &str,
+        features: u64,
+        share_options: impl FnOnce(&Path) -> ShareOptions,
+    ) -> Self {
         isolate_thread();
         let root = Rc::new(TempDir::new().unwrap());
         run("mkdir view; mount -t tmpfs view view", root.path());
         let mount = "umask 022; mkdir ../work work; mount --bind ../work work";
         run(&format!("{mount}; {script}"), &root.path().join("view"));
-        let guards = guards(&root.path().join("view"));
-        let mut guest = Self::connect(root, guards);
+        let share_options = share_options(&root.path().join("view"));
+        let mut guest = Self::connect(root, share_options);
         let [flags, flags2] = zerocopy::transmute!(features);
         let init = InitIn { major: 7, minor: 41, max_readahead: 0, flags, flags2 };
         guest.call(opcode::INIT, 0, &[init.as_bytes()]).unwrap();
         guest
     }
 
-    fn connect(root: Rc<TempDir>, guards: Guards) -> Self {
+    fn connect(root: Rc<TempDir>, share_options: ShareOptions) -> Self {
         let own_descriptors = File::open("/proc/self/fd").unwrap();
         agentvm::fs::prepare_process(own_descriptors.as_fd()).unwrap();
         let (service, doorbell) = UnixStream::pair().unwrap();
         doorbell.set_nonblocking(true).unwrap();
         let view = File::open(root.path().join("view")).unwrap().into();
-        let share = Share { root: view, own_descriptors: own_descriptors.into(), service, guards };
+        let share =
+            Share { root: view, own_descriptors: own_descriptors.into(), service, share_options };
         Self { server: Server::new(share).unwrap(), doorbell, uid: 0, gid: 0, root }
     }
 
     /// A new server for the same view, which the guest has not mounted.
     pub fn successor(&self) -> Self {
-        self.guarded_successor(Guards::default())
+        self.guarded_successor(ShareOptions::default())
     }
 
-    pub fn guarded_successor(&self, guards: Guards) -> Self {
-        Self::connect(self.root.clone(), guards)
+    pub fn guarded_successor(&self, share_options: ShareOptions) -> Self {
+        Self::connect(self.root.clone(), share_options)
     }
 
     pub fn path(&self, path: &str) -> PathBuf {

@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 
-use agentvm::fs::undo::Rewind;
+use agentvm::fs::undo_log::Rewind;
 use agentvm::fs::wire::*;
-use agentvm::fs::{Guards, Hidden};
+use agentvm::fs::{HidePatterns, ShareOptions};
 use proptest::prelude::*;
 use rustix::io::{Errno, Result};
 use zerocopy::IntoBytes;
@@ -13,14 +13,14 @@ use zerocopy::IntoBytes;
 use crate::deeds;
 use crate::guest::{Guest, c};
 
-fn guards() -> Guards {
-    let hidden = Hidden::parse(&[".env", "*.pem", "keys", "!public/*.pem"]).unwrap();
-    Guards { hidden, ..Guards::default() }
+fn share_options() -> ShareOptions {
+    let hidden = HidePatterns::parse(&[".env", "*.pem", "keys", "!public/*.pem"]).unwrap();
+    ShareOptions { hidden, ..ShareOptions::default() }
 }
 
 /// A guest, and the node of its mount.
 fn hiding(script: &str) -> (Guest, u64) {
-    let mut guest = Guest::guarded(script, u64::MAX, |_| guards());
+    let mut guest = Guest::guarded(script, u64::MAX, |_| share_options());
     let work = guest.node("work");
     (guest, work)
 }
@@ -50,7 +50,7 @@ fn names(guest: &mut Guest, directory: u64) -> Vec<String> {
 fn restored(guest: &mut Guest, between: impl FnOnce(&mut Guest)) -> Guest {
     let state = guest.server.save().unwrap();
     between(guest);
-    let mut next = guest.guarded_successor(guards());
+    let mut next = guest.guarded_successor(share_options());
     next.server.restore(state).unwrap();
     next
 }
@@ -58,8 +58,9 @@ fn restored(guest: &mut Guest, between: impl FnOnce(&mut Guest)) -> Guest {
 #[test]
 fn no_request_reaches_a_hidden_file() {
     let script = "mkdir work/ci; touch .env work/.env work/plain work/ci/key";
-    let hidden = Hidden::parse(&[".env", "ci/key"]).unwrap();
-    let mut guest = Guest::guarded(script, u64::MAX, |_| Guards { hidden, ..Guards::default() });
+    let hidden = HidePatterns::parse(&[".env", "ci/key"]).unwrap();
+    let mut guest =
+        Guest::guarded(script, u64::MAX, |_| ShareOptions { hidden, ..ShareOptions::default() });
     let [work, ci, _] = ["work", "work/ci", ".env"].map(|path| guest.node(path));
     assert_eq!(["work/.env", "work/ci/key"].map(|path| guest.look_up(path).node), [0, 0]);
     assert_eq!([work, ci].map(|directory| guest.list(directory).len()), [4, 2]);
@@ -201,7 +202,7 @@ fn a_rewind_gives_the_guest_its_own_files_back() {
     let moved = make(&mut guest, package, "c.pem", b"old");
     let mut next = restored(&mut guest, |guest| {
         let log = [tempfile::tempfile().unwrap()];
-        guest.server.witness().record(Some((log[0].try_clone().unwrap(), u64::MAX))).unwrap();
+        guest.server.recorder().record(Some((log[0].try_clone().unwrap(), u64::MAX))).unwrap();
         let time = agentvm_protocol::wall_clock().as_nanos().try_into().unwrap();
         guest.write(changed, 1, 0, b"newer").unwrap();
         guest.call(opcode::UNLINK, work, &[&c("b.pem")]).unwrap();

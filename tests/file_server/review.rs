@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use agentvm::fs::wire::*;
-use agentvm::fs::{Guards, Hidden, TreePath};
+use agentvm::fs::{HidePatterns, ShareOptions, TreePath};
 use agentvm::review::patch::{FileDiff, Style};
 use agentvm::review::{self, Action, Description, Pathspec, Plan, Review, Shown, Wanted};
 use proptest::prelude::*;
@@ -34,7 +34,7 @@ fn reviewed(script: &str) -> Guest {
         Review::create(&folder, description.clone()).unwrap();
         run("mount --bind ../review/tree w", view);
         let reviewed = vec![description.for_server(&folder).unwrap()];
-        Guards { hidden: Hidden::parse(&hide).unwrap(), reviewed, undo_log: None }
+        ShareOptions { hidden: HidePatterns::parse(&hide).unwrap(), reviewed, undo_log: None }
     })
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use agentvm::fs::TreePath;
-use agentvm::fs::undo::{Log, Reach, Rewind, Scope, Survey};
+use agentvm::fs::undo_log::{Log, Reach, Rewind, RewindPlan, Scope};
 use agentvm::fs::wire::{FsyncIn, opcode};
 use proptest::prelude::*;
 use rustix::io::Errno;
@@ -36,7 +36,7 @@ impl Logged {
 
     fn snapshot_within(&mut self, room: u64) -> Start {
         let log = self.segment();
-        self.guest.server.witness().record(Some((log, room))).unwrap();
+        self.guest.server.recorder().record(Some((log, room))).unwrap();
         (self.segments.len() - 1, agentvm_protocol::wall_clock().as_nanos().try_into().unwrap())
     }
 
@@ -44,7 +44,7 @@ impl Logged {
         self.snapshot_within(u64::MAX)
     }
 
-    fn survey(&self, (segment, time): Start) -> anyhow::Result<Survey> {
+    fn survey(&self, (segment, time): Start) -> anyhow::Result<RewindPlan> {
         let root = File::open(self.guest.path("")).unwrap();
         Ok(Rewind::plan(root.as_fd(), &self.segments[segment..], time)?.survey)
     }
@@ -233,7 +233,7 @@ fn a_scope_leaves_out_other_mounts_and_names_those_that_are_missing() {
     let scope = Scope(mounts.map(|(at, reach)| (path(at), reach)).into());
     let root = File::open(logged.guest.path("")).unwrap();
     let log = Log { segments: &logged.segments, since, torn: 0 };
-    let Survey { steps, missing, .. } =
+    let RewindPlan { steps, missing, .. } =
         Rewind::plan_within(root.as_fd(), log, &scope).unwrap().survey;
     assert_eq!(steps.into_iter().map(|it| it.0).collect::<Vec<_>>(), [path("work/c")]);
     assert_eq!(missing, [path("work/b")]);
@@ -269,7 +269,7 @@ fn the_log_is_synced_when_the_guest_syncs() {
     let mut logged = Logged::new();
     let node = logged.guest.node("work/c");
     let mut sync = |log: File| {
-        logged.guest.server.witness().record(Some((log, u64::MAX))).unwrap();
+        logged.guest.server.recorder().record(Some((log, u64::MAX))).unwrap();
         let fsync = logged.guest.call(opcode::FSYNC, node, &[FsyncIn::new_zeroed().as_bytes()]);
         [fsync, logged.guest.call(opcode::SYNCFS, node, &[&[0; 8]])].map(|it| it.map(drop))
     };

@@ -3,7 +3,7 @@
 use std::fs;
 
 use agentvm::fs::wire::*;
-use agentvm::fs::{Guards, Hidden, Journal, ReviewedMount};
+use agentvm::fs::{HidePatterns, Journal, ReviewedMount, ShareOptions};
 use zerocopy::IntoBytes;
 
 use super::Body;
@@ -24,9 +24,9 @@ pub fn prepare(cell: Cell) -> Body {
 fn serve(view: &View, input: &[u8]) -> bool {
     let mut steps = steps(input);
     let [is_stock, hides, reviews] = steps.next().unwrap().take::<[u8; 3]>().map(|it| it % 2 == 1);
-    let mut guards = Guards::default();
+    let mut share_options = ShareOptions::default();
     if hides {
-        guards.hidden = Hidden::parse(&["h*", "x/y"]).unwrap();
+        share_options.hidden = HidePatterns::parse(&["h*", "x/y"]).unwrap();
     }
     if reviews {
         // The view's own root has the same names as the mount, and stands for the owner's folder.
@@ -36,9 +36,10 @@ fn serve(view: &View, input: &[u8]) -> bool {
         }
         let (source, journal) =
             (fs::File::open("/view").unwrap().into(), Journal(tempfile::tempfile().unwrap()));
-        guards.reviewed.push(ReviewedMount { destination: "/w".into(), source, journal });
+        share_options.reviewed.push(ReviewedMount { destination: "/w".into(), source, journal });
     }
-    let mut client = Client::mount(view, guards, if is_stock { u32::MAX >> 1 } else { u32::MAX });
+    let mut client =
+        Client::mount(view, share_options, if is_stock { u32::MAX >> 1 } else { u32::MAX });
     steps.fold(true, |is_accepted, step| {
         is_accepted
             & match step.0 {

@@ -60,7 +60,7 @@ pub fn prepare(_: Cell) -> Body {
         let seccomp = spec.linux().as_ref().and_then(|linux| linux.seccomp().as_ref());
         seccomp.is_none_or(|profile| {
             let cache = tempfile::tempdir().unwrap();
-            agentvm::jail::profile::compile(profile, cache.path()).is_ok()
+            agentvm::jail::seccomp::compile(profile, cache.path()).is_ok()
         })
     })
 }

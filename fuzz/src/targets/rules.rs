@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use agentvm::fs::Hidden;
+use agentvm::fs::HidePatterns;
 use agentvm::host::config::Config;
 use agentvm::policy::{Decision, Host, Request, Rule, Rules, Target};
 
@@ -48,7 +48,7 @@ fn check_rule(rule: &Rule, path: &str) {
 
 /// `text` has a pattern on each line. A list that is taken must parse, and no exception may hide.
 fn check_patterns(text: &str, path: &str) -> bool {
-    let (patterns, mut hidden) = (text.lines().collect::<Vec<_>>(), Hidden::default());
+    let (patterns, mut hidden) = (text.lines().collect::<Vec<_>>(), HidePatterns::default());
     let names = path.rsplit('/').map(str::as_bytes);
     for pattern in &patterns {
         let was_covered = hidden.covers(names.clone());
@@ -60,7 +60,7 @@ fn check_patterns(text: &str, path: &str) -> bool {
         assert!(is_covered == was_covered || is_covered != is_exception, "{pattern}");
     }
     assert_eq!(
-        Hidden::parse(&patterns).unwrap().covers(names.clone()),
+        HidePatterns::parse(&patterns).unwrap().covers(names.clone()),
         hidden.covers(names.clone())
     );
     assert!(!hidden.differs_below(names.clone(), names));

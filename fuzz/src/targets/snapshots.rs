@@ -8,9 +8,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use agentvm::host::config::Config;
-use agentvm::machine::{self, Image, Origin, TscMeter};
+use agentvm::machine::{self, BootSource, Image, TscMeter};
 use agentvm::plan::{BackendKind, Settings, Shape};
-use agentvm::snapshot::{self, Point, Shelf};
+use agentvm::snapshot::{self, Snapshot, SnapshotStore};
 use anyhow::Result;
 use serde_json::json;
 
@@ -98,7 +98,7 @@ fn open_checkpoint(
     bytes.resize(Image::HEADER_LEN, b' ');
     bytes.extend(&image(|_| {})[Image::HEADER_LEN..]);
     write_private(&folder.join("agentvm.snapshot"), &bytes);
-    if let (shape, Origin::Snapshot(image)) = snapshot::open(folder, settings)? {
+    if let (shape, BootSource::Snapshot(image)) = snapshot::open(folder, settings)? {
         read(&image, shape);
     }
     Ok(())
@@ -111,18 +111,18 @@ fn use_shelf(
     name: &str,
     harm: impl FnOnce(&mut Vec<u8>),
 ) -> Result<()> {
-    let add = |shelf: &mut Shelf| {
-        let mut point = Point::default();
+    let add = |shelf: &mut SnapshotStore| {
+        let mut point = Snapshot::default();
         (point.label, point.log) = (shelf.new_label(None, false)?, Some(shelf.begin_segment()?.1));
         shelf.add(point, None, (file_of(&image(|_| {})), SHAPE), settings)
     };
-    add(&mut Shelf::open(kept).unwrap()).unwrap();
-    let path = Shelf::folder_in(kept).join(name);
+    add(&mut SnapshotStore::open(kept).unwrap()).unwrap();
+    let path = SnapshotStore::folder_in(kept).join(name);
     let mut bytes = fs::read(&path).unwrap();
     harm(&mut bytes);
     write_private(&path, &bytes);
 
-    let mut shelf = Shelf::open(kept)?;
+    let mut shelf = SnapshotStore::open(kept)?;
     add(&mut shelf)?;
     for point in shelf.points() {
         let (shape, image) = shelf.load(point, settings)?;

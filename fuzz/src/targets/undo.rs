@@ -7,8 +7,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use agentvm::fs::Guards;
-use agentvm::fs::undo::Rewind;
+use agentvm::fs::ShareOptions;
+use agentvm::fs::undo_log::Rewind;
 
 use super::{Body, files};
 use crate::cell::Cell;
@@ -32,14 +32,14 @@ pub fn prepare(cell: Cell) -> Body {
 
 fn change_and_rewind(view: &View, input: &[u8]) -> bool {
     let before = contents(Path::new(view::PATH));
-    let mut client = Client::mount(view, Guards::default(), u32::MAX);
+    let mut client = Client::mount(view, ShareOptions::default(), u32::MAX);
     let (mut segments, mut harms) = (Vec::new(), Vec::new());
     for step in [Step(&[SNAPSHOT])].into_iter().chain(steps(input)) {
         match step.0 {
             [SNAPSHOT, ..] => {
                 let segment = tempfile::tempfile().unwrap();
                 let log = Some((segment.try_clone().unwrap(), LOG_ROOM));
-                client.server.witness().record(log).unwrap();
+                client.server.recorder().record(log).unwrap();
                 segments.push(segment);
             }
             [HARM, harm @ ..] => harms.push((segments.len() - 1, Step(harm))),

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use agentvm::fs::Guards;
+use agentvm::fs::ShareOptions;
 use agentvm::fs::wire::{FsyncIn, ROOT, opcode};
 use agentvm::machine::virtio::{Balloon, Console, Device, Events, Files, Mmio, Net, Wake};
 use anyhow::Result;
@@ -31,7 +31,8 @@ pub fn prepare(cell: Cell) -> Body {
             1 => drive(input, &host, || Net::new(socket(), watcher()).unwrap()),
             2 => drive(input, &host, || Balloon),
             _ => view.with_tree(|| {
-                let files = || Files::new(view.server(Guards::default()).0, &watcher()).unwrap();
+                let files =
+                    || Files::new(view.server(ShareOptions::default()).0, &watcher()).unwrap();
                 drive(input, &host, files)
             }),
         }

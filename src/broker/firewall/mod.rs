@@ -39,7 +39,7 @@ pub use self::pass::Pass;
 use super::packet::Flow;
 use super::sockets;
 use crate::audit::{Log, Outcome, TrafficCounters, TrafficKind};
-use crate::jail::{self, Fence, Syscalls};
+use crate::jail::{self, LandlockPolicy, Syscalls};
 use crate::policy::{Policy, RuleChange, WEB_PORTS, is_internal};
 
 const DNS_PORT: u16 = 53;
@@ -102,7 +102,7 @@ impl FirewallConfig {
         jail::seal(
             &descriptors,
             capabilities,
-            Fence::Closed,
+            LandlockPolicy::Closed,
             syscalls.allow_when(libc::SYS_ioctl, 1, &[non_blocking]),
         )
     }

@@ -13,7 +13,7 @@ use crate::cli::Globals;
 use crate::cli::figures::counted;
 use crate::cli::output::inert_json;
 use crate::cli::pager::Pager;
-use crate::container::Kept;
+use crate::container::ContainerData;
 use crate::fs::TreePath;
 use crate::review::patch::{FileDiff, Style};
 use crate::review::{CommittedPath, NewCommits};
@@ -67,8 +67,11 @@ impl When {
 impl Diff {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         if let Some(from) = &self.from {
-            let subject =
-                Subject::find(globals.search()?, &self.selection.name, Kept::has_snapshots)?;
+            let subject = Subject::find(
+                globals.search()?,
+                &self.selection.name,
+                ContainerData::has_snapshots,
+            )?;
             let diff =
                 SnapshotDiff::open(subject, from, self.to.as_deref(), &self.selection.paths)?;
             self.print(&[], 0, |visit| diff.for_each_file(visit))?;

@@ -11,7 +11,7 @@ use super::remark;
 use crate::cli::figures::counted;
 use crate::cli::pager::Pager;
 use crate::cli::{Globals, print};
-use crate::container::Kept;
+use crate::container::ContainerData;
 use crate::review::{Action, HeldBack};
 use crate::undo::Subject;
 use crate::undo::review::{self, AcceptOptions, Accepted, Choice, Conflicts};
@@ -32,7 +32,7 @@ impl Selection {
 }
 
 fn find(globals: &Globals, name: &str) -> Result<Subject> {
-    let subject = Subject::find(globals.search()?, name, Kept::has_review_folder)?;
+    let subject = Subject::find(globals.search()?, name, ContainerData::has_review_folder)?;
     for (_, other) in subject.namesakes.iter().filter(|(kept, _)| kept.has_review()) {
         remark(format_args!(
             "an earlier {} may have edits; name it as {:.12}, or see `agentvm prune`",

@@ -7,8 +7,8 @@ use serde_json::json;
 use super::remark;
 use crate::cli::figures::{counted, size};
 use crate::cli::{Globals, print, print_json, print_lines, table};
-use crate::container::{Conflicts, Extent, Kept, RewindOptions, Rewound, Saved};
-use crate::fs::undo::{Action, Survey};
+use crate::container::{Conflicts, ContainerData, Extent, RewindOptions, Rewound, Saved};
+use crate::fs::undo_log::{Action, RewindPlan};
 use crate::undo::Subject;
 use crate::undo::snapshots::{self, Listing, Usage};
 
@@ -32,13 +32,13 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn take(&self, globals: &Globals) -> Result<()> {
         ensure!(self.label.len() < 2, "a snapshot has one label; put one with spaces in quotes");
-        let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
+        let subject = Subject::find(globals.search()?, &self.name, ContainerData::has_snapshots)?;
         print(snapshots::take(&subject, self.label.first().map(|it| &**it), self.replace)?)
     }
 
     pub fn remove(&self, globals: &Globals) -> Result<()> {
         ensure!(self.all || !self.label.is_empty(), "name their labels, or add --all");
-        let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
+        let subject = Subject::find(globals.search()?, &self.name, ContainerData::has_snapshots)?;
         snapshots::remove(&subject, (!self.all).then_some(&self.label))
     }
 }
@@ -54,7 +54,7 @@ pub struct List {
 
 impl List {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
+        let subject = Subject::find(globals.search()?, &self.name, ContainerData::has_snapshots)?;
         let Listing { snapshots, usage } = snapshots::list(&subject)?;
         if self.json {
             let rows = snapshots.iter().map(|it| {
@@ -107,7 +107,7 @@ pub struct Rewind {
 
 impl Rewind {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let subject = Subject::find(globals.search()?, &self.name, Kept::has_snapshots)?;
+        let subject = Subject::find(globals.search()?, &self.name, ContainerData::has_snapshots)?;
         let options = RewindOptions {
             label: self.label.as_deref(),
             force: self.force,
@@ -141,7 +141,7 @@ impl Rewind {
         saved.map_or(Ok(()), |saved| self.print_way_back(&saved, extent))
     }
 
-    fn print_steps(&self, Survey { steps, conflicts, .. }: Survey) -> Result<()> {
+    fn print_steps(&self, RewindPlan { steps, conflicts, .. }: RewindPlan) -> Result<()> {
         for (path, action) in &steps {
             let verb = match action {
                 Action::Remove => "remove",

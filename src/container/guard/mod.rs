@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::secret::read_file as read_secret;
 pub use self::trust::read_ca_file;
-use super::kept::remove_folder;
+use super::data::remove_folder;
 use super::store::Socket;
-use super::{Container, Kept, Status};
+use super::{Container, ContainerData, Status};
 use crate::audit::{Log, TrafficCounters};
 use crate::broker::firewall::FirewallConfig;
 use crate::broker::firewall::control::{FirewallReply, FirewallRequest};
@@ -30,7 +30,7 @@ use crate::stored;
 
 pub(super) const POLICY_FOLDER: &str = "policy";
 const CHANGES_VERSION: u32 = 1;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What later commands need to know of a sandbox under a profile.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ struct Changes {
     changes: Vec<RuleChange>,
 }
 
-impl Kept {
+impl ContainerData {
     pub fn audit_folder(&self) -> PathBuf {
         self.path().join("audit")
     }
@@ -177,7 +177,7 @@ impl Container {
 
     fn order(&self, order: &FirewallRequest) -> Result<()> {
         let gate = self.connect(Socket::Gate)?;
-        gate.set_read_timeout(Some(PATIENCE))?;
+        gate.set_read_timeout(Some(TIMEOUT))?;
         let reply =
             socket::send(&gate, order).and_then(|()| socket::receive::<FirewallReply>(&gate));
         reply.ok().flatten().context("the network broker did not answer")?.map_err(|it| anyhow!(it))

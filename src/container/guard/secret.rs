@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal};
 use crate::jail::caller;
 
 const MAX_LEN: usize = 16 << 10;
-const COMMAND_PATIENCE: Duration = Duration::from_secs(60);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn read_file(path: &Path) -> Result<String> {
     let bytes = caller::read_trusted(path, MAX_LEN as u64)?;
@@ -58,12 +58,12 @@ pub fn run_command(words: &[String], owner: BorrowedFd<'_>) -> Result<String> {
 fn collect(child: &mut std::process::Child, owner: BorrowedFd<'_>) -> Result<Vec<u8>> {
     let process = Child::open(Pid::from_child(child))?;
     let (mut pipe, mut output) = (child.stdout.take(), Vec::new());
-    let deadline = Instant::now() + COMMAND_PATIENCE;
+    let deadline = Instant::now() + COMMAND_TIMEOUT;
     loop {
         let mut fds =
             vec![PollFd::new(&owner, PollFlags::RDHUP), PollFd::new(&process, PollFlags::IN)];
         fds.extend(pipe.iter().map(|pipe| PollFd::from_borrowed_fd(pipe.as_fd(), PollFlags::IN)));
-        ensure!(poll_until(&mut fds, Some(deadline))?, "it took over {COMMAND_PATIENCE:?}");
+        ensure!(poll_until(&mut fds, Some(deadline))?, "it took over {COMMAND_TIMEOUT:?}");
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
         match (&ready[..], &mut pipe) {
             ([true, ..], _) => bail!("the sandbox has ended"),

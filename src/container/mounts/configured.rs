@@ -8,14 +8,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{in_view, source_at};
-use crate::container::{Kept, Label};
+use crate::container::{ContainerData, ContainerInfo};
 use crate::jail::caller;
 use crate::snapshot::{Mount, Mounts};
 
 const MAX_FILE_LEN: u64 = 64 << 20;
 
 /// Reads them from the container's bundle, or from Docker's record of it.
-pub fn configured_mounts(kept: &Kept, label: &Label) -> Result<Mounts> {
+pub fn configured_mounts(kept: &ContainerData, label: &ContainerInfo) -> Result<Mounts> {
     ensure!(
         !kept.has_review_folder(),
         "an earlier agentvm took these snapshots, and did not record which mounts are under \
@@ -36,7 +36,7 @@ fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
     serde_json::from_slice(&caller::read_trusted(path, MAX_FILE_LEN).ok()??).ok()
 }
 
-fn from_bundle(label: &Label) -> Option<Mounts> {
+fn from_bundle(label: &ContainerInfo) -> Option<Mounts> {
     let spec: Spec = read(&label.bundle.join("config.json"))?;
     let mount = |mount: &oci_spec::runtime::Mount| {
         let has =
@@ -77,7 +77,7 @@ struct DockerMount {
 }
 
 /// Docker removes the bundle when the container stops.
-fn from_docker(label: &Label) -> Option<Mounts> {
+fn from_docker(label: &ContainerInfo) -> Option<Mounts> {
     let file = format!("containers/{}/config.v2.json", label.id);
     let with_record = |root| Some((root, read::<DockerContainer>(&Path::join(root, &file))?));
     let (root, container) = label.rootfs.ancestors().skip(1).find_map(with_record)?;

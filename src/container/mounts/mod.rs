@@ -16,7 +16,7 @@ use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
 
 use self::table::Entry;
 use super::{Container, procfs};
-use crate::fs::{Status, TreePath};
+use crate::fs::{FileStatus, TreePath};
 use crate::snapshot::{Mount, Mounts, Source};
 pub use configured::configured_mounts;
 
@@ -55,7 +55,7 @@ fn in_view(destination: &Path) -> Option<TreePath> {
 }
 
 /// A path that leads, through one of our own mounts, to the file at the root of `mount`.
-fn find_source(mount: &Entry, status: &Status, own: &[Entry]) -> Option<Source> {
+fn find_source(mount: &Entry, status: &FileStatus, own: &[Entry]) -> Option<Source> {
     let mut alike: Vec<_> = own.iter().filter(|it| it.device == mount.device).collect();
     // A mount of the whole file system is the likeliest to outlast the container.
     alike.sort_by_key(|it| it.root.as_os_str().len());
@@ -68,18 +68,18 @@ fn find_source(mount: &Entry, status: &Status, own: &[Entry]) -> Option<Source> 
 
 /// `None` also if the path cannot be stored as text.
 fn source_at(path: &Path) -> Option<Source> {
-    let status = Status::of(mount::locate(path.to_str()?).ok()?).ok()?;
+    let status = FileStatus::of(mount::locate(path.to_str()?).ok()?).ok()?;
     Some(Source { path: path.to_owned(), identity: identity(&status) })
 }
 
-fn identity(status: &Status) -> (u64, i64) {
+fn identity(status: &FileStatus) -> (u64, i64) {
     (status.identity().inode, status.birth())
 }
 
 /// `None` if it has gone, or another file has taken its place.
 pub fn open_source(source: &Source) -> Option<OwnedFd> {
     let file = mount::locate(&source.path).ok()?;
-    (identity(&Status::of(&file).ok()?) == source.identity).then_some(file)
+    (identity(&FileStatus::of(&file).ok()?) == source.identity).then_some(file)
 }
 
 fn read_ids(pid: i32, file: &str) -> Vec<LinuxIdMapping> {

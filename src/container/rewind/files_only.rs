@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Extent, RewindOptions, Rewound, UNFINISHED, name_some, target};
 use crate::container::files::Files;
-use crate::container::{Container, Kept, Label};
-use crate::snapshot::{Point, Shelf, Unfinished};
+use crate::container::{Container, ContainerData, ContainerInfo};
+use crate::snapshot::{Snapshot, SnapshotStore, Unfinished};
 
 impl Container {
     /// Restores the writable mounts alone.
@@ -19,8 +19,8 @@ impl Container {
 
     pub(super) fn rewind_under_guest(
         &self,
-        shelf: &mut Shelf,
-        point: &Point,
+        shelf: &mut SnapshotStore,
+        point: &Snapshot,
         files: (&Files<'_>, Extent),
         options: RewindOptions<'_>,
     ) -> Result<Rewound> {
@@ -33,10 +33,14 @@ impl Container {
     }
 }
 
-impl Kept {
+impl ContainerData {
     /// Restores the writable mounts of a container that has stopped or been removed.
-    pub fn rewind_mounts(&self, label: &Label, options: RewindOptions<'_>) -> Result<Rewound> {
-        let mut shelf = Shelf::open(self.path())?;
+    pub fn rewind_mounts(
+        &self,
+        label: &ContainerInfo,
+        options: RewindOptions<'_>,
+    ) -> Result<Rewound> {
+        let mut shelf = SnapshotStore::open(self.path())?;
         let point = target(&shelf, options.label)?;
         let files = Files::left_by(self, label, &shelf)?;
         if !options.is_dry {
@@ -53,8 +57,8 @@ impl Kept {
 
 /// The guest of `running` is paused.
 fn rewind(
-    shelf: &mut Shelf,
-    point: &Point,
+    shelf: &mut SnapshotStore,
+    point: &Snapshot,
     (files, extent): (&Files<'_>, Extent),
     options: RewindOptions<'_>,
     running: Option<&Container>,

@@ -11,10 +11,10 @@ use crate::container::files::Files;
 use crate::container::sandbox::file_server_capabilities;
 use crate::container::store::Socket;
 use crate::container::{Container, Record, Status};
-use crate::machine::{self, Image, Origin, Prepared, Wiring};
+use crate::machine::{self, BootSource, Image, MachineSetup, PreparedMachine};
 use crate::monitor::{MachineSockets, Request};
 use crate::progress::Progress;
-use crate::snapshot::{Pending, Point, Shelf, Unfinished};
+use crate::snapshot::{PendingStart, Snapshot, SnapshotStore, Unfinished};
 
 /// The guest that a rewind leaves.
 enum Leaving {
@@ -36,7 +36,7 @@ impl Container {
             Status::Paused => bail!("it is paused; unpause it first"),
             _ => bail!("it is not running; start it first"),
         }
-        let mut shelf = Shelf::open(self.kept().path())?;
+        let mut shelf = SnapshotStore::open(self.kept().path())?;
         shelf.claim(&self.record.rootfs)?;
         let (point, files) = (target(&shelf, options.label)?, Files::all_of(self));
         if !point.has_memory() {
@@ -60,8 +60,12 @@ impl Container {
         }
         rewound.refuse_conflicts(options.force)?;
         let RewindOptions { force, skips_saving, .. } = options;
-        let pending =
-            Pending { label: point.label.clone(), force, skips_saving, ..Pending::default() };
+        let pending = PendingStart {
+            label: point.label.clone(),
+            force,
+            skips_saving,
+            ..PendingStart::default()
+        };
         self.go_to(&mut shelf, (&point, image), pending, leaving, &mut rewound)
             .context(UNFINISHED)?;
         self.make_room(&mut shelf, &mut rewound)?;
@@ -71,7 +75,7 @@ impl Container {
     /// Starts a container that was created without a machine, from the snapshot that awaits it.
     pub(in crate::container) fn start_from_snapshot(&self) -> Result<()> {
         let _lock = self.kept().lock()?;
-        let mut shelf = Shelf::open(self.kept().path())?;
+        let mut shelf = SnapshotStore::open(self.kept().path())?;
         let pending =
             shelf.pending().context("its snapshot has been removed; start it again")?.clone();
         let point = shelf.find(&pending.label)?.clone();
@@ -93,7 +97,7 @@ impl Container {
     }
 
     /// Keeps automatic snapshots from taking the room that the guest's changes need.
-    pub(super) fn make_room(&self, shelf: &mut Shelf, rewound: &mut Rewound) -> Result<()> {
+    pub(super) fn make_room(&self, shelf: &mut SnapshotStore, rewound: &mut Rewound) -> Result<()> {
         let saved = rewound.saved.as_ref().map(|it| &*it.label);
         let newest = shelf.points().last().map(|it| it.label.clone()).unwrap_or_default();
         shelf.make_room(
@@ -109,7 +113,7 @@ impl Container {
         Ok(())
     }
 
-    fn load_guest(&self, shelf: &Shelf, point: &Point) -> Result<Image> {
+    fn load_guest(&self, shelf: &SnapshotStore, point: &Snapshot) -> Result<Image> {
         let (shape, image) = shelf.load(point, &self.record.settings)?;
         ensure!(
             shape == self.record.shape,
@@ -120,14 +124,14 @@ impl Container {
 
     fn go_to(
         &self,
-        shelf: &mut Shelf,
-        (point, image): (&Point, Image),
-        mut pending: Pending,
+        shelf: &mut SnapshotStore,
+        (point, image): (&Snapshot, Image),
+        mut pending: PendingStart,
         leaving: Leaving,
         rewound: &mut Rewound,
     ) -> Result<()> {
         let (settings, shape) = (&self.record.settings, self.record.shape);
-        let machine = machine::prepare(settings, shape, Origin::Snapshot(image))?;
+        let machine = machine::prepare(settings, shape, BootSource::Snapshot(image))?;
         let may_have_changed =
             !rewound.survey.steps.is_empty() || matches!(leaving, Leaving::Broken(_));
         pending.has_begun |= point.log.is_some();
@@ -160,8 +164,8 @@ impl Container {
     /// log with which that snapshot begins, for the rewind's own changes.
     fn leave(
         &self,
-        shelf: &mut Shelf,
-        pending: &Pending,
+        shelf: &mut SnapshotStore,
+        pending: &PendingStart,
         leaving: Leaving,
         rewound: &mut Rewound,
     ) -> Result<File> {
@@ -197,7 +201,12 @@ impl Container {
     }
 
     /// The guest will not run again, so nothing is copied ahead to shorten its pause.
-    fn save_guest(&self, shelf: &mut Shelf, mut point: Point, pending: &Pending) -> Result<()> {
+    fn save_guest(
+        &self,
+        shelf: &mut SnapshotStore,
+        mut point: Snapshot,
+        pending: &PendingStart,
+    ) -> Result<()> {
         point.execs = (self.record.created.clone(), self.monitor()?.execs()?);
         let (pending, Record { shape, settings, .. }) = (Some(pending.clone()), &self.record);
         let (draft, mut machine) = (shelf.draft()?, self.machine()?);
@@ -212,24 +221,25 @@ impl Container {
 
     fn start_machine(
         &self,
-        machine: Prepared,
+        machine: PreparedMachine,
         MachineSockets { control, network, file_service, log }: MachineSockets,
         undo_log: Option<(File, u64)>,
         adopt: impl FnOnce(Vec<i32>) -> Result<()>,
     ) -> Result<()> {
-        let (guards, commands) = (self.guards(undo_log)?, self.listen(Socket::Machine)?);
+        let (share_options, commands) =
+            (self.share_options(undo_log)?, self.listen(Socket::Machine)?);
         let granted = CapabilitySet::from_bits_retain(self.record.process.capabilities.bounding);
         let (view, capabilities) = (".".into(), file_server_capabilities(granted));
         self.visit(|_| {
             rustix::process::setsid()?;
-            let wiring = Wiring {
+            let wiring = MachineSetup {
                 control,
                 network,
                 log,
                 commands,
                 view,
                 file_service,
-                guards,
+                share_options,
                 capabilities,
             };
             adopt(machine.spawn(wiring)?.iter().map(|it| it.pid().as_raw_pid()).collect())

@@ -1,16 +1,16 @@
 //! Brings a container back to a snapshot, after saving the state that it leaves.
 //!
-//! The caller holds the lock of the container's [`Kept`] folder, and the container's if it runs.
+//! The caller holds the lock of the container's [`ContainerData`] folder, and the container's if it runs.
 
 mod files_only;
 mod guest;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Kept;
+use super::ContainerData;
 use crate::fs::TreePath;
-use crate::fs::undo::Survey;
-use crate::snapshot::{Pending, Point, Shelf};
+use crate::fs::undo_log::RewindPlan;
+use crate::snapshot::{PendingStart, Snapshot, SnapshotStore};
 
 const UNFINISHED: &str = "the rewind has not finished; correct this and run it again";
 
@@ -43,7 +43,7 @@ pub enum Extent {
 pub struct Rewound {
     pub label: String,
     pub extent: Extent,
-    pub survey: Survey,
+    pub survey: RewindPlan,
     /// The snapshot that takes the rewind back.
     pub saved: Option<Saved>,
     pub warnings: Vec<String>,
@@ -75,7 +75,12 @@ fn name_some(paths: &[TreePath]) -> String {
 }
 
 impl Rewound {
-    fn new(shelf: &Shelf, point: &Point, extent: Extent, survey: Survey) -> Result<Self> {
+    fn new(
+        shelf: &SnapshotStore,
+        point: &Snapshot,
+        extent: Extent,
+        survey: RewindPlan,
+    ) -> Result<Self> {
         let warnings = power_cut_warning(shelf, point)?.into_iter().collect();
         Ok(Self { label: point.label.clone(), extent, survey, saved: None, warnings })
     }
@@ -87,7 +92,7 @@ impl Rewound {
     }
 
     /// Notes which snapshot has the state that was left, and ends the rewind on the shelf.
-    fn finish(&mut self, shelf: &mut Shelf) -> Result<()> {
+    fn finish(&mut self, shelf: &mut SnapshotStore) -> Result<()> {
         let saved = shelf.unfinished().and_then(|it| shelf.find(&it.saved).ok());
         self.saved = saved
             .filter(|point| point.label != self.label)
@@ -103,7 +108,7 @@ impl Rewound {
     }
 }
 
-pub(super) fn power_cut_warning(shelf: &Shelf, point: &Point) -> Result<Option<String>> {
+pub(super) fn power_cut_warning(shelf: &SnapshotStore, point: &Snapshot) -> Result<Option<String>> {
     let may_be_torn = point.log.map_or(Ok(false), |start| shelf.may_be_torn(start))?;
     Ok(may_be_torn.then(|| {
         format!(
@@ -114,7 +119,7 @@ pub(super) fn power_cut_warning(shelf: &Shelf, point: &Point) -> Result<Option<S
     }))
 }
 
-fn target(shelf: &Shelf, label: Option<&str>) -> Result<Point> {
+fn target(shelf: &SnapshotStore, label: Option<&str>) -> Result<Snapshot> {
     let unfinished = shelf.pending().filter(|pending| pending.has_begun).map(|it| &*it.label);
     let newest = shelf.points().iter().rfind(|it| it.log.is_some() && !it.is_automatic);
     let label = label.or(unfinished).or(newest.map(|it| &*it.label));
@@ -127,10 +132,10 @@ fn target(shelf: &Shelf, label: Option<&str>) -> Result<Point> {
     Ok(point.clone())
 }
 
-impl Kept {
+impl ContainerData {
     /// Has a stopped container rewind when it next starts.
     pub fn rewind_at_start(&self, options: RewindOptions<'_>) -> Result<Rewound> {
-        let mut shelf = Shelf::open(self.path())?;
+        let mut shelf = SnapshotStore::open(self.path())?;
         let point = target(&shelf, options.label)?;
         ensure!(
             point.has_memory(),
@@ -139,18 +144,19 @@ impl Kept {
             point.label
         );
         let has_begun = shelf.pending().is_some_and(|pending| pending.has_begun);
-        let is_suspended = |it: &Pending| shelf.find(&it.label).is_ok_and(|it| it.log.is_none());
+        let is_suspended =
+            |it: &PendingStart| shelf.find(&it.label).is_ok_and(|it| it.log.is_none());
         ensure!(!shelf.pending().is_some_and(is_suspended), "it is suspended; start it first");
         let RewindOptions { force, skips_saving, .. } = options;
         let label = point.label.clone();
-        shelf.set_pending(Some(Pending {
+        shelf.set_pending(Some(PendingStart {
             label,
             force,
             has_begun,
             skips_saving,
             is_copy: false,
         }))?;
-        let mut rewound = Rewound::new(&shelf, &point, Extent::NextStart, Survey::default())?;
+        let mut rewound = Rewound::new(&shelf, &point, Extent::NextStart, RewindPlan::default())?;
         rewound.saved = (!skips_saving && !has_begun)
             .then(|| Saved { label: shelf.next_automatic_label(), has_memory: false });
         Ok(rewound)

@@ -14,8 +14,8 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 
 const MAX_ANSWER_LEN: usize = 16 << 20;
-const LOOK_UP_PATIENCE: Duration = Duration::from_secs(15);
-const CHANGE_PATIENCE: Duration = Duration::from_secs(600);
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(15);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The daemon's answer that there is no such thing.
 #[derive(Debug, thiserror::Error)]
@@ -42,8 +42,8 @@ pub fn ask(path: &str, body: Option<&Value>) -> Result<Value> {
 /// Asks the daemon at the other end of `stream`. It starts no thread, since commands fork.
 pub fn ask_on(stream: UnixStream, path: &str, body: Option<&Value>) -> Result<Value> {
     let (method, patience) = match body {
-        Some(_) => (Method::POST, CHANGE_PATIENCE),
-        None => (Method::GET, LOOK_UP_PATIENCE),
+        Some(_) => (Method::POST, CHANGE_TIMEOUT),
+        None => (Method::GET, LOOK_UP_TIMEOUT),
     };
     let request = Request::builder().method(method).uri(path);
     let request = (request.header(HOST, "docker").header(CONTENT_TYPE, "application/json"))

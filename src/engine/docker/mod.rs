@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::containerd::namespace;
 use super::{Client, Clues, CopyRequest, Details, Engine, Identity, Presence};
-use crate::container::{Id, Label};
+use crate::container::{ContainerInfo, Id};
 use crate::jail::caller;
 
 const CLIENT: Client = Client { program: "docker" };
@@ -40,7 +40,7 @@ impl Engine for Docker {
     }
 
     /// Files that are missing may only have moved, so only the daemon can say that it is gone.
-    fn exists(&self, label: &Label) -> Presence {
+    fn exists(&self, label: &ContainerInfo) -> Presence {
         if find_in_files(&label.into()).is_some() {
             return Presence::Present;
         }
@@ -52,11 +52,11 @@ impl Engine for Docker {
         })
     }
 
-    fn check_restart(&self, label: &Label) -> Result<()> {
+    fn check_restart(&self, label: &ContainerInfo) -> Result<()> {
         CLIENT.check_restart(&label.id)
     }
 
-    fn stop(&self, label: &Label) -> Result<()> {
+    fn stop(&self, label: &ContainerInfo) -> Result<()> {
         CLIENT.run(&["kill", label.id.as_str()]).map(drop)
     }
 
@@ -89,7 +89,7 @@ fn find_in_files<'a>(clues: &Clues<'a>) -> Option<(&'a Path, Value)> {
 
 /// For a container that the daemon with this `/info` does not list. A daemon also leaves out those
 /// of another storage driver. Fails unless it is the daemon that made the container.
-pub(super) fn is_still_stored(label: &Label, info: &Value) -> Result<bool> {
+pub(super) fn is_still_stored(label: &ContainerInfo, info: &Value) -> Result<bool> {
     let data_root = Path::new(info["DockerRootDir"].as_str().context("Docker has no data root")?);
     let folder = data_root.join("containers");
     let is_maker = match &label.engine_id {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::client::{check_networks, items};
 use super::{Client, Clues, CopyRequest, Details, Engine, Identity, Presence, storage};
-use crate::container::{Id, Label};
+use crate::container::{ContainerInfo, Id};
 
 const CLIENT: Client = Client { program: "podman" };
 
@@ -24,16 +24,16 @@ impl Engine for Podman {
         Some(Identity { name, ..Identity::default() })
     }
 
-    fn exists(&self, label: &Label) -> Presence {
+    fn exists(&self, label: &ContainerInfo) -> Presence {
         let folder = storage::folder_above(&label.bundle).context("the bundle is not Podman's own");
         Presence::from_search(folder.and_then(|folder| storage::has(folder, label)))
     }
 
-    fn check_restart(&self, label: &Label) -> Result<()> {
+    fn check_restart(&self, label: &ContainerInfo) -> Result<()> {
         CLIENT.check_restart(&label.id)
     }
 
-    fn stop(&self, label: &Label) -> Result<()> {
+    fn stop(&self, label: &ContainerInfo) -> Result<()> {
         CLIENT.run(&["stop", "--time=0", label.id.as_str()]).map(drop)
     }
 

@@ -3,11 +3,11 @@
 use anyhow::{Result, bail, ensure};
 use glob::Pattern;
 
-use super::{Hidden, OPTIONS, Rule, spelling};
+use super::{HidePatterns, OPTIONS, Rule, spelling};
 
 const WILDCARDS: [char; 4] = ['*', '?', '[', ']'];
 
-impl Hidden {
+impl HidePatterns {
     /// Checks a pattern, and then adds it to the end of the list.
     pub fn push_checked(&mut self, pattern: &str) -> Result<()> {
         spelling::check(pattern.trim())?;
@@ -118,7 +118,7 @@ mod tests {
     use super::*;
 
     fn check(patterns: &[&str]) -> Result<()> {
-        let mut hidden = Hidden::default();
+        let mut hidden = HidePatterns::default();
         patterns.iter().try_for_each(|pattern| hidden.push_checked(pattern))
     }
 

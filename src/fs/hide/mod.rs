@@ -21,7 +21,7 @@ const MAX_DEPTH: usize = 2048;
 /// Shell patterns. Each matches the last names of a path, or all of them if it begins with a slash.
 /// One that begins with `!` is an exception, and the last pattern that matches decides.
 #[derive(Clone, Debug, Default)]
-pub struct Hidden(Vec<Rule>);
+pub struct HidePatterns(Vec<Rule>);
 
 #[derive(Clone, Debug)]
 struct Rule {
@@ -37,9 +37,9 @@ struct Rule {
 pub trait Names<'a>: Iterator<Item = &'a [u8]> + Clone {}
 impl<'a, T: Iterator<Item = &'a [u8]> + Clone> Names<'a> for T {}
 
-impl Hidden {
+impl HidePatterns {
     /// Takes whatever has a meaning, since a running container's profile may be an older
-    /// version's. The configuration goes through [`Hidden::push_checked`].
+    /// version's. The configuration goes through [`HidePatterns::push_checked`].
     pub fn parse(patterns: &[impl AsRef<str>]) -> Result<Self> {
         patterns.iter().map(|text| Rule::parse(text.as_ref())).collect::<Result<_>>().map(Self)
     }
@@ -156,7 +156,8 @@ mod tests {
 
     #[test]
     fn a_pattern_matches_the_end_of_a_path() {
-        let hidden = Hidden::parse(&[".env", "**/*.pem", "keys/", "ci/*.key", "/w/top"]).unwrap();
+        let hidden =
+            HidePatterns::parse(&[".env", "**/*.pem", "keys/", "ci/*.key", "/w/top"]).unwrap();
         for path in ["w/.env", "w/a/.ENV", "w/.a.pem", "w/keys", "w/a/ci/b.key", "w/top"] {
             assert!(hidden.covers(names(path)), "{path}");
         }
@@ -169,7 +170,7 @@ mod tests {
     #[test]
     fn the_last_pattern_that_matches_decides() {
         let patterns = ["*.pem", "!ca.pem", "!tests/*.pem", "!/w/venv/**", "real.*"];
-        let hidden = Hidden::parse(&patterns).unwrap();
+        let hidden = HidePatterns::parse(&patterns).unwrap();
         for path in ["w/a.pem", "w/tests/b/a.pem", "w/tests/real.pem", "w/a/venv/a.pem"] {
             assert!(hidden.covers(names(path)), "{path}");
         }
@@ -180,7 +181,7 @@ mod tests {
 
     #[test]
     fn moving_a_directory_matters_only_where_a_pattern_names_it() {
-        let hidden = Hidden::parse(&["*.pem", "ci/key", "!tests/*.pem", "!venv/**"]).unwrap();
+        let hidden = HidePatterns::parse(&["*.pem", "ci/key", "!tests/*.pem", "!venv/**"]).unwrap();
         let differs = |(one, other)| hidden.differs_below(names(one), names(other));
         assert!(
             [("w/ci", "w/a"), ("w/a", "w/tests"), ("w/a", "w/venv/b/a")]
@@ -199,7 +200,7 @@ mod tests {
     #[test]
     fn a_pattern_with_no_meaning_is_refused() {
         for pattern in ["", "/", "!", "../a", "a/**/b", "[a"] {
-            assert!(Hidden::parse(&[pattern]).is_err(), "{pattern}");
+            assert!(HidePatterns::parse(&[pattern]).is_err(), "{pattern}");
         }
     }
 }

@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 use crate::fs::descriptors::path_of;
 use crate::fs::message::errno;
 use crate::fs::meta;
-use crate::fs::status::{Identity, Stamp, Status};
+use crate::fs::status::{FileStatus, Identity, Stamp};
 
 /// The guest can neither see nor set this attribute.
 pub const MARK: &CStr = c"user.agentvm.guest.v1";
@@ -41,13 +41,13 @@ pub struct OwnFile {
     version: (Identity, i64, Stamp),
 }
 
-fn version(status: &Status) -> (Identity, i64, Stamp) {
+fn version(status: &FileStatus) -> (Identity, i64, Stamp) {
     (status.identity(), status.birth(), status.stamp())
 }
 
 impl OwnFile {
     /// Reads a regular file, whoever wrote it.
-    fn read(file: BorrowedFd<'_>, status: &Status) -> Result<Self> {
+    fn read(file: BorrowedFd<'_>, status: &FileStatus) -> Result<Self> {
         if status.kind() != FileType::RegularFile {
             return Err(Errno::ACCESS);
         }
@@ -58,7 +58,7 @@ impl OwnFile {
     }
 
     /// `None` unless the file is the guest's.
-    fn verify(file: BorrowedFd<'_>, status: &Status) -> Option<Self> {
+    fn verify(file: BorrowedFd<'_>, status: &FileStatus) -> Option<Self> {
         let mark = mark_of(file)?;
         Self::read(file, status).ok().filter(|it| it.hasher.clone().finalize()[..] == mark)
     }
@@ -97,7 +97,7 @@ impl OwnFile {
 
     fn mark(&mut self, file: BorrowedFd<'_>) -> Result<()> {
         set_mark(file, &self.hasher.clone().finalize())?;
-        self.version = version(&Status::of(file)?);
+        self.version = version(&FileStatus::of(file)?);
         Ok(())
     }
 }
@@ -111,7 +111,7 @@ impl OwnFiles {
     ///
     /// [`keep`]: Self::keep
     pub fn take(&mut self, file: BorrowedFd<'_>) -> Result<OwnFile> {
-        let status = Status::of(file)?;
+        let status = FileStatus::of(file)?;
         let cached = self.forget(&status).filter(|it| it.version == version(&status));
         cached.or_else(|| OwnFile::verify(file, &status)).ok_or(Errno::STALE)
     }
@@ -122,7 +122,7 @@ impl OwnFiles {
     }
 
     /// Goes by the disk alone, since times are too coarse to show every write.
-    pub fn is_own(&mut self, file: BorrowedFd<'_>, status: &Status) -> bool {
+    pub fn is_own(&mut self, file: BorrowedFd<'_>, status: &FileStatus) -> bool {
         if status.kind() == FileType::Directory {
             return mark_of(file).is_some_and(|mark| mark == DIRECTORY);
         }
@@ -130,14 +130,14 @@ impl OwnFiles {
         OwnFile::verify(file, status).map(|it| self.keep(it)).is_some()
     }
 
-    fn forget(&mut self, status: &Status) -> Option<OwnFile> {
+    fn forget(&mut self, status: &FileStatus) -> Option<OwnFile> {
         self.0.remove(self.0.iter().position(|it| it.version.0 == status.identity())?)
     }
 }
 
 /// Marks an empty file or directory that the guest has just made.
 pub fn mark_new(file: BorrowedFd<'_>) -> Result<()> {
-    match Status::of(file)?.kind() {
+    match FileStatus::of(file)?.kind() {
         FileType::Directory => set_mark(file, DIRECTORY),
         _ => OwnFile::default().mark(file),
     }
@@ -145,7 +145,7 @@ pub fn mark_new(file: BorrowedFd<'_>) -> Result<()> {
 
 /// Marks a regular file that the guest can read as it is, before it gets a hidden name.
 pub fn mark_visible(file: BorrowedFd<'_>) -> Result<()> {
-    OwnFile::read(file, &Status::of(file)?)?.mark(file)
+    OwnFile::read(file, &FileStatus::of(file)?)?.mark(file)
 }
 
 fn mark_of(file: BorrowedFd<'_>) -> Option<Vec<u8>> {

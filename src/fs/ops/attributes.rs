@@ -6,14 +6,14 @@ use std::os::fd::AsFd;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 
-use super::witnessed::NO_BYTES;
+use super::recorded::NO_BYTES;
 use super::{Session, xattr};
 use crate::fs::descriptors::{Descriptor, path_of};
 use crate::fs::message::Reply;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::owner::Owner;
-use crate::fs::status::Status;
+use crate::fs::status::FileStatus;
 use crate::fs::wire::{AttrOut, EntryOut, SetattrIn, StatfsOut, hint, set};
 
 /// In seconds, for what a watch covers.
@@ -42,7 +42,7 @@ impl Session {
         &mut self,
         parent: NodeId,
         id: NodeId,
-        status: &Status,
+        status: &FileStatus,
         has_no_xattrs: bool,
     ) -> Result<EntryOut> {
         let AttrOut { valid, attr, .. } = self.describe(id, status, has_no_xattrs)?;
@@ -55,7 +55,12 @@ impl Session {
         self.describe(id, &status, xattr::has_none(descriptor.as_fd()))
     }
 
-    fn describe(&mut self, id: NodeId, status: &Status, has_no_xattrs: bool) -> Result<AttrOut> {
+    fn describe(
+        &mut self,
+        id: NodeId,
+        status: &FileStatus,
+        has_no_xattrs: bool,
+    ) -> Result<AttrOut> {
         let node = self.tree.nodes.get(id)?;
         let is_private = self.tree.mounts.is_private(node.identity());
         let device = if is_private { 0 } else { self.tree.numbers.device(node.identity()) };
@@ -72,7 +77,7 @@ impl Session {
     }
 
     /// Whether every change to this file would be reported.
-    pub(super) fn is_watched(&self, id: NodeId, status: &Status) -> Result<bool> {
+    pub(super) fn is_watched(&self, id: NodeId, status: &FileStatus) -> Result<bool> {
         let node = self.tree.nodes.get(id)?;
         let Some(place) = node.place().filter(|_| node.kind != FileType::Directory) else {
             return Ok(node.watched);
@@ -142,8 +147,8 @@ impl Session {
         id: NodeId,
         descriptor: &Descriptor,
         bytes: Range<u64>,
-        apply: impl FnOnce(&mut Self, &Status) -> Result<T>,
-    ) -> Result<(T, Status)> {
+        apply: impl FnOnce(&mut Self, &FileStatus) -> Result<T>,
+    ) -> Result<(T, FileStatus)> {
         self.altering(id, descriptor, bytes, |session| session.change(id, descriptor, apply))
     }
 
@@ -152,9 +157,9 @@ impl Session {
         &mut self,
         id: NodeId,
         descriptor: &Descriptor,
-        apply: impl FnOnce(&mut Self, &Status) -> Result<T>,
-    ) -> Result<(T, Status)> {
-        let before = Status::of(descriptor)?;
+        apply: impl FnOnce(&mut Self, &FileStatus) -> Result<T>,
+    ) -> Result<(T, FileStatus)> {
+        let before = FileStatus::of(descriptor)?;
         let result = apply(self, &before);
         let after = self.tree.status_through(id, descriptor)?;
         let node = self.tree.nodes.get_mut(id)?;

@@ -9,13 +9,13 @@ use std::os::fd::AsFd;
 use rustix::fs::{FallocateFlags, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
-use super::witnessed::NO_BYTES;
+use super::recorded::NO_BYTES;
 use super::{MAX_TRANSFER, Session};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::message::{Reply, Request};
 use crate::fs::nodes::NodeId;
 use crate::fs::notices::Notices;
-use crate::fs::status::{Stamp, Status};
+use crate::fs::status::{FileStatus, Stamp};
 use crate::fs::wire::{
     CopyIn, FallocateIn, InHeader, LseekIn, OPEN_KEEP_CACHE, OPEN_NO_FLUSH, OpenIn, OpenOut, Size,
     TransferIn, WRITE_FROM_CACHE,
@@ -104,7 +104,7 @@ impl Session {
             let (file, data) = (self.tree.open(id, access(write.handle)?)?, data.bytes(len)?);
             self.with_own(&file, |session, own| {
                 let (size, offset) = (own.size(), if appends { own.size() } else { write.offset });
-                let apply = |_: &Status| own.write(file.as_fd(), offset, &data);
+                let apply = |_: &FileStatus| own.write(file.as_fd(), offset, &data);
                 Ok((session.modify(caller, id, &file, bytes, apply)?, size))
             })?
         } else {
@@ -152,7 +152,7 @@ impl Session {
         id: NodeId,
         file: &Descriptor,
         bytes: Range<u64>,
-        apply: impl FnOnce(&Status) -> Result<T>,
+        apply: impl FnOnce(&FileStatus) -> Result<T>,
     ) -> Result<T> {
         let changed = self.alter(id, file, bytes, |session, before| {
             // The guest clears the privilege bits that it knows of, but the host may have just set

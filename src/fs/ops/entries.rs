@@ -15,7 +15,7 @@ use crate::fs::message::Reply;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::owner::Owner;
-use crate::fs::status::Status;
+use crate::fs::status::FileStatus;
 use crate::fs::wire::{CreateIn, EntryOut, InHeader, MkdirIn, MknodIn, OpenOut, RenameIn};
 
 impl Session {
@@ -67,7 +67,7 @@ impl Session {
         reply: &mut Reply<'_>,
     ) -> Result<()> {
         let (file, flags) = (Arc::new(file), access(create.flags.into())?);
-        let status = Status::of(&file)?;
+        let status = FileStatus::of(&file)?;
         let id = self.tree.refer_to(parent, name, &status)?;
         let node = self.tree.nodes.get_mut(id)?;
         node.opens = node.opens.saturating_add(1);
@@ -123,11 +123,11 @@ impl Session {
         if is_covered && !matches!(kind, FileType::RegularFile | FileType::Directory) {
             return Err(Errno::ACCESS);
         }
-        // The guest tries to create what it has not looked up. The witness must not take the file
+        // The guest tries to create what it has not looked up. The recorder must not take the file
         // that is there for one about to go.
-        if !self.witness.is_idle()
+        if !self.recorder.is_idle()
             && !self.tree.hides(caller.node, name)
-            && Status::at(self.tree.path(caller.node)?, name).is_ok()
+            && FileStatus::at(self.tree.path(caller.node)?, name).is_ok()
         {
             return Err(Errno::EXIST);
         }
@@ -160,7 +160,7 @@ impl Session {
         self.tree.check_visible(id)?;
         self.prepare_link(id, parent, name)?;
         let (file, directory) = (self.tree.path(id)?, self.tree.path(parent)?);
-        let link = |session: &mut Self, _: &Status| {
+        let link = |session: &mut Self, _: &FileStatus| {
             let (own, follow) = (session.tree.own_descriptors(), AtFlags::SYMLINK_FOLLOW);
             rustix::fs::linkat(own, path_of(&file), &directory, name.as_c_str(), follow)
         };
@@ -181,7 +181,7 @@ impl Session {
         let places = [(parent, old), (to.new_parent, new)];
         let flags = self.prepare_rename(id, places, flags)?;
         let source = self.tree.path(parent)?;
-        let rename = |session: &mut Self, _: &Status| {
+        let rename = |session: &mut Self, _: &FileStatus| {
             session.tree.displace(to.new_parent, new, |target| {
                 rustix::fs::renameat_with(&source, old.as_c_str(), target, new.as_c_str(), flags)
             })

@@ -6,12 +6,13 @@ mod entries;
 mod listing;
 mod locking;
 mod own;
+mod recorded;
 mod sync;
-mod witnessed;
 mod xattr;
 
 use rustix::io::Result;
 
+use super::change_recorder::ChangeRecorder;
 use super::locks::Locks;
 use super::message::{Reply, Request};
 use super::name::Name;
@@ -20,7 +21,6 @@ use super::notices::Notices;
 use super::owner::Owner;
 use super::tree::Tree;
 use super::wire::{BatchForgetIn, ForgetOne, NoticesIn};
-use super::witness::Witness;
 pub use sync::Job;
 
 /// The most data in one request or reply.
@@ -30,7 +30,7 @@ pub struct Session {
     pub tree: Tree,
     pub locks: Locks,
     pub server: Owner,
-    pub witness: Witness,
+    pub recorder: ChangeRecorder,
     /// Whether the guest's kernel has our patch.
     pub is_patched: bool,
     /// Whether the guest has cached anything that no watch covers, since it last caught up.

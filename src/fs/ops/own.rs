@@ -10,12 +10,12 @@ use rustix::fs::{AtFlags, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
 
 use super::Session;
-use super::witnessed::NO_BYTES;
+use super::recorded::NO_BYTES;
 use crate::fs::descriptors::Descriptor;
 use crate::fs::hide::own::{self, OwnFile};
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
-use crate::fs::status::Status;
+use crate::fs::status::FileStatus;
 use crate::fs::tree::open_entry;
 
 impl Session {
@@ -82,7 +82,7 @@ impl Session {
             _ => return Err(Errno::XDEV),
         }
         // The host may make a file there at any moment.
-        let is_free = Status::at(self.tree.path(to.0)?, to.1).is_err() && !is_exchange;
+        let is_free = FileStatus::at(self.tree.path(to.0)?, to.1).is_err() && !is_exchange;
         Ok(if is_free { flags | RenameFlags::NOREPLACE } else { flags })
     }
 

@@ -38,14 +38,14 @@ impl Session {
         if header.opcode == opcode::SYNCFS {
             // guest-init syncs before a pause or a snapshot. The host's cache is enough for those.
             let files = if header.pid == 1 { Vec::new() } else { self.one_file_of_each_mount() };
-            let undo_log = self.witness.undo_log().filter(|_| !files.is_empty());
+            let undo_log = self.recorder.undo_log().filter(|_| !files.is_empty());
             return Ok(Job { unique, undo_log, files, sync: rustix::fs::syncfs });
         }
         let FsyncIn { handle, flags, .. } = request.take()?;
         let files = vec![self.tree.open(header.node, access(handle)?)?];
         let is_data_only = flags & FSYNC_DATA_ONLY != 0;
         let sync = if is_data_only { rustix::fs::fdatasync } else { rustix::fs::fsync };
-        Ok(Job { unique, undo_log: self.witness.undo_log(), files, sync })
+        Ok(Job { unique, undo_log: self.recorder.undo_log(), files, sync })
     }
 
     fn one_file_of_each_mount(&mut self) -> Vec<Descriptor> {

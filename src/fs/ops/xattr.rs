@@ -7,7 +7,7 @@ use rustix::fs::XattrFlags;
 use rustix::io::{Errno, Result};
 
 use super::Session;
-use super::witnessed::NO_BYTES;
+use super::recorded::NO_BYTES;
 use crate::fs::copy::PLACEHOLDER_MARK;
 use crate::fs::descriptors::path_of;
 use crate::fs::hide::own::MARK;
@@ -15,7 +15,7 @@ use crate::fs::message::{Reply, Request};
 use crate::fs::meta::{LABEL, MAX_XATTR};
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
-use crate::fs::status::Status;
+use crate::fs::status::FileStatus;
 use crate::fs::wire::{SETXATTR_CLEARS_SETGID, SetxattrIn, Size};
 
 const HIDDEN: &[u8] = LABEL.to_bytes_with_nul();
@@ -97,7 +97,7 @@ impl Session {
                 XattrFlags::from_bits_retain(flags),
             )?;
             if extra_flags & SETXATTR_CLEARS_SETGID != 0 && name.as_c_str() != DEFAULT_ACL {
-                session.set_mode(id, &file, Status::of(&file)?.mode() & !libc::S_ISGID)?;
+                session.set_mode(id, &file, FileStatus::of(&file)?.mode() & !libc::S_ISGID)?;
             }
             Ok(())
         });

@@ -10,17 +10,17 @@ use super::{Tree, open_entry};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::name::Name;
 use crate::fs::nodes::{Node, NodeId, Place};
-use crate::fs::status::{Identity, Status};
+use crate::fs::status::{FileStatus, Identity};
 
 impl Tree {
     /// Gives the guest one more reference to the file of this name.
-    pub fn look_up(&mut self, parent: NodeId, name: &Name) -> Result<(NodeId, Status)> {
+    pub fn look_up(&mut self, parent: NodeId, name: &Name) -> Result<(NodeId, FileStatus)> {
         if !self.shows(parent, name) {
             return Err(Errno::NOENT);
         }
         self.fill(parent)?;
         let directory = self.path(parent)?;
-        let status = Status::at(&directory, name)?;
+        let status = FileStatus::at(&directory, name)?;
         let is_mount = status.identity().mount != self.nodes.get(parent)?.identity().mount;
         let needs_watch = is_mount || status.kind() == FileType::Directory;
         if !needs_watch || self.node_of(parent, name, &status).is_some() {
@@ -29,12 +29,13 @@ impl Tree {
         let (descriptor, status) = open_entry(&directory, name)?;
         let id = self.refer_to(parent, name, &status)?;
         // Only what is read after the watch is set may be cached for long.
-        let status = self.admit(id, &descriptor, &status).and_then(|()| Status::of(&descriptor));
+        let status =
+            self.admit(id, &descriptor, &status).and_then(|()| FileStatus::of(&descriptor));
         status.map(|status| (id, status)).inspect_err(|_| self.forget(id, 1))
     }
 
     /// Gives the guest one more reference to a file that has just been seen at this place.
-    pub fn refer_to(&mut self, parent: NodeId, name: &Name, status: &Status) -> Result<NodeId> {
+    pub fn refer_to(&mut self, parent: NodeId, name: &Name, status: &FileStatus) -> Result<NodeId> {
         let id = match self.node_of(parent, name, status) {
             Some(id) => self.move_to(id, parent, name).map(|()| id)?,
             None => {
@@ -52,7 +53,12 @@ impl Tree {
     }
 
     /// Starts to watch a directory, or a file that is a mount of its own.
-    pub fn admit(&mut self, id: NodeId, descriptor: &Descriptor, status: &Status) -> Result<()> {
+    pub fn admit(
+        &mut self,
+        id: NodeId,
+        descriptor: &Descriptor,
+        status: &FileStatus,
+    ) -> Result<()> {
         let file_system = self.mounts.learn(status.identity(), descriptor)?;
         let is_watched = self.watches.add(id, descriptor.as_fd(), file_system.id);
         self.nodes.get_mut(id)?.watched = is_watched && file_system.reports_every_change;
@@ -74,7 +80,7 @@ impl Tree {
         if !self.shows(parent, name) {
             return Err(Errno::NOENT);
         }
-        let status = Status::at(self.path(parent)?, name)?;
+        let status = FileStatus::at(self.path(parent)?, name)?;
         let found = self.node_of(parent, name, &status);
         Ok(found.filter(|&id| self.move_to(id, parent, name).is_ok()))
     }
@@ -103,7 +109,7 @@ impl Tree {
     }
 
     /// The identity of a file that has been seen at this place.
-    pub fn identity_at(&self, parent: NodeId, name: &Name, status: &Status) -> Identity {
+    pub fn identity_at(&self, parent: NodeId, name: &Name, status: &FileStatus) -> Identity {
         if !self.mounts.is_link_in_image(status) {
             return status.identity();
         }
@@ -113,7 +119,7 @@ impl Tree {
         Identity { alias: hasher.finish(), ..status.identity() }
     }
 
-    fn node_of(&self, parent: NodeId, name: &Name, status: &Status) -> Option<NodeId> {
+    fn node_of(&self, parent: NodeId, name: &Name, status: &FileStatus) -> Option<NodeId> {
         let id = self.nodes.find(self.identity_at(parent, name, status))?;
         self.is_same_file(self.nodes.get(id).ok()?, status).then_some(id)
     }

@@ -18,13 +18,13 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
 use super::descriptors::{Descriptor, Descriptors, Worth, path_of};
-use super::hide::Hidden;
+use super::hide::HidePatterns;
 use super::hide::own::OwnFiles;
 use super::inode_numbers::InodeNumbers;
 use super::name::Name;
 use super::nodes::{Node, NodeId, Nodes};
 use super::placeholder::Source;
-use super::status::{Identity, Status};
+use super::status::{FileStatus, Identity};
 use super::watch::Watches;
 use super::wire::ROOT;
 pub use mounts::Mounts;
@@ -33,7 +33,7 @@ pub use mounts::Mounts;
 pub struct Anchors {
     pub root: Descriptor,
     pub own_descriptors: OwnedFd,
-    pub hidden: Hidden,
+    pub hidden: HidePatterns,
     pub reviewed: Vec<Source>,
 }
 
@@ -52,7 +52,7 @@ pub struct Tree {
 impl Tree {
     pub fn new(anchors: Arc<Anchors>, watches: Watches) -> Result<Self> {
         let root = anchors.root.clone();
-        let status = Status::of(&root)?;
+        let status = FileStatus::of(&root)?;
         let mut tree = Self {
             anchors,
             descriptors: Descriptors::default(),
@@ -100,7 +100,7 @@ impl Tree {
     }
 
     /// Finds a node at its place in `directory`.
-    fn open_in(&self, directory: &Descriptor, id: NodeId) -> Result<(Descriptor, Status)> {
+    fn open_in(&self, directory: &Descriptor, id: NodeId) -> Result<(Descriptor, FileStatus)> {
         let node = self.nodes.get(id)?;
         let place = node.place().filter(|_| !node.displaced).ok_or(Errno::STALE)?;
         match open_entry(directory, &place.name) {
@@ -114,7 +114,7 @@ impl Tree {
 
     /// Like `path`, but fails, once, if another file has taken the node's name. The guest then
     /// looks the name up again, unless it came by way of `/proc` and does want the old file.
-    pub fn path_by_name(&mut self, id: NodeId) -> Result<(Descriptor, Status)> {
+    pub fn path_by_name(&mut self, id: NodeId) -> Result<(Descriptor, FileStatus)> {
         let node = self.nodes.get(id)?;
         let Some(parent) = node.place().filter(|_| !node.displaced).map(|place| place.parent)
         else {
@@ -127,15 +127,15 @@ impl Tree {
         found
     }
 
-    pub fn status(&mut self, id: NodeId) -> Result<(Descriptor, Status)> {
+    pub fn status(&mut self, id: NodeId) -> Result<(Descriptor, FileStatus)> {
         let descriptor = self.path(id)?;
         let status = self.status_through(id, &descriptor)?;
         Ok((descriptor, status))
     }
 
     /// The status of a node whose descriptor is at hand.
-    pub fn status_through(&mut self, id: NodeId, descriptor: &Descriptor) -> Result<Status> {
-        let status = Status::of(descriptor)?;
+    pub fn status_through(&mut self, id: NodeId, descriptor: &Descriptor) -> Result<FileStatus> {
+        let status = FileStatus::of(descriptor)?;
         // overlayfs may give a file another inode number when it copies it up.
         let known = self.nodes.get(id)?.identity();
         let alias = if self.mounts.is_link_in_image(&status) { known.alias } else { 0 };
@@ -227,7 +227,7 @@ impl Tree {
         }
     }
 
-    fn is_same_file(&self, node: &Node, status: &Status) -> bool {
+    fn is_same_file(&self, node: &Node, status: &FileStatus) -> bool {
         // Copying a file up changes its time of birth. A link's cached target still depends on it.
         let is_reborn = self.mounts.is_overlay(node.identity()) && node.kind != FileType::Symlink;
         Identity { alias: 0, ..node.identity() } == status.identity()
@@ -237,9 +237,9 @@ impl Tree {
 }
 
 /// Takes hold of whatever has this name, without opening it for reading or writing.
-pub fn open_entry(directory: &Descriptor, name: &Name) -> Result<(Descriptor, Status)> {
+pub fn open_entry(directory: &Descriptor, name: &Name) -> Result<(Descriptor, FileStatus)> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let descriptor = rustix::fs::openat(directory, name.as_c_str(), flags, Mode::empty())?;
-    let status = Status::of(&descriptor)?;
+    let status = FileStatus::of(&descriptor)?;
     Ok((Arc::new(descriptor), status))
 }

@@ -11,7 +11,7 @@ use rustix::io::Result;
 use rustix::time::ClockId;
 
 use crate::fs::message::errno;
-use crate::fs::status::{Identity, Status};
+use crate::fs::status::{FileStatus, Identity};
 
 const BCACHEFS: i64 = 0xca45_1a4e;
 const ZFS: i64 = 0x2fc1_2fc1;
@@ -69,7 +69,7 @@ impl Mounts {
     }
 
     /// Whether this may be a hard link in a lower layer, which a change parts from its other names.
-    pub fn is_link_in_image(&self, status: &Status) -> bool {
+    pub fn is_link_in_image(&self, status: &FileStatus) -> bool {
         status.links() > 1
             && status.kind() != FileType::Directory
             && self.is_overlay(status.identity())

@@ -12,7 +12,7 @@ use crate::fs::meta::Meta;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::path::TreePath;
-use crate::fs::status::Status;
+use crate::fs::status::FileStatus;
 
 /// A directory with more files than this is left for the guest to copy.
 const MAX_MOVED: usize = 1_000_000;
@@ -109,7 +109,7 @@ fn move_all((source, old): Place<'_>, (target, new): Place<'_>) -> Result<()> {
 
 /// Lists the steps, directories first. Fails if any is a mount point, which cannot be moved.
 fn plan(source: BorrowedFd<'_>, old: &TreePath, new: &TreePath) -> Result<Vec<Step>> {
-    let mount = Status::of(source)?.identity().mount;
+    let mount = FileStatus::of(source)?.identity().mount;
     let step = |rest: TreePath| {
         let (from, to) = (old.join(rest.as_bytes())?, new.join(rest.as_bytes())?);
         let found = from.find(source)?.ok_or(Errno::NOENT)?;

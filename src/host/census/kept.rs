@@ -4,15 +4,15 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::container::{Container, Kept, Label};
+use crate::container::{Container, ContainerData, ContainerInfo};
 use crate::engine::{self, Identity, Presence};
 
 /// What a container's folder is to say of it. `root` is its state root.
-pub fn label(container: &Container, root: &Path) -> Label {
+pub fn label(container: &Container, root: &Path) -> ContainerInfo {
     let record = &container.record;
     let (engine, identity) = engine::identify(&record.into()).unzip();
     let Identity { name, engine_id } = identity.unwrap_or_default();
-    Label {
+    ContainerInfo {
         id: record.id.clone(),
         name: name.unwrap_or_else(|| record.id.to_string()),
         engine: engine.map(|engine| engine.name().into()),
@@ -31,21 +31,21 @@ pub fn put_label(container: &Container, root: &Path) -> Result<()> {
 }
 
 /// What Docker or Podman calls the container now, if their files show that.
-fn present_name(label: &Label) -> Option<String> {
+fn present_name(label: &ContainerInfo) -> Option<String> {
     engine::identify(&label.into())?.1.name
 }
 
 /// Whether the container is known to be beyond starting again.
-pub fn is_removed(label: &Label) -> bool {
+pub fn is_removed(label: &ContainerInfo) -> bool {
     engine::of(label).is_some_and(|engine| matches!(engine.exists(label), Presence::Gone))
 }
 
 /// The containers that their engine still has, and that have snapshots or edits to review.
-pub fn waiting(data_dir: &Path) -> Vec<(Kept, Label)> {
-    let is_present = |label: &Label| {
+pub fn waiting(data_dir: &Path) -> Vec<(ContainerData, ContainerInfo)> {
+    let is_present = |label: &ContainerInfo| {
         engine::of(label).is_some_and(|engine| matches!(engine.exists(label), Presence::Present))
     };
-    let mut all = Kept::all(data_dir);
+    let mut all = ContainerData::all(data_dir);
     all.retain(|(kept, label)| {
         kept.has_work() && kept.live_container().is_none() && is_present(label)
     });
@@ -54,12 +54,12 @@ pub fn waiting(data_dir: &Path) -> Vec<(Kept, Label)> {
 
 /// The folders of the containers that had this id, else this name, else an id that begins so.
 /// The newest comes last.
-pub fn find(data_dir: &Path, wanted: &str) -> Result<Vec<(Kept, Label)>> {
-    let mut all = Kept::all(data_dir);
+pub fn find(data_dir: &Path, wanted: &str) -> Result<Vec<(ContainerData, ContainerInfo)>> {
+    let mut all = ContainerData::all(data_dir);
     for (_, label) in &mut all {
         label.name = present_name(label).unwrap_or_else(|| label.name.clone());
     }
-    let is_namesake = |(_, label): &(Kept, Label)| label.name == wanted;
+    let is_namesake = |(_, label): &(ContainerData, ContainerInfo)| label.name == wanted;
     if all.iter().any(is_namesake) && all.iter().all(|(_, label)| label.id.as_str() != wanted) {
         all.retain(is_namesake);
         return Ok(all);

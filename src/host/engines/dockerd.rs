@@ -13,7 +13,7 @@ use super::is_ours;
 use crate::engine::docker::api;
 use crate::jail::caller;
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Leaves its containers running, and returns what the user should know. It waits for the daemon,
@@ -22,7 +22,7 @@ pub fn reload(file: &Value) -> &'static str {
     let Some(folder) = runtime_folder().filter(|folder| hang_up(folder).is_some()) else {
         return "if the daemon is running, reload it: systemctl reload docker";
     };
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while let Some(info) = info(&folder.join("docker.sock")).filter(|_| Instant::now() < deadline) {
         if has_taken_up(&info, file) {
             return "the daemon has reloaded its configuration";

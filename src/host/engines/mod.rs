@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 
 use super::edit::{self, Edit};
 use super::find_program;
-use crate::draft;
+use crate::atomic_file;
 
 /// What users pass to `--runtime`.
 const RUNTIME: &str = "agentvm";
@@ -83,7 +83,9 @@ impl Registration<'_> {
                 file.set_permissions(Permissions::from_mode(0o755))
             };
             (DirBuilder::new().recursive(true).mode(0o755).create(&self.scripts))
-                .and_then(|()| draft::replace(&path, &path.with_extension("new"), 0o600, fill))
+                .and_then(|()| {
+                    atomic_file::replace(&path, &path.with_extension("new"), 0o600, fill)
+                })
                 .with_context(|| format!("write {}", path.display()))?;
         }
         Ok(())

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const MAX_WAITING_SIGNALS: usize = 4096;
 const FIXED_HEADER_BYTES: usize = 16;
@@ -213,8 +213,8 @@ impl Bus {
     /// Connects to systemd's own socket.
     pub fn direct(socket: &Path) -> Result<Self> {
         let mut stream = UnixStream::connect(socket)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         // With no uid in it, this asks to be whoever the kernel says that we are.
         stream.write_all(b"\0AUTH EXTERNAL\r\nDATA\r\nBEGIN\r\n")?;
         let mut stream = BufReader::new(stream);

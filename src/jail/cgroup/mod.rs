@@ -1,9 +1,9 @@
 //! The host's cgroup of a sandbox: on cgroup v1 or v2, made by us or by systemd.
 
 mod bus;
-mod entrance;
 mod group;
 mod limits;
+mod spawner;
 mod stats;
 mod systemd;
 
@@ -15,9 +15,9 @@ use anyhow::{Context, Result, bail, ensure};
 use oci_spec::runtime::LinuxResources;
 use serde::{Deserialize, Serialize};
 
-pub use self::entrance::Entrance;
 use self::group::{Group, Hierarchy};
 use self::limits::Limit;
+pub use self::spawner::Spawner;
 pub use self::stats::Stats;
 use self::systemd::Scope;
 use super::caller;
@@ -81,23 +81,23 @@ impl Cgroup {
         Ok(cgroup)
     }
 
-    /// Makes the cgroup and sets its limits. With systemd, both wait for `Entrance::fork`.
-    pub fn create<'a>(&'a self, resources: &'a LinuxResources) -> Result<Entrance<'a>> {
+    /// Makes the cgroup and sets its limits. With systemd, both wait for `Spawner::fork`.
+    pub fn create<'a>(&'a self, resources: &'a LinuxResources) -> Result<Spawner<'a>> {
         if let Some(group) = self.groups.iter().find(|group| group.is_taken()) {
             bail!("the cgroup {} is not empty; choose another cgroupsPath", group.path.display());
         }
         if self.scope.is_some() {
-            return Ok(Entrance { cgroup: self, pending: Some(resources), escorted: true });
+            return Ok(Spawner { cgroup: self, pending: Some(resources), escorted: true });
         }
         self.make_groups()?;
         self.write(&self.limits(resources)?)?;
-        Ok(Entrance { cgroup: self, pending: None, escorted: false })
+        Ok(Spawner { cgroup: self, pending: None, escorted: false })
     }
 
     /// The way in for one more process.
-    pub fn entrance(&self) -> Entrance<'_> {
+    pub fn spawner(&self) -> Spawner<'_> {
         // An ordinary user's process may be somewhere that only systemd can fetch it from.
-        Entrance { cgroup: self, pending: None, escorted: self.rootless }
+        Spawner { cgroup: self, pending: None, escorted: self.rootless }
     }
 
     /// Sets the limits that `resources` has, and leaves the others as they are.

@@ -19,7 +19,7 @@ const UNLIMITED: u64 = u64::MAX;
 pub struct Scope {
     unit: String,
     slice: String,
-    /// Kept, since later commands get less of the environment. `None` for the system's manager.
+    /// Stored, since later commands get less of the environment. `None` for the system's manager.
     user_runtime_dir: Option<PathBuf>,
 }
 

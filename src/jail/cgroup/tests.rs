@@ -19,7 +19,7 @@ fn locate(test: &str, below: &str) -> Cgroup {
 
 fn lodger(cgroup: &Cgroup) -> Child {
     let child = Command::new("sleep").arg("60").spawn().unwrap();
-    cgroup.entrance().admit(Pid::from_child(&child)).unwrap();
+    cgroup.spawner().admit(Pid::from_child(&child)).unwrap();
     child
 }
 

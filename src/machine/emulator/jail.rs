@@ -14,7 +14,7 @@ use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::MountAttrFlags;
 use rustix::thread::CapabilitySet;
 
-use crate::jail::{self, Fence, Syscalls};
+use crate::jail::{self, LandlockPolicy, Syscalls};
 use crate::machine::x86;
 
 pub const RAM: &str = "ram";
@@ -115,8 +115,9 @@ pub fn execute(program: &Path, arguments: &[String], root: OwnedFd) -> anyhow::E
     let syscalls = (Syscalls::basic().allow_threads().allow(SYSCALLS))
         .allow_when(libc::SYS_tgkill, 0, &own_process)
         .allow_when(libc::SYS_prlimit64, 0, &[0]);
-    let restrict =
-        |()| jail::restrict(CapabilitySet::empty(), Fence::ReadOnlyBut(RAM.as_ref()), syscalls);
+    let restrict = |()| {
+        jail::restrict(CapabilitySet::empty(), LandlockPolicy::ReadOnlyBut(RAM.as_ref()), syscalls)
+    };
     match enter(root, &visible).and_then(restrict) {
         Ok(()) => anyhow::Error::new(command.exec()).context(format!("run {}", program.display())),
         Err(error) => error,

@@ -28,7 +28,7 @@ use self::vhost::FileDevice;
 use super::process::{self, Backend};
 use super::ram::{Extent, Ram};
 use super::virtio::{DeviceState, Events};
-use super::{Image, Source, TscMeter, Wiring, x86};
+use super::{Image, MachineSetup, Source, TscMeter, x86};
 use crate::plan::Shape;
 
 pub use qemu::{can_save, locate};
@@ -50,9 +50,22 @@ struct Emulator {
     ram_file: File,
 }
 
-pub fn spawn(program: &Path, shape: Shape, source: Source, wiring: Wiring) -> Result<Vec<Child>> {
-    let Wiring { control, network, log, commands, view, file_service, guards, capabilities } =
-        wiring;
+pub fn spawn(
+    program: &Path,
+    shape: Shape,
+    source: Source,
+    wiring: MachineSetup,
+) -> Result<Vec<Child>> {
+    let MachineSetup {
+        control,
+        network,
+        log,
+        commands,
+        view,
+        file_service,
+        share_options,
+        capabilities,
+    } = wiring;
     let size = x86::layout::ram_size(shape);
     let (root, ram_file) = jail::make_root(size).context("make the emulator's memory")?;
     let (vhost, files) = UnixStream::pair()?;
@@ -68,21 +81,26 @@ pub fn spawn(program: &Path, shape: Shape, source: Source, wiring: Wiring) -> Re
         let keep = own.map(|fd| fd.as_raw_fd());
         process::detach(
             log,
-            &[&keep[..], &[ram_file.as_raw_fd()], &source.descriptors(), &guards.descriptors()]
-                .concat(),
+            &[
+                &keep[..],
+                &[ram_file.as_raw_fd()],
+                &source.descriptors(),
+                &share_options.descriptors(),
+            ]
+            .concat(),
         )?;
 
         // All this happens while QEMU is still starting.
         let ram = Arc::new(Ram::shared(ram_file.try_clone()?, size)?);
         ram.omit_from_core_dumps()?;
         let saved = fill_ram(&ram, &ram_file, shape, source)?;
-        let server = process::enter_view(&view, file_service, guards)?;
-        let witness = server.witness();
+        let server = process::enter_view(&view, file_service, share_options)?;
+        let recorder = server.recorder();
         let (events, file_events) = (Events::new()?, Events::new()?);
         let files = FileDevice::new(server, &ram, &file_events)?;
         let unix = libc::AF_UNIX.cast_unsigned();
         let syscalls = process::syscalls().allow_when(libc::SYS_socketpair, 0, &[unix]);
-        crate::jail::restrict(capabilities, crate::jail::Fence::FileServer, syscalls)?;
+        crate::jail::restrict(capabilities, crate::jail::LandlockPolicy::FileServer, syscalls)?;
 
         files.serve(vhost, file_events)?;
         events.watcher(0).add(&qmp, EventFlags::IN)?;
@@ -91,7 +109,7 @@ pub fn spawn(program: &Path, shape: Shape, source: Source, wiring: Wiring) -> Re
             emulator.restore(state).context("restore the guest")?;
         }
         emulator.resume()?;
-        process::serve(&mut emulator, &witness, &events, &commands)
+        process::serve(&mut emulator, &recorder, &events, &commands)
     });
     match machine {
         Ok(machine) => Ok(vec![machine, qemu]),

@@ -19,7 +19,7 @@ use self::vcpu::Vcpus;
 use super::process::{self, Backend};
 use super::remote::Stage;
 use super::virtio::{Events, MmioState};
-use super::{Image, Source, Wiring, x86};
+use super::{Image, MachineSetup, Source, x86};
 use crate::jail;
 use crate::plan::Shape;
 
@@ -56,11 +56,19 @@ pub fn open() -> Result<Kvm> {
     Ok(kvm)
 }
 
-pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: Wiring) -> Result<Child> {
+pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: MachineSetup) -> Result<Child> {
     let machine = agentvm_sys::process::fork(move || {
         let keep = [wiring.descriptors(), source.descriptors(), vec![kvm.as_raw_fd()]].concat();
-        let Wiring { control, network, log, commands, view, file_service, guards, capabilities } =
-            wiring;
+        let MachineSetup {
+            control,
+            network,
+            log,
+            commands,
+            view,
+            file_service,
+            share_options,
+            capabilities,
+        } = wiring;
         process::detach(log, &keep)?;
 
         // RAM comes first. Once there is a VM, KVM must hear of each change to the mappings; and
@@ -88,22 +96,22 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: Wiring) -> Result<C
         drop((kvm, source));
 
         let events = Events::new()?;
-        let server = process::enter_view(&view, file_service, guards)?;
-        let witness = server.witness();
+        let server = process::enter_view(&view, file_service, share_options)?;
+        let recorder = server.recorder();
         let bus = Arc::new(Bus::new(vm, &memory.ram, &events, control, network, server)?);
         let vcpus = Vcpus::new(vcpus, &bus, soon_touched)?;
         let syscalls = process::syscalls()
             .allow_when(libc::SYS_ioctl, 1, x86::kvm::IOCTLS)
             .allow_when(libc::SYS_ioctl, 1, &[vcpu::PRE_FAULT_MEMORY])
             .allow_when(libc::SYS_tgkill, 0, &[std::process::id()]);
-        jail::restrict(capabilities, jail::Fence::FileServer, syscalls)?;
+        jail::restrict(capabilities, jail::LandlockPolicy::FileServer, syscalls)?;
 
         if let Some(state) = saved {
             bus.restore(state.devices)?;
         }
         let mut vmm = Vmm { shape, bus, vcpus, model, memory, base: None };
         vmm.resume()?;
-        process::serve(&mut vmm, &witness, &events, &commands)
+        process::serve(&mut vmm, &recorder, &events, &commands)
     });
     machine.context("start the machine")
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{LogStart, Pending, Point, Shelf};
+use super::{LogStart, PendingStart, Snapshot, SnapshotStore};
 use crate::plan::Settings;
 
 const PREFIX: &str = "before-rewind-";
@@ -18,9 +18,9 @@ pub struct Unfinished {
     pub files_of: Option<String>,
 }
 
-impl Shelf {
+impl SnapshotStore {
     pub fn next_automatic_label(&self) -> String {
-        let number = |point: &Point| point.label.strip_prefix(PREFIX)?.parse::<u32>().ok();
+        let number = |point: &Snapshot| point.label.strip_prefix(PREFIX)?.parse::<u32>().ok();
         let last = self.points().iter().filter_map(number).max().unwrap_or(0);
         let mut labels = (u64::from(last) + 1..).map(|number| format!("{PREFIX}{number}"));
         labels.find(|label| self.find(label).is_err()).unwrap_or_default()
@@ -37,16 +37,16 @@ impl Shelf {
 
     /// An automatic snapshot that is yet to be stored. Old ones make way for it when it is, but
     /// never `target`.
-    pub fn automatic_point(&mut self, start: LogStart, target: &str) -> Point {
+    pub fn automatic_point(&mut self, start: LogStart, target: &str) -> Snapshot {
         let label = self.next_automatic_label();
         while self.points().iter().filter(|it| it.is_automatic).count() >= MAX_AUTOMATIC
             && self.drop_oldest_automatic(&[target])
         {}
-        Point { log: Some(start), is_automatic: true, ..Point::new(label) }
+        Snapshot { log: Some(start), is_automatic: true, ..Snapshot::new(label) }
     }
 
     /// Stores a snapshot of the files alone, which is no more than a place in the undo log.
-    pub fn add_files(&mut self, mut point: Point, pending: Option<Pending>) -> Result<()> {
+    pub fn add_files(&mut self, mut point: Snapshot, pending: Option<PendingStart>) -> Result<()> {
         point.number = self.next_number()?;
         // Removing it on a full disk takes a file to rename.
         self.create(&self.path(point.number, "index"))?;
@@ -83,20 +83,20 @@ mod tests {
     use super::*;
     use crate::snapshot::shelf::MAX_POINTS;
 
-    fn add_automatic(shelf: &mut Shelf, target: &str) {
+    fn add_automatic(shelf: &mut SnapshotStore, target: &str) {
         let point = shelf.automatic_point(shelf.begin_segment().unwrap().1, target);
         shelf.add_files(point, None).unwrap();
     }
 
-    fn add_own(shelf: &mut Shelf) -> Result<()> {
+    fn add_own(shelf: &mut SnapshotStore) -> Result<()> {
         let log = Some(shelf.begin_segment()?.1);
-        shelf.add_files(Point { log, ..Point::new(shelf.new_label(None, false)?) }, None)
+        shelf.add_files(Snapshot { log, ..Snapshot::new(shelf.new_label(None, false)?) }, None)
     }
 
     #[test]
     fn they_are_few_and_count_neither_for_the_limit_nor_for_the_numbers() {
         let folder = tempfile::tempdir().unwrap();
-        let mut shelf = Shelf::open(folder.path()).unwrap();
+        let mut shelf = SnapshotStore::open(folder.path()).unwrap();
         add_automatic(&mut shelf, "");
         add_automatic(&mut shelf, "");
         (0..MAX_POINTS).for_each(|_| add_own(&mut shelf).unwrap());
@@ -104,7 +104,7 @@ mod tests {
 
         shelf.set_unfinished(Some(Unfinished { saved: format!("{PREFIX}2"), files_of: None }));
         (0..7).for_each(|_| add_automatic(&mut shelf, "before-rewind-1"));
-        let shelf = Shelf::open(folder.path()).unwrap();
+        let shelf = SnapshotStore::open(folder.path()).unwrap();
         let (automatic, own): (Vec<_>, Vec<_>) =
             shelf.points().iter().partition(|it| it.is_automatic);
         let numbers: Vec<_> = automatic.iter().map(|it| &it.label[PREFIX.len()..]).collect();

@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
-use super::Shelf;
-use crate::fs::undo::Log;
+use super::SnapshotStore;
+use crate::fs::undo_log::Log;
 
 pub(super) const OPEN: &str = "open-";
 pub(super) const TORN: &str = "torn";
@@ -41,7 +41,7 @@ impl Segments {
     }
 }
 
-impl Shelf {
+impl SnapshotStore {
     /// Whether any snapshot needs the undo log.
     pub fn needs_log(&self) -> bool {
         self.points().iter().any(|point| point.log.is_some())

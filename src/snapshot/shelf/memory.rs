@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::packer::{Lender, Packer};
-use super::{Pending, Point, Shelf};
+use super::{PendingStart, Snapshot, SnapshotStore};
 use crate::machine::{Image, Piece};
 use crate::plan::{Settings, Shape};
 use crate::snapshot::format::Host;
@@ -29,7 +29,7 @@ const MAX_LENDERS: usize = 32;
 struct Index {
     host: Host,
     shape: Shape,
-    /// Their files are indexes into [`Point::uses`].
+    /// Their files are indexes into [`Snapshot::uses`].
     pieces: Vec<Piece>,
     state: Vec<u8>,
 }
@@ -54,7 +54,7 @@ impl Seal {
     }
 }
 
-impl Shelf {
+impl SnapshotStore {
     /// An empty file for the machine's image, which goes when it is closed.
     pub fn draft(&self) -> Result<File> {
         let path = self.path(0, "draft");
@@ -64,7 +64,7 @@ impl Shelf {
     }
 
     /// Opens a snapshot's guest, if it is whole and this host can run it.
-    pub fn load(&self, point: &Point, settings: &Settings) -> Result<(Shape, Image)> {
+    pub fn load(&self, point: &Snapshot, settings: &Settings) -> Result<(Shape, Image)> {
         let load = || -> Result<_> {
             let Index { host, shape, pieces, state } = self.read_index(point)?;
             let this_host = Host::this(settings)?;
@@ -85,7 +85,7 @@ impl Shelf {
         load().with_context(|| format!("cannot use the snapshot {:?}", point.label))
     }
 
-    fn read_index(&self, point: &Point) -> Result<Index> {
+    fn read_index(&self, point: &Snapshot) -> Result<Index> {
         let mut bytes = Vec::new();
         self.open_file(point.number, "index")?.take(MAX_INDEX_LEN).read_to_end(&mut bytes)?;
         let (magic, rest) = bytes.split_first_chunk().context("it is cut off")?;
@@ -101,11 +101,11 @@ impl Shelf {
     /// Stores the guest in `draft` as a snapshot, in place of any with the same label.
     pub fn add(
         &mut self,
-        point: Point,
-        pending: Option<Pending>,
+        point: Snapshot,
+        pending: Option<PendingStart>,
         guest: (File, Shape),
         settings: &Settings,
-    ) -> Result<Point> {
+    ) -> Result<Snapshot> {
         self.store(point, pending, guest, None, settings)
     }
 
@@ -117,32 +117,32 @@ impl Shelf {
         Some(u64::from(point.number) << 32 | u64::from(seal.checksum))
     }
 
-    /// Like [`Shelf::add`], for a draft that has only the changes to the [`Shelf::base`].
+    /// Like [`SnapshotStore::add`], for a draft that has only the changes to the [`SnapshotStore::base`].
     pub fn add_changes(
         &mut self,
-        point: Point,
-        pending: Option<Pending>,
+        point: Snapshot,
+        pending: Option<PendingStart>,
         (draft, shape): (File, Shape),
         settings: &Settings,
-    ) -> Result<Point> {
+    ) -> Result<Snapshot> {
         let base = self.nearest().context("the earlier snapshot has gone")?;
         let (image, uses) = (self.load(base, settings)?.1, base.uses.clone());
         let base = Lender { image, offered: uses.iter().copied().collect(), uses };
         self.store(point, pending, (draft, shape), Some(base), settings)
     }
 
-    fn nearest(&self) -> Option<&Point> {
+    fn nearest(&self) -> Option<&Snapshot> {
         self.points().iter().find(|point| point.number == self.catalogue.nearest)
     }
 
     fn store(
         &mut self,
-        mut point: Point,
-        pending: Option<Pending>,
+        mut point: Snapshot,
+        pending: Option<PendingStart>,
         (draft, shape): (File, Shape),
         base: Option<Lender>,
         settings: &Settings,
-    ) -> Result<Point> {
+    ) -> Result<Snapshot> {
         let image = Image::open(draft, shape).context("the machine wrote no sound image")?;
         point.number = self.next_number()?;
         // The guest's changes are refused once there is no room left to log them.

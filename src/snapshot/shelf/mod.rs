@@ -5,7 +5,7 @@
 //! | `catalogue.json` | The list. A snapshot exists from when this names it. |
 //! | `N.index` | Snapshot N's devices and CPUs, and where each piece of its memory is |
 //! | `N.pages` | The pieces that snapshot N could not take from an earlier one |
-//! | `N.undo` | Segment N of the [undo log](crate::fs::undo), which is counted apart |
+//! | `N.undo` | Segment N of the [undo log](crate::fs::undo_log), which is counted apart |
 //! | `N.open-BOOT`, `N.torn` | Nothing. They say which segments a power cut can have [torn](log). |
 //! | `N.gone` | Nothing. Snapshot N was removed when there was no room for a new catalogue. |
 
@@ -39,7 +39,7 @@ const MAX_LABEL_LEN: usize = 64;
 
 /// A snapshot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Point {
+pub struct Snapshot {
     pub label: String,
     /// RFC 3339.
     pub created: String,
@@ -57,7 +57,7 @@ pub struct Point {
     uses: Vec<u32>,
 }
 
-impl Point {
+impl Snapshot {
     /// A snapshot of this moment that is yet to be stored.
     pub fn new(label: String) -> Self {
         let created = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
@@ -72,7 +72,7 @@ impl Point {
 
 /// A snapshot from which the container is yet to go on.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Pending {
+pub struct PendingStart {
     pub label: String,
     /// Whether changes from outside are to be undone too.
     pub force: bool,
@@ -90,11 +90,11 @@ struct Catalogue {
     /// Tells the container from a later one with the same id.
     rootfs: PathBuf,
     /// Oldest first.
-    points: Vec<Point>,
+    points: Vec<Snapshot>,
     pages: BTreeMap<u32, memory::Seal>,
     /// The snapshot that was last taken or returned to, and so has most in common with the next.
     nearest: u32,
-    pending: Option<Pending>,
+    pending: Option<PendingStart>,
     #[serde(default)]
     unfinished: Option<Unfinished>,
     /// As of the latest snapshot. Earlier releases did not store them.
@@ -115,12 +115,12 @@ fn unmoved_part(rootfs: &Path) -> &Path {
 
 /// Whoever changes it holds the lock on the container's folder.
 #[derive(Debug)]
-pub struct Shelf {
+pub struct SnapshotStore {
     folder: PathBuf,
     catalogue: Catalogue,
 }
 
-impl Shelf {
+impl SnapshotStore {
     /// `kept` is the container's folder. Neither need exist.
     pub fn open(kept: &Path) -> Result<Self> {
         let folder = Self::folder_in(kept);
@@ -134,15 +134,15 @@ impl Shelf {
         kept.join("snapshots")
     }
 
-    pub fn points(&self) -> &[Point] {
+    pub fn points(&self) -> &[Snapshot] {
         &self.catalogue.points
     }
 
-    pub fn pending(&self) -> Option<&Pending> {
+    pub fn pending(&self) -> Option<&PendingStart> {
         self.catalogue.pending.as_ref()
     }
 
-    pub fn set_pending(&mut self, pending: Option<Pending>) -> Result<()> {
+    pub fn set_pending(&mut self, pending: Option<PendingStart>) -> Result<()> {
         self.catalogue.pending = pending;
         self.save()
     }
@@ -160,13 +160,14 @@ impl Shelf {
         let has_moved = owner != rootfs && !owner.as_os_str().is_empty();
         rootfs.clone_into(owner);
         if has_moved && self.needs_log() {
-            crate::fs::undo::note_copying(self.begin_segment()?.0).context("write the undo log")?;
+            crate::fs::undo_log::note_copying(self.begin_segment()?.0)
+                .context("write the undo log")?;
             self.save()?;
         }
         Ok(())
     }
 
-    pub fn find(&self, label: &str) -> Result<&Point> {
+    pub fn find(&self, label: &str) -> Result<&Snapshot> {
         self.points().iter().find(|point| point.label == label).ok_or_else(|| {
             let labels: Vec<_> = self.points().iter().map(|point| &*point.label).collect();
             match labels.is_empty() {

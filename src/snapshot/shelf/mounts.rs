@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use oci_spec::runtime::LinuxIdMapping;
 use serde::{Deserialize, Serialize};
 
-use super::Shelf;
+use super::SnapshotStore;
 use crate::fs::TreePath;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub struct Source {
     pub identity: (u64, i64),
 }
 
-impl Shelf {
+impl SnapshotStore {
     pub fn mounts(&self) -> Option<&Mounts> {
         self.catalogue.mounts.as_ref()
     }

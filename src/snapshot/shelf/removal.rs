@@ -4,9 +4,9 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::{CATALOGUE, Catalogue, Shelf, log};
+use super::{CATALOGUE, Catalogue, SnapshotStore, log};
 
-impl Shelf {
+impl SnapshotStore {
     /// Needs no free space on the disk.
     pub fn remove(&mut self, labels: &[String]) -> Result<()> {
         let numbers = labels.iter().map(|label| Ok(self.find(label)?.number));

@@ -10,7 +10,7 @@ use crate::fs::TreePath;
 use crate::git::is_dot_git;
 use crate::review::patch::FileDiff;
 use crate::review::{Blob, Pathspec, Places};
-use crate::snapshot::Shelf;
+use crate::snapshot::SnapshotStore;
 use crate::undo::{Subject, snapshots};
 
 /// Its paths are from the container's root. It holds no lock.
@@ -23,7 +23,7 @@ impl SnapshotDiff {
         to: Option<&str>,
         words: &[OsString],
     ) -> Result<Self> {
-        let shelf = Shelf::open(subject.kept.path())?;
+        let shelf = SnapshotStore::open(subject.kept.path())?;
         let direct = shelf.mounts().into_iter().flat_map(|mounts| &mounts.all).filter_map(|it| {
             Some((
                 it.source.as_ref()?.path.clone(),

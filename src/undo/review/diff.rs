@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 
 use super::{LeftOut, Part, Reviews, shown};
-use crate::container::Kept;
+use crate::container::ContainerData;
 use crate::fs::TreePath;
 use crate::review::patch::FileDiff;
 use crate::review::{NewCommits, Shown};
@@ -14,7 +14,7 @@ use crate::undo::Subject;
 /// Holds no lock, since a person may take long to read it.
 pub struct Diff {
     reviews: Reviews,
-    kept: Kept,
+    kept: ContainerData,
     /// For each mount.
     shown: Vec<Shown>,
     with_ignored: bool,

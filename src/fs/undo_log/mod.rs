@@ -21,5 +21,5 @@ mod ranges;
 pub use compare::{Changes, SIDES, compare};
 pub use log::{Log, note_copying};
 pub(super) use recorder::Recorder;
-pub use rewind::{Action, Rewind, Survey};
+pub use rewind::{Action, Rewind, RewindPlan};
 pub use scope::{Reach, Scope};

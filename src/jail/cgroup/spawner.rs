@@ -14,7 +14,7 @@ use rustix::process::Pid;
 
 use super::{Cgroup, Version};
 
-pub struct Entrance<'a> {
+pub struct Spawner<'a> {
     pub(super) cgroup: &'a Cgroup,
     /// Present for the first process of a systemd scope, which cannot exist without one.
     pub(super) pending: Option<&'a LinuxResources>,
@@ -22,7 +22,7 @@ pub struct Entrance<'a> {
     pub(super) escorted: bool,
 }
 
-impl Entrance<'_> {
+impl Spawner<'_> {
     /// Like `fork_into`, with the child in the cgroup before `body` runs.
     pub fn fork(self, namespaces: CloneFlags, body: impl FnOnce() -> Result<i32>) -> Result<Child> {
         if self.escorted {

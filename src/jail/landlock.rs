@@ -15,7 +15,7 @@ const VERSION: ABI = ABI::V6;
 /// Behind any of these, a process reaches no abstract Unix socket of another's, such as those that
 /// share the network namespace under `--network=host`.
 #[derive(Clone, Copy, Debug)]
-pub enum Fence<'a> {
+pub enum LandlockPolicy<'a> {
     /// It opens no file, and signals no other process.
     Closed,
     /// It opens no file, but may end the processes that it supervises.
@@ -29,7 +29,7 @@ pub enum Fence<'a> {
     ReadOnlyBut(&'a Path),
 }
 
-impl Fence<'_> {
+impl LandlockPolicy<'_> {
     /// Binds this thread and all that it starts. Descriptors that are open keep their rights.
     pub(super) fn raise(self) -> Result<()> {
         let mut ruleset = Ruleset::default().scope(Scope::AbstractUnixSocket)?;
@@ -79,11 +79,11 @@ mod tests {
         let mut neighbour = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
 
         for (fence, reads, writes_ram, changes_others, signals) in [
-            (Fence::Closed, false, false, false, false),
-            (Fence::Supervisor, false, false, false, true),
-            (Fence::ReadOnly, true, false, false, false),
-            (Fence::ReadOnlyBut(&ram), true, true, false, false),
-            (Fence::FileServer, true, true, true, false),
+            (LandlockPolicy::Closed, false, false, false, false),
+            (LandlockPolicy::Supervisor, false, false, false, true),
+            (LandlockPolicy::ReadOnly, true, false, false, false),
+            (LandlockPolicy::ReadOnlyBut(&ram), true, true, false, false),
+            (LandlockPolicy::FileServer, true, true, true, false),
         ] {
             [&ram, &other].into_iter().for_each(|file| fs::write(file, "").unwrap());
             let confined = || {

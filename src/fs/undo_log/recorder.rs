@@ -19,7 +19,7 @@ use crate::fs::change::{Altered, Change, Renamed};
 use crate::fs::message::errno;
 use crate::fs::meta::{self, Meta};
 use crate::fs::path::{Found, TreePath};
-use crate::fs::status::Status;
+use crate::fs::status::FileStatus;
 
 /// Old bytes are saved in aligned blocks, so that small writes do not each cost an entry.
 const BLOCK: u64 = 16 << 10;
@@ -92,8 +92,11 @@ impl Recorder {
         result
     }
 
-    fn before_altering(&mut self, Altered { file, path, bytes }: &Altered<'_>) -> Result<Status> {
-        let status = Status::of(file)?;
+    fn before_altering(
+        &mut self,
+        Altered { file, path, bytes }: &Altered<'_>,
+    ) -> Result<FileStatus> {
+        let status = FileStatus::of(file)?;
         if status.links() == 0 {
             return Ok(status);
         }
@@ -118,10 +121,10 @@ impl Recorder {
         self.take_hold(key).map(|()| status)
     }
 
-    fn after_altering(&mut self, altered: &Altered<'_>, before: &Status) -> Result<()> {
+    fn after_altering(&mut self, altered: &Altered<'_>, before: &FileStatus) -> Result<()> {
         match &altered.path {
             Some(path) if before.kind() == FileType::Directory => {
-                let occupant = Occupant::of(altered.file, &Status::of(altered.file)?);
+                let occupant = Occupant::of(altered.file, &FileStatus::of(altered.file)?);
                 self.log.append(&Record::Left(path.clone(), occupant), &[]).map(drop)
             }
             _ if before.links() == 0 => Ok(()),
@@ -132,7 +135,7 @@ impl Recorder {
     /// Returns the file that has the name, if the operation itself acts on that.
     fn before_renaming(&mut self, name: &Renamed<'_>) -> Result<Option<Found>> {
         self.once(&name.parent, |this| {
-            let modified = Status::of(name.directory)?.modified();
+            let modified = FileStatus::of(name.directory)?.modified();
             this.append(&Record::Modified(name.parent.clone(), modified), &[])
         })?;
         let path = name.path()?;
@@ -170,13 +173,13 @@ impl Recorder {
         self.log.append(&Record::Left(name.path()?, occupant), &[]).map(drop)
     }
 
-    fn found(&mut self, path: &TreePath, file: BorrowedFd<'_>, status: &Status) -> Result<()> {
+    fn found(&mut self, path: &TreePath, file: BorrowedFd<'_>, status: &FileStatus) -> Result<()> {
         let meta = (status.kind() == FileType::Directory).then(|| Meta::of(file, status));
         let occupant = Occupant::of(file, status);
         self.append(&Record::Found(path.clone(), occupant, meta.transpose()?), &[])
     }
 
-    fn introduce(&mut self, file: BorrowedFd<'_>, status: &Status) -> Result<()> {
+    fn introduce(&mut self, file: BorrowedFd<'_>, status: &FileStatus) -> Result<()> {
         let slot = Slot::of(file, status);
         if let Entry::Vacant(unknown) = self.files.entry(slot.key) {
             let meta = Meta::of(file, status)?;
@@ -189,7 +192,7 @@ impl Recorder {
     }
 
     /// Makes sure that the file is in the log, and that nobody else has changed it unnoticed.
-    fn track(&mut self, file: BorrowedFd<'_>, status: &Status) -> Result<Key> {
+    fn track(&mut self, file: BorrowedFd<'_>, status: &FileStatus) -> Result<Key> {
         let slot = Slot::of(file, status);
         if !self.files.contains_key(&slot.key) {
             self.check_room(0)?;
@@ -206,8 +209,8 @@ impl Recorder {
         self.log.rewrite(at, Slot { key, stamp: Slot::CHANGING })
     }
 
-    fn let_go(&mut self, file: BorrowedFd<'_>, before: &Status) -> Result<()> {
-        let (status, old_key) = (Status::of(file)?, Key::of(file, before));
+    fn let_go(&mut self, file: BorrowedFd<'_>, before: &FileStatus) -> Result<()> {
+        let (status, old_key) = (FileStatus::of(file)?, Key::of(file, before));
         let Some(tracked) = self.files.remove(&old_key) else { return Ok(()) };
         let (slot, at) = (Slot::of(file, &status), tracked.slot_at);
         if status.links() == 0 {

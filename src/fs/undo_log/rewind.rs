@@ -14,11 +14,11 @@ use super::history::{FileId, History, OldFile, Was};
 use super::log::{Log, MAX_DATA_LEN};
 use super::{Recorder, Scope, git};
 use crate::fs::change::{Altered, Change, Renamed};
+use crate::fs::change_recorder::ChangeRecorder;
 use crate::fs::descriptors::path_of;
 use crate::fs::message::errno;
 use crate::fs::meta::{self, Meta};
 use crate::fs::path::{Found, TreePath};
-use crate::fs::witness::Witness;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
@@ -34,7 +34,7 @@ pub enum Action {
 
 /// What a rewind would do.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Survey {
+pub struct RewindPlan {
     /// In order of path.
     pub steps: Vec<(TreePath, Action)>,
     /// The paths that someone other than the guest has changed too.
@@ -48,8 +48,8 @@ pub struct Rewind<'a> {
     root: BorrowedFd<'a>,
     segments: &'a [File],
     history: History,
-    witness: Witness,
-    pub survey: Survey,
+    recorder: ChangeRecorder,
+    pub survey: RewindPlan,
     /// A path at which each of the log's files still is.
     survivors: HashMap<FileId, TreePath>,
     /// The git objects that the guest has made, and that stay.
@@ -65,8 +65,8 @@ impl<'a> Rewind<'a> {
     /// Finds what differs from the snapshot at which `log` begins. Changes nothing.
     pub fn plan_within(root: BorrowedFd<'a>, log: Log<'a>, scope: &Scope) -> Result<Self> {
         let (history, segments) = (History::read(log)?, log.segments);
-        let (witness, survey, survivors, spared) = Default::default();
-        let mut rewind = Self { root, segments, history, witness, survey, survivors, spared };
+        let (recorder, survey, survivors, spared) = Default::default();
+        let mut rewind = Self { root, segments, history, recorder, survey, survivors, spared };
         rewind.survey.missing = scope.missing(rewind.history.paths.keys());
         scope.narrow(&mut rewind.history);
         for path in rewind.strangers()? {
@@ -217,9 +217,9 @@ impl<'a> Rewind<'a> {
         mut self,
         (log, keeps_bytes): (File, bool),
         mut progress: impl FnMut(u64, u64),
-    ) -> Result<Survey> {
+    ) -> Result<RewindPlan> {
         let recorder = Recorder::new(log, u64::MAX, keeps_bytes).context("write the undo log")?;
-        self.witness.use_recorder(Some(recorder));
+        self.recorder.use_recorder(Some(recorder));
 
         // Once nothing refers to them `git gc` may remove them, and a later snapshot needs them.
         for path in self.spared.iter().filter(|_| keeps_bytes) {
@@ -321,7 +321,7 @@ impl<'a> Rewind<'a> {
 
     /// Gives a file, which is new or has all the bytes that the log lacks, its old self.
     fn fill(&self, handle: BorrowedFd<'_>, old: &OldFile) -> rustix::io::Result<()> {
-        if old.meta.kind() != crate::fs::Status::of(handle)?.kind() {
+        if old.meta.kind() != crate::fs::FileStatus::of(handle)?.kind() {
             return Err(Errno::STALE);
         }
         if old.meta.kind() == FileType::RegularFile {
@@ -347,7 +347,7 @@ impl<'a> Rewind<'a> {
     ) -> rustix::io::Result<()> {
         let file = found.handle.as_fd();
         let altered = Some(Altered { file, path: Some(path.clone()), bytes });
-        self.witness.see(&Change { altered, names: Vec::new() }, || make(file))
+        self.recorder.see(&Change { altered, names: Vec::new() }, || make(file))
     }
 
     fn rename(
@@ -360,7 +360,7 @@ impl<'a> Rewind<'a> {
         let found = parent.find(self.root)?.context("its directory has gone")?;
         let directory = found.handle.as_fd();
         let names = vec![Renamed { directory, parent, rest: name.to_vec().try_into()? }];
-        Ok(self.witness.see(&Change { altered, names }, || make(directory, name))?)
+        Ok(self.recorder.see(&Change { altered, names }, || make(directory, name))?)
     }
 }
 

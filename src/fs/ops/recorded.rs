@@ -1,4 +1,4 @@
-//! Shows the witness what an operation is about to change.
+//! Shows the recorder what an operation is about to change.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::path::TreePath;
 
-/// The most files that can move along with a directory, while there is a witness.
+/// The most files that can move along with a directory, while there is a recorder.
 const MAX_MOVED: usize = 1_000_000;
 
 /// For a change to a file's attributes alone.
@@ -29,12 +29,12 @@ impl Session {
         make: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         self.tree.fill(id)?;
-        if self.witness.is_idle() {
+        if self.recorder.is_idle() {
             return make(self);
         }
         let bytes = [bytes];
         let change = Change { altered: Some(self.altered(id, file, &bytes)?), names: Vec::new() };
-        self.witness.clone().see(&change, || make(self))
+        self.recorder.clone().see(&change, || make(self))
     }
 
     /// Runs `make`, which makes or removes one name or moves a file between two.
@@ -52,7 +52,7 @@ impl Session {
         for &(parent, name) in places {
             self.tree.fill_entry(parent, name, places.len() > 1)?;
         }
-        if self.witness.is_idle() {
+        if self.recorder.is_idle() {
             return make(self);
         }
         let mut located = Vec::new();
@@ -81,7 +81,7 @@ impl Session {
             }
         }
         let altered = linked.map(|(id, file)| self.altered(id, file, &[])).transpose()?;
-        self.witness.clone().see(&Change { altered, names }, || make(self))
+        self.recorder.clone().see(&Change { altered, names }, || make(self))
     }
 
     fn altered<'a>(

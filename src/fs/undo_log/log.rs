@@ -22,7 +22,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::fs::message::errno;
 use crate::fs::meta::Meta;
 use crate::fs::path::{Found, TreePath};
-use crate::fs::status::{Identity, Status};
+use crate::fs::status::{FileStatus, Identity};
 
 const MAGIC: [u8; 16] = *b"agentvm undo log";
 const VERSION: u64 = 1;
@@ -51,7 +51,7 @@ pub struct Key {
 }
 
 impl Key {
-    pub fn of(file: impl AsFd, status: &Status) -> Self {
+    pub fn of(file: impl AsFd, status: &FileStatus) -> Self {
         let (Identity { device, inode, .. }, birth) = (status.identity(), status.birth());
         // overlayfs and its like get another device number each time that they are mounted. Inode
         // and birth alone will not do: a btrfs snapshot has the same as its original.
@@ -76,7 +76,7 @@ pub struct Slot {
 impl Slot {
     pub const CHANGING: u64 = 0;
 
-    pub fn of(file: impl AsFd, status: &Status) -> Self {
+    pub fn of(file: impl AsFd, status: &FileStatus) -> Self {
         let stamp = status.changed().cast_unsigned() ^ Self::mix(status.size(), status.modified());
         Self { key: Key::of(file, status), stamp: stamp.max(1) }
     }
@@ -100,7 +100,7 @@ pub enum Occupant {
 }
 
 impl Occupant {
-    pub fn of(file: impl AsFd, status: &Status) -> Self {
+    pub fn of(file: impl AsFd, status: &FileStatus) -> Self {
         match status.kind() {
             FileType::Directory => Self::Directory { mode: status.mode(), owner: status.owner() },
             _ => Self::File(Key::of(file, status)),

@@ -19,7 +19,7 @@ use self::packed_refs::PackedRefs;
 use super::history::{FileId, History, Trail, Was};
 use crate::fs::meta::{self, Meta};
 use crate::fs::path::{Found, TreePath};
-use crate::fs::status::Status;
+use crate::fs::status::FileStatus;
 pub use layout::may_be_referred_to;
 
 /// Amends what `history` would have a rewind do. Returns the objects of the guest's that stay.
@@ -139,7 +139,7 @@ impl Repository<'_> {
     /// For a repository that has been made since, of which only the objects stay. Even they go if
     /// they were moved or linked from where they will be again, or if only the container has them.
     fn protect_new(&mut self, paths: &[(TreePath, Role)]) -> Result<()> {
-        let rootfs = Status::of(self.root)?.identity().mount;
+        let rootfs = FileStatus::of(self.root)?.identity().mount;
         for (path, _) in paths.iter().filter(|(_, role)| *role == Role::Object) {
             let Some(found) = path.find(self.root)?.filter(|it| is_file(Some(it))) else {
                 continue;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Container, Id, Status, Store};
-use crate::snapshot::Shelf;
+use crate::snapshot::SnapshotStore;
 use crate::stored;
 
 const LABEL: &str = "container.json";
@@ -20,7 +20,7 @@ const VERSION: u32 = 1;
 
 /// Says whose a folder is, once the container has gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Label {
+pub struct ContainerInfo {
     pub id: Id,
     /// What its user called it, or else its id.
     pub name: String,
@@ -38,7 +38,7 @@ pub struct Label {
 
 /// A container's folder, which need not exist.
 #[derive(Clone, Debug)]
-pub struct Kept {
+pub struct ContainerData {
     path: PathBuf,
 }
 
@@ -53,7 +53,7 @@ impl Drop for Lock {
     }
 }
 
-impl Kept {
+impl ContainerData {
     pub fn new(data_dir: &Path, id: &Id) -> Self {
         Self { path: data_dir.join(id.as_str()) }
     }
@@ -63,7 +63,7 @@ impl Kept {
     }
 
     /// Every folder whose label can be read, oldest first.
-    pub fn all(data_dir: &Path) -> Vec<(Self, Label)> {
+    pub fn all(data_dir: &Path) -> Vec<(Self, ContainerInfo)> {
         let folders = fs::read_dir(data_dir).into_iter().flatten().flatten();
         let labelled = |kept: Self| kept.label().ok().flatten().map(|label| (kept, label));
         let mut all: Vec<_> = folders.filter_map(|it| labelled(Self { path: it.path() })).collect();
@@ -112,11 +112,11 @@ impl Kept {
         Ok(data_dir.lock().map(|()| Lock(data_dir))?)
     }
 
-    pub fn label(&self) -> Result<Option<Label>> {
+    pub fn label(&self) -> Result<Option<ContainerInfo>> {
         stored::read(&self.path.join(LABEL), VERSION)
     }
 
-    pub fn set_label(&self, label: &Label) -> Result<()> {
+    pub fn set_label(&self, label: &ContainerInfo) -> Result<()> {
         if self.label().is_ok_and(|old| old.as_ref() == Some(label)) {
             return Ok(());
         }
@@ -159,7 +159,7 @@ impl Kept {
         let folder = File::open(&self.path).ok().filter(|it| it.try_lock().is_ok());
         if folder.is_some() && self.live_container().is_none() {
             // If this fails, a rewind after the next boot says that the log may be incomplete.
-            let _ = Shelf::open(&self.path).and_then(|shelf| shelf.close_log());
+            let _ = SnapshotStore::open(&self.path).and_then(|shelf| shelf.close_log());
         }
         if folder.is_some() && self.close_settled_reviews().is_ok() {
             self.remove_if_empty();
@@ -187,7 +187,7 @@ pub(super) fn remove_folder(path: &Path) -> Result<()> {
 }
 
 impl Container {
-    pub fn kept(&self) -> Kept {
-        Kept::new(&self.record.settings.data_dir, &self.record.id)
+    pub fn kept(&self) -> ContainerData {
+        ContainerData::new(&self.record.settings.data_dir, &self.record.id)
     }
 }

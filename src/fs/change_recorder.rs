@@ -7,20 +7,20 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use rustix::io::Result;
 
 use super::change::Change;
-use super::hide::Hidden;
+use super::hide::HidePatterns;
 use super::placeholder::ReviewedMount;
-use super::undo::Recorder;
+use super::undo_log::Recorder;
 
 /// What stands between the guest and the files. Most sandboxes have none of it.
 #[derive(Debug, Default)]
-pub struct Guards {
-    pub hidden: Hidden,
+pub struct ShareOptions {
+    pub hidden: HidePatterns,
     pub reviewed: Vec<ReviewedMount>,
     /// An empty file for the undo log, and how large it may grow.
     pub undo_log: Option<(File, u64)>,
 }
 
-impl Guards {
+impl ShareOptions {
     pub fn descriptors(&self) -> Vec<RawFd> {
         let of_mount = |it: &ReviewedMount| [it.source.as_raw_fd(), it.journal.0.as_raw_fd()];
         let log = self.undo_log.iter().map(|(log, _)| log.as_raw_fd());
@@ -30,9 +30,9 @@ impl Guards {
 
 /// A handle, which other threads use to begin and end the undo log.
 #[derive(Clone, Default)]
-pub struct Witness(Arc<Mutex<Option<Recorder>>>);
+pub struct ChangeRecorder(Arc<Mutex<Option<Recorder>>>);
 
-impl Witness {
+impl ChangeRecorder {
     /// Logs all later changes to an empty file, which may grow to the size given, or stops logging.
     pub fn record(&self, log: Option<(File, u64)>) -> Result<()> {
         self.use_recorder(log.map(|(file, room)| Recorder::new(file, room, true)).transpose()?);
