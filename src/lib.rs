@@ -1,18 +1,23 @@
 //! An OCI runtime that gives each container a light VM with its own kernel.
 //!
-//! Each module uses only those listed after it. `docs/architecture.md` is the map.
+//! Each module uses only those listed after it, which `tests/layers.rs` checks. A module is public
+//! only if the program, a test or a fuzz target needs it. `docs/architecture.md` is the map.
 
 pub mod cli;
 
-pub mod undo;
-
 pub mod host;
 
-pub mod engine;
+mod runtime;
 
-pub mod container;
+pub mod undo;
 
-pub mod review;
+mod profile;
+mod sandboxes;
+mod usage;
+
+mod engine;
+
+mod container;
 
 pub mod git;
 
@@ -26,7 +31,6 @@ pub mod audit;
 
 pub mod machine;
 
-mod atomic_file;
 pub mod fs;
 
 mod stored;
@@ -37,5 +41,6 @@ pub mod plan;
 
 pub mod policy;
 
+mod atomic_file;
 mod parallel;
 mod progress;

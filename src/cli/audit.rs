@@ -30,9 +30,9 @@ pub struct Audit {
 
 impl Audit {
     pub fn run(self, globals: &Globals) -> Result<()> {
-        let (_, kept) = globals.find_even_if_gone(&self.name)?;
+        let (_, data) = globals.find_even_if_gone(&self.name)?;
         let folder =
-            Some(kept.audit_folder()).filter(|folder| folder.exists()).with_context(|| {
+            Some(data.audit_folder()).filter(|folder| folder.exists()).with_context(|| {
                 format!(
                     "{:?} has no audit log; only a container under a profile has one",
                     self.name
@@ -47,7 +47,7 @@ impl Audit {
             };
         }
         loop {
-            let goes_on = self.follow && kept.live_container().is_some();
+            let goes_on = self.follow && data.live_container().is_some();
             for entry in reader.read_new()? {
                 let is_read = match self.json {
                     true => emit_json(&serde_json::to_string(&entry)?)?,

@@ -69,7 +69,11 @@ impl Checkpoint {
             ("--pre-dump", self.pre_dump),
             ("--status-fd", self.status_fd.is_some()),
         ])?;
-        self.target.lock(globals)?.checkpoint(&self.image.image_path, self.leave_running)
+        crate::runtime::checkpoint(
+            self.target.lock(globals)?,
+            &self.image.image_path,
+            self.leave_running,
+        )
     }
 }
 

@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{Globals, Target};
-use crate::container::{self, Created, Creation, Io, NotFound};
-use crate::host::census;
+use crate::container::{Io, NotFound};
+use crate::runtime::{self, CreateOptions, Created};
 
 /// The flags that tie a new process to the caller.
 #[derive(Debug, Args)]
@@ -65,7 +65,7 @@ impl Create {
         let mut io = self.io.into_io(detach);
         io.listen_fds = activated_sockets();
         io.preserve_fds = io.preserve_fds.saturating_add(io.listen_fds);
-        let creation = Creation {
+        let options = CreateOptions {
             id: self.target.id()?,
             bundle: &self.bundle,
             settings: globals.settings()?,
@@ -74,15 +74,7 @@ impl Create {
             checkpoint,
             io,
         };
-        let store = globals.store()?;
-        let created = container::create(&store, &creation)?;
-        match census::kept::put_label(&created.container, store.root()) {
-            Ok(()) => Ok(created),
-            Err(error) => {
-                created.container.abandon();
-                Err(error)
-            }
-        }
+        runtime::create(&globals.store()?, &options)
     }
 }
 
@@ -117,9 +109,9 @@ impl Run {
         let Created { mut container, monitor, client } =
             self.create.create(globals, self.detach, checkpoint)?;
         if checkpoint.is_none()
-            && let Err(error) = container.start()
+            && let Err(error) = runtime::start(&mut container)
         {
-            container.abandon();
+            runtime::delete_after_error(container);
             return Err(error);
         }
         if self.detach {
@@ -133,7 +125,7 @@ impl Run {
 
         match globals.store()?.lock(&id) {
             Ok(container) if !self.keep && container.record.monitor == identity => {
-                container.delete(true)?
+                runtime::delete(container, true)?
             }
             // Another command may have deleted it, and its id may be in use again.
             Err(error) if !error.is::<NotFound>() => return Err(error),

@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 
 use crate::container::{Container, ContainerData, NotFound, Store};
-use crate::host::census::{self, Sandbox};
 use crate::host::{config, paths};
 use crate::jail::caller;
 use crate::jail::cgroup::Driver;
 use crate::plan::Settings;
+use crate::sandboxes::{self, Sandbox};
 use crate::undo::Search;
 
 #[derive(Debug, Args)]
@@ -71,7 +71,6 @@ enum Rootless {
 impl Globals {
     pub fn settings(&self) -> Result<Settings> {
         config::load_with_profile(self.config.as_deref(), self.profile().as_deref())
-            .map_err(agentvm_sys::errors::host_fault)
     }
 
     /// containerd gives a runtime no flags of its own, so a link's name can stand for one.
@@ -90,15 +89,15 @@ impl Globals {
 
     /// Those under `--root`, or without it those of every engine.
     pub fn sandboxes(&self) -> Result<Vec<Sandbox>> {
-        let others = self.root.is_none().then(census::roots_in_use).into_iter().flatten();
-        census::take(others.chain([self.store()?.root().to_owned()]))
+        let others = self.root.is_none().then(sandboxes::roots_in_use).into_iter().flatten();
+        sandboxes::list(others.chain([self.store()?.root().to_owned()]))
     }
 
     /// A container as people name it: by its id, the start of that, or its engine's name for it.
     pub fn find(&self, name: &str) -> Result<Container> {
         match name.parse().and_then(|id| self.store()?.open(&id)) {
             Ok(container) => Ok(container),
-            Err(_) => Ok(census::find(self.sandboxes()?, name)?.container),
+            Err(_) => Ok(sandboxes::find(self.sandboxes()?, name)?.container),
         }
     }
 
@@ -116,15 +115,17 @@ impl Globals {
     pub fn find_even_if_gone(&self, name: &str) -> Result<(Option<Container>, ContainerData)> {
         let found = match self.find(name) {
             Ok(container) => {
-                let kept = container.kept();
-                return Ok((Some(container), kept));
+                let data = container.data();
+                return Ok((Some(container), data));
             }
-            Err(error) if error.is::<NotFound>() => census::kept::find(&self.data_dir()?, name),
+            Err(error) if error.is::<NotFound>() => {
+                sandboxes::stopped::find(&self.data_dir()?, name)
+            }
             Err(error) => Err(error),
         };
         match found {
             Err(error) if error.is::<NotFound>() => bail!("{name:?} is not in `agentvm ls --all`"),
-            found => Ok((None, found?.pop().context("it has left nothing")?.0)),
+            found => Ok((None, found?.pop().context("the container has left nothing")?.0)),
         }
     }
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
-use agentvm_sys::errors::{host_fault, one_line, printable};
+use agentvm_sys::errors::printable;
 use anyhow::{Context, Result};
 use log::{Level, LevelFilter, Metadata, Record};
 
@@ -25,7 +25,7 @@ struct Logger {
 pub fn install(globals: &Globals) -> Result<()> {
     let open = |path| {
         let file = File::options().append(true).create(true).mode(0o644).open(path);
-        file.with_context(|| format!("open the log {path:?}")).map_err(host_fault)
+        file.with_context(|| format!("open the log {path:?}"))
     };
     let file = globals.log.as_ref().map(open).transpose()?;
     let logger = Logger {
@@ -40,8 +40,7 @@ pub fn install(globals: &Globals) -> Result<()> {
 }
 
 /// Logs the error that ends the command. With a log file, stderr gets it too, as plain text.
-pub fn fatal(error: &anyhow::Error) {
-    let line = one_line(error);
+pub fn fatal(line: &str) {
     log::error!("{line}");
     if LOGGER.get().is_none_or(|logger| logger.file.is_some()) {
         let _ = writeln!(io::stderr(), "{line}");

@@ -9,8 +9,9 @@ use serde::Serialize;
 use super::figures::{duration, size};
 use super::{Globals, print_json, print_lines, table};
 use crate::container::{ContainerData, ContainerInfo, Id, Status};
-use crate::host::census::{self, Sandbox};
 use crate::plan::BackendKind;
+use crate::sandboxes::{self, Sandbox};
+use crate::undo::{self, review::has_edits, store::SnapshotStore};
 
 /// As much of an engine's id as the engine shows.
 const SHORT_ID_LEN: usize = 12;
@@ -51,17 +52,17 @@ impl Ls {
         let mut gone = match self.all {
             true => ContainerData::all(&globals.data_dir()?),
             // A fault in the configuration must not hide what is running.
-            false => globals.data_dir().map(|it| census::kept::waiting(&it)).unwrap_or_default(),
+            false => globals.data_dir().map(|it| undo::with_work(&it)).unwrap_or_default(),
         };
-        gone.retain(|(_, label)| sandboxes.iter().all(|it| it.container.record.id != label.id));
+        gone.retain(|(_, info)| sandboxes.iter().all(|it| it.container.record.id != info.id));
         if let Some(name) = &self.name {
-            gone.retain(|(_, label)| label.name == *name || label.id.as_str().starts_with(name));
-            sandboxes = match census::find(sandboxes, name) {
+            gone.retain(|(_, info)| info.name == *name || info.id.as_str().starts_with(name));
+            sandboxes = match sandboxes::find(sandboxes, name) {
                 Err(_) if !gone.is_empty() => Vec::new(),
                 found => vec![found?],
             };
         }
-        let gone = gone.iter().map(|(kept, label)| Row::gone(kept, label));
+        let gone = gone.iter().map(|(data, info)| Row::gone(data, info));
         let rows: Vec<_> = gone.chain(sandboxes.iter().map(Row::new)).collect();
         if self.json {
             return print_json(&serde_json::to_string_pretty(&rows)?);
@@ -83,22 +84,22 @@ impl<'a> Row<'a> {
             profile: record.settings.profile.as_ref().map(|profile| &*profile.name),
             backend: Some(record.settings.backend),
             state,
-            memory_bytes: sandbox.container.memory_bytes(),
+            memory_bytes: crate::usage::memory_bytes(&sandbox.container),
             uptime_seconds: age.filter(|_| state != Status::Stopped),
             guest_memory_mib: Some(record.shape.memory_mib),
             vcpus: Some(record.shape.vcpus),
             root: &sandbox.root,
             has_engine_socket: record.has_engine_socket,
-            has_snapshots: sandbox.container.kept().has_snapshots(),
-            has_review: sandbox.container.kept().has_review(),
+            has_snapshots: SnapshotStore::exists_in(&sandbox.container.data()),
+            has_review: has_edits(&sandbox.container.data()),
         }
     }
 
-    fn gone(kept: &ContainerData, label: &'a ContainerInfo) -> Self {
+    fn gone(data: &ContainerData, info: &'a ContainerInfo) -> Self {
         Self {
-            name: &label.name,
-            id: &label.id,
-            engine: label.engine.as_deref(),
+            name: &info.name,
+            id: &info.id,
+            engine: info.engine.as_deref(),
             profile: None,
             backend: None,
             state: Status::Stopped,
@@ -106,10 +107,10 @@ impl<'a> Row<'a> {
             uptime_seconds: None,
             guest_memory_mib: None,
             vcpus: None,
-            root: &label.root,
+            root: &info.root,
             has_engine_socket: false,
-            has_snapshots: kept.has_snapshots(),
-            has_review: kept.has_review(),
+            has_snapshots: SnapshotStore::exists_in(data),
+            has_review: has_edits(data),
         }
     }
 

@@ -28,14 +28,16 @@ mod usage;
 
 use std::io::Write;
 
+use agentvm_sys::errors::{for_engine, one_line};
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::globals::Globals;
 use self::output::{print, print_json, print_lines};
-use crate::container::{Container, Id, NotFound};
+use crate::container::{Container, Id, Locked, NotFound};
 use crate::host::doctor;
 use crate::policy::Effect;
+use crate::runtime;
 
 /// Docker takes any line with the word "version" in it for the runtime's name.
 const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"));
@@ -124,6 +126,14 @@ enum Command {
 }
 
 impl Command {
+    /// Engines choose a container's exit code by the words in these commands' errors.
+    fn starts_process(&self) -> bool {
+        matches!(
+            self,
+            Self::Create(_) | Self::Exec(_) | Self::Restore(_) | Self::Run(_) | Self::Start(_)
+        )
+    }
+
     /// No engine runs these, so their errors need not be in runc's format.
     fn is_for_people(&self) -> bool {
         matches!(
@@ -160,7 +170,7 @@ impl Target {
         globals.store()?.open(&self.id()?)
     }
 
-    fn lock(&self, globals: &Globals) -> Result<Container> {
+    fn lock(&self, globals: &Globals) -> Result<Locked<Container>> {
         globals.store()?.lock(&self.id()?)
     }
 }
@@ -173,12 +183,12 @@ pub fn main() -> i32 {
     };
     let failure = if matches!(cli.command, Some(Command::Exec(_))) { 255 } else { 1 };
     let is_for_people = cli.command.as_ref().is_some_and(Command::is_for_people);
+    let starts_process = cli.command.as_ref().is_some_and(Command::starts_process);
     logger::install(&cli.globals).and_then(|()| run(cli)).unwrap_or_else(|error| {
         if is_for_people {
-            let _ =
-                writeln!(std::io::stderr(), "agentvm: {}", agentvm_sys::errors::one_line(&error));
+            let _ = writeln!(std::io::stderr(), "agentvm: {}", one_line(&error));
         } else {
-            logger::fatal(&error);
+            logger::fatal(&if starts_process { for_engine(&error) } else { one_line(&error) });
         }
         failure
     })
@@ -226,7 +236,7 @@ fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
         Command::Resume(target) => target.lock(globals)?.resume(),
         Command::Setup(setup) => setup.run(globals),
         Command::Spec(spec) => spec.run(),
-        Command::Start(target) => target.lock(globals)?.start(),
+        Command::Start(target) => runtime::start(&mut target.lock(globals)?),
         Command::State(target) => {
             print_json(&serde_json::to_string_pretty(&target.open(globals)?.state())?)
         }
@@ -247,6 +257,6 @@ fn delete(target: &Target, force: bool, globals: &Globals) -> Result<()> {
             globals.store()?.remove_remnant(&target.id()?);
             Ok(())
         }
-        container => container?.delete(force),
+        container => runtime::delete(container?, force),
     }
 }

@@ -8,9 +8,10 @@ use clap::{Args, Subcommand};
 use super::{Globals, print};
 use crate::container::Store;
 use crate::host::config::Config;
+use crate::host::explain;
 use crate::host::paths;
-use crate::host::{census, explain};
 use crate::policy::{Effect, RuleChange};
+use crate::{profile, sandboxes};
 
 #[derive(Debug, Subcommand)]
 pub enum Policy {
@@ -79,7 +80,10 @@ impl Amend {
     pub fn run(self, effect: Effect, globals: &Globals) -> Result<()> {
         let changes = self.rules.iter().map(|rule| Ok(RuleChange { effect, rule: rule.parse()? }));
         let changes = changes.collect::<Result<_>>()?;
-        let sandbox = census::find(globals.sandboxes()?, &self.name)?;
-        Store::new(sandbox.root).lock(&sandbox.container.record.id)?.amend(changes)
+        let sandbox = sandboxes::find(globals.sandboxes()?, &self.name)?;
+        profile::change_rules(
+            &Store::new(sandbox.root).lock(&sandbox.container.record.id)?,
+            changes,
+        )
     }
 }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{Globals, print};
-use crate::undo::prune::{Pruned, Thing, prune};
+use crate::undo::commands::prune::{Leftover, Pruned, prune};
 
 #[derive(Debug, Args)]
 pub struct Prune {
@@ -18,19 +18,19 @@ pub struct Prune {
 
 impl Prune {
     pub fn run(self, globals: &Globals) -> Result<()> {
-        prune(&globals.data_dir()?, self.name.as_deref(), self.force, |label, pruned| {
-            print(describe(&label.name, pruned))
+        prune(&globals.data_dir()?, self.name.as_deref(), self.force, |info, pruned| {
+            print(describe(&info.name, pruned))
         })
     }
 }
 
 fn describe(name: &str, pruned: Pruned) -> String {
     let noun = |thing| match thing {
-        Thing::Snapshots => "snapshots",
-        Thing::Edits => "unreviewed edits",
-        Thing::UndoRecord => "files kept for --undo",
-        Thing::AuditLog => "audit log",
-        Thing::Image => "image",
+        Leftover::Snapshots => "snapshots",
+        Leftover::Edits => "unreviewed edits",
+        Leftover::UndoRecord => "files kept for --undo",
+        Leftover::AuditLog => "audit log",
+        Leftover::Image => "image",
     };
     match pruned {
         Pruned::Removed(thing) => format!("removed the {} of {name}", noun(thing)),

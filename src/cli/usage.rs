@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::figures::fine_size;
 use super::{Globals, print_json, print_lines, table};
 use crate::audit::{self, Traffic};
-use crate::container::{Container, Resources};
+use crate::usage::{self, Resources};
 
 #[derive(Debug, Args)]
 pub struct Usage {
@@ -28,16 +28,16 @@ struct Figures {
 
 impl Usage {
     pub fn run(self, globals: &Globals) -> Result<()> {
-        let (container, kept) = globals.find_even_if_gone(&self.name)?;
-        let running = container.as_ref().map(Container::resources).unwrap_or_default();
-        let folder = Some(kept.audit_folder()).filter(|folder| folder.exists());
+        let (container, data) = globals.find_even_if_gone(&self.name)?;
+        let running = container.as_ref().map(usage::of_this_run).unwrap_or_default();
+        let folder = Some(data.audit_folder()).filter(|folder| folder.exists());
         let mut hosts = folder.map(|folder| audit::traffic(&folder)).transpose()?;
         if let Some(hosts) = &mut hosts {
             hosts.sort_by_key(|it| {
                 std::cmp::Reverse(it.sent_bytes.saturating_add(it.received_bytes))
             });
         }
-        let figures = Figures { resources: kept.resources()?.then(running), hosts };
+        let figures = Figures { resources: usage::of_ended_runs(&data)?.then(running), hosts };
         match self.json {
             true => print_json(&serde_json::to_string_pretty(&figures)?),
             false => print_lines(figures.describe()),

@@ -8,17 +8,19 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Container, Id, Status, Store};
-use crate::snapshot::SnapshotStore;
+use super::id::Id;
+use super::lock::{FolderLock, Locked};
+use super::record::Status;
+use super::store::{Container, Store};
 use crate::stored;
 
-const LABEL: &str = "container.json";
+const INFO: &str = "container.json";
 const VERSION: u32 = 1;
 
-/// Says whose a folder is, once the container has gone.
+/// Says which container a data folder belongs to, also after that has been removed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ContainerInfo {
     pub id: Id,
@@ -36,21 +38,11 @@ pub struct ContainerInfo {
     pub root: PathBuf,
 }
 
-/// A container's folder, which need not exist.
+/// A container's private folder in `data_dir`, for its audit log, snapshots and reviews. It
+/// outlives the container, and need not exist.
 #[derive(Clone, Debug)]
 pub struct ContainerData {
     path: PathBuf,
-}
-
-/// Keeps other commands out of a folder.
-#[derive(Debug)]
-pub struct Lock(File);
-
-impl Drop for Lock {
-    /// Closing would not be enough while a forked child still has the descriptor.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
 }
 
 impl ContainerData {
@@ -58,15 +50,16 @@ impl ContainerData {
         Self { path: data_dir.join(id.as_str()) }
     }
 
-    pub(super) fn at(path: PathBuf) -> Self {
+    pub fn at(path: PathBuf) -> Self {
         Self { path }
     }
 
-    /// Every folder whose label can be read, oldest first.
+    /// Every folder whose [`ContainerInfo`] can be read, oldest first.
     pub fn all(data_dir: &Path) -> Vec<(Self, ContainerInfo)> {
         let folders = fs::read_dir(data_dir).into_iter().flatten().flatten();
-        let labelled = |kept: Self| kept.label().ok().flatten().map(|label| (kept, label));
-        let mut all: Vec<_> = folders.filter_map(|it| labelled(Self { path: it.path() })).collect();
+        let described = |data: Self| data.info().ok().flatten().map(|info| (data, info));
+        let mut all: Vec<_> =
+            folders.filter_map(|it| described(Self { path: it.path() })).collect();
         all.sort_by(|a, b| a.1.created.cmp(&b.1.created));
         all
     }
@@ -80,19 +73,15 @@ impl ContainerData {
     }
 
     /// Makes the folder if need be, and waits until no other command is using it.
-    pub fn lock(&self) -> Result<Lock> {
+    pub fn lock(&self) -> Result<Locked<Self>> {
         ensure!(self.path.is_absolute(), "an older agentvm started the container; restart it");
         let name = self.path.display();
         loop {
             let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.path);
-            let folder = made.and_then(|()| File::open(&self.path)).map_err(|error| {
-                let error = anyhow::Error::new(error).context(format!("make {name}"));
-                anyhow::anyhow!(
-                    "{}; set data_dir to another folder",
-                    agentvm_sys::errors::host_fault(error)
-                )
-            })?;
-            folder.lock()?;
+            let folder = made.and_then(|()| File::open(&self.path));
+            let folder = folder
+                .map_err(|error| anyhow!("make {name}: {error}; set data_dir to another folder"))?;
+            let lock = FolderLock::wait(&folder)?;
             let status = folder.metadata()?;
             ensure!(
                 status.uid() == rustix::process::geteuid().as_raw() && status.mode() & 0o077 == 0,
@@ -100,76 +89,62 @@ impl ContainerData {
             );
             // The command before us may have removed it.
             if status.nlink() > 0 {
-                return Ok(Lock(folder));
+                return Ok(Locked::new(self.clone(), lock));
             }
         }
     }
 
+    /// `None` if there is no folder, or another command has it.
+    pub fn try_lock(&self) -> Option<Locked<Self>> {
+        let folder = File::open(&self.path).ok().filter(|_| self.path.is_absolute())?;
+        Some(Locked::new(self.clone(), FolderLock::attempt(folder)?))
+    }
+
     /// Waits until no command on any container is writing to a folder under review. Several
     /// containers may have the same one.
-    pub fn lock_host_folders(&self) -> Result<Lock> {
+    pub fn lock_host_folders(&self) -> Result<FolderLock> {
         let data_dir = File::open(self.path.parent().context("data_dir has no parent")?)?;
-        Ok(data_dir.lock().map(|()| Lock(data_dir))?)
+        Ok(FolderLock::wait(&data_dir)?)
     }
 
-    pub fn label(&self) -> Result<Option<ContainerInfo>> {
-        stored::read(&self.path.join(LABEL), VERSION)
+    pub fn info(&self) -> Result<Option<ContainerInfo>> {
+        stored::read(&self.path.join(INFO), VERSION)
     }
 
-    pub fn set_label(&self, label: &ContainerInfo) -> Result<()> {
-        if self.label().is_ok_and(|old| old.as_ref() == Some(label)) {
+    pub fn set_info(&self, info: &ContainerInfo) -> Result<()> {
+        if self.info().is_ok_and(|old| old.as_ref() == Some(info)) {
             return Ok(());
         }
-        stored::write(&self.path.join(LABEL), VERSION, label)
+        stored::write(&self.path.join(INFO), VERSION, info)
     }
 
     /// The container, if it has not stopped.
     pub fn live_container(&self) -> Option<Container> {
-        let label = self.label().ok()??;
-        let container = Store::new(label.root).open(&label.id).ok()?;
+        let info = self.info().ok()??;
+        let container = Store::new(info.root).open(&info.id).ok()?;
         (container.status() != Status::Stopped).then_some(container)
     }
 
-    /// Removes the folder if it holds nothing but its label.
+    /// Removes the folder if it holds nothing but its [`ContainerInfo`].
     pub fn remove_if_empty(&self) {
-        if self.holds_only(&self.path.join(LABEL)) {
-            let _ = fs::remove_file(self.path.join(LABEL));
+        if self.holds_only(&self.path.join(INFO)) {
+            let _ = fs::remove_file(self.path.join(INFO));
             let _ = fs::remove_dir(&self.path);
         }
     }
 
-    /// Makes the folder, with a copy of those of these subfolders that `other` has.
-    pub(super) fn copy_from(&self, other: &Self, subfolders: &[&str]) -> Result<()> {
-        DirBuilder::new().mode(0o700).create(&self.path)?;
-        for source in subfolders.iter().map(|it| other.path.join(it)).filter(|it| it.exists()) {
-            let mut copy = std::process::Command::new("cp");
-            let output =
-                copy.args(["-a", "--"]).arg(&source).arg(&self.path).output().context("run cp")?;
-            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-        }
-        Ok(())
+    pub fn audit_folder(&self) -> PathBuf {
+        self.path.join("audit")
     }
 
-    /// Removes what a container that has just ended leaves and nobody can want.
-    pub(super) fn tidy(&self) {
-        if !self.exists() {
-            return;
-        }
-        // A command that has the lock may be waiting for this one.
-        let folder = File::open(&self.path).ok().filter(|it| it.try_lock().is_ok());
-        if folder.is_some() && self.live_container().is_none() {
-            // If this fails, a rewind after the next boot says that the log may be incomplete.
-            let _ = SnapshotStore::open(&self.path).and_then(|shelf| shelf.close_log());
-        }
-        if folder.is_some() && self.close_settled_reviews().is_ok() {
-            self.remove_if_empty();
-        }
+    /// Holds the CA's key and the added rules, which a restart or a restore must find again.
+    pub fn policy_folder(&self) -> PathBuf {
+        self.path.join("policy")
     }
 
-    /// Whether it has nothing but its label and `subfolder`.
+    /// Whether it has nothing but its [`ContainerInfo`] and `subfolder`.
     pub fn holds_only(&self, subfolder: &Path) -> bool {
-        let is_known =
-            |entry: fs::DirEntry| entry.file_name() == LABEL || entry.path() == subfolder;
+        let is_known = |entry: fs::DirEntry| entry.file_name() == INFO || entry.path() == subfolder;
         fs::read_dir(&self.path).is_ok_and(|mut all| all.all(|it| it.is_ok_and(is_known)))
     }
 
@@ -179,7 +154,7 @@ impl ContainerData {
 }
 
 /// Removes a folder and all that is in it, if there is one.
-pub(super) fn remove_folder(path: &Path) -> Result<()> {
+pub fn remove_folder(path: &Path) -> Result<()> {
     match fs::remove_dir_all(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         removed => removed.with_context(|| format!("remove {}", path.display())),
@@ -187,7 +162,8 @@ pub(super) fn remove_folder(path: &Path) -> Result<()> {
 }
 
 impl Container {
-    pub fn kept(&self) -> ContainerData {
+    /// Its folder in `data_dir`.
+    pub fn data(&self) -> ContainerData {
         ContainerData::new(&self.record.settings.data_dir, &self.record.id)
     }
 }

@@ -1,15 +1,17 @@
-//! `exec`. The process runs in the VM or not at all; on the host there is only its stand-in.
+//! `exec`. The process runs in the VM or not at all; on the host there is only its proxy.
 
 use agentvm_protocol::spec::Process;
-use agentvm_sys::errors::host_fault;
 use agentvm_sys::process::CloneFlags;
 use agentvm_sys::signal::Signals;
 use anyhow::{Context, Result, bail};
 
-use super::{Attached, Container, Io, Status};
+use super::io::{Attached, Io};
+use super::record::Status;
+use super::store::Container;
 use crate::monitor::exec_proxy;
 use crate::plan::egress;
 
+/// A process to start in a running container, with how it is tied to the caller.
 #[derive(Debug)]
 pub struct Exec {
     pub process: Process,
@@ -32,8 +34,8 @@ impl Container {
             }
             _ => {}
         }
-        if let Some(guard) = &self.record.guard {
-            egress::set_variables(&mut process.env, &guard.variables);
+        if let Some(profile) = &self.record.profile_state {
+            egress::set_variables(&mut process.env, &profile.variables);
         }
         let (streams, terminal) = io.open(terminal)?;
         let monitor = self.monitor()?;
@@ -42,8 +44,7 @@ impl Container {
 
         let signals = Signals::catch_all()?;
         let serve = || exec_proxy::serve(&monitor, terminal.as_ref()).map(i32::from);
-        let process =
-            self.record.cgroup.spawner().fork(CloneFlags::empty(), serve).map_err(host_fault)?;
+        let process = self.record.cgroup.spawner().fork(CloneFlags::empty(), serve)?;
         io.announce(&process, "setns").inspect_err(|_| process.kill())?;
         Ok(Attached { process, signals, terminal })
     }

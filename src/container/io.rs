@@ -14,6 +14,7 @@ use rustix::event::{PollFd, PollFlags};
 use crate::atomic_file;
 use crate::monitor::{Streams, Terminal};
 
+/// The flags that tie a new process's streams and id to the caller.
 #[derive(Debug, Default)]
 pub struct Io {
     pub detach: bool,
@@ -27,7 +28,7 @@ pub struct Io {
 
 impl Io {
     /// `terminal` is the first size of the process's terminal, if it is to have one.
-    pub(super) fn open(
+    pub fn open(
         &self,
         terminal: Option<oci_spec::runtime::Box>,
     ) -> Result<(Streams, Option<Terminal>)> {
@@ -51,7 +52,7 @@ impl Io {
     }
 
     /// Tells the caller which process to watch. This comes last, since conmon takes it for success.
-    pub(super) fn announce(&self, process: &Child, kind: &str) -> Result<()> {
+    pub fn announce(&self, process: &Child, kind: &str) -> Result<()> {
         if let Some(path) = &self.pidfd_socket {
             UnixStream::connect(path)
                 .and_then(|caller| {
@@ -71,13 +72,13 @@ fn write_pid_file(path: &Path, process: &Child) -> Result<()> {
         .with_context(|| format!("write the pid file {}", path.display()))
 }
 
-/// A monitor or stand-in that this command has started, and may wait for.
+/// A monitor or exec proxy that this command has started, and may wait for.
 #[derive(Debug)]
 pub struct Attached {
-    pub(super) process: Child,
+    pub process: Child,
     /// Blocked since before the fork, so that neither process loses a signal or dies of one.
-    pub(super) signals: Signals,
-    pub(super) terminal: Option<Terminal>,
+    pub signals: Signals,
+    pub terminal: Option<Terminal>,
 }
 
 impl Attached {

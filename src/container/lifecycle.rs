@@ -1,16 +1,15 @@
-//! What can be done to a container that exists.
+//! `kill`, `pause`, `resume`, `update` and `ps`.
 
 use std::time::Duration;
 
 use agentvm_sys::errors::one_line;
-use agentvm_sys::hook;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use oci_spec::runtime::{LinuxMemory, LinuxResources};
 
-use super::store::Socket;
-use super::{Container, Status, procfs};
-use crate::broker;
-use crate::machine::MachineClient;
+use super::lock::Locked;
+use super::procfs;
+use super::record::Status;
+use super::store::Container;
 use crate::monitor::Request;
 use crate::plan::confinement::merge_limits;
 use crate::plan::resources;
@@ -21,30 +20,6 @@ const DEATH_TIMEOUT: Duration = Duration::from_secs(10);
 const QUIESCE_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Container {
-    pub fn start(&mut self) -> Result<()> {
-        match self.status() {
-            Status::Created => {}
-            Status::Stopped => bail!("cannot start a container that has stopped"),
-            Status::Running => bail!("cannot start an already running container"),
-            status => bail!("cannot start a container in the {status} state"),
-        }
-        self.release().inspect_err(|_| drop(self.end()))?;
-        log::debug!(target: "timeline", "started");
-        Ok(())
-    }
-
-    fn release(&mut self) -> Result<()> {
-        if self.record.starts_from_snapshot {
-            self.start_from_snapshot().map_err(agentvm_sys::errors::host_fault)?;
-        } else {
-            self.sync_network()?;
-            self.monitor()?.call(&Request::Start)?;
-        }
-        self.set_status(Status::Running)?;
-        let state = self.record.hook_state(Status::Running, None)?;
-        hook::run_all("poststart", &self.record.hooks.poststart, &state)
-    }
-
     /// Takes no lock, and never waits for the guest.
     pub fn kill(&self, signal: i32, all: bool) -> Result<()> {
         let Some(process) = self.monitor_process()? else {
@@ -62,6 +37,43 @@ impl Container {
         }
     }
 
+    /// The host's processes that stand for the container's: the monitor, and each exec's proxy.
+    pub fn pids(&self) -> Result<Vec<i32>> {
+        let Some(monitor) = self.record.monitor.filter(|_| self.status() != Status::Stopped) else {
+            return Ok(Vec::new());
+        };
+        let namespace = |pid: i32| procfs::namespace(pid, "pid").ok();
+        let sandbox = namespace(monitor.pid);
+        let mut proxies = self.record.cgroup.pids()?;
+        proxies.retain(|&pid| namespace(pid).is_some_and(|other| Some(other) != sandbox));
+        Ok([vec![monitor.pid], proxies].concat())
+    }
+
+    /// Kills the container, and waits until its monitor, and so all of the sandbox, has gone.
+    pub fn end(&self) -> Result<()> {
+        let Some(process) = self.monitor_process()? else { return Ok(()) };
+        // The monitor gives the guest a moment to flush what it has mapped.
+        let is_flushing =
+            self.record.status != Status::Created && self.kill(libc::SIGKILL, false).is_ok();
+        if !(is_flushing && process.ends_within(DEATH_TIMEOUT / 2)?) {
+            process.kill();
+        }
+        ensure!(process.ends_within(DEATH_TIMEOUT)?, "container init still running");
+        Ok(())
+    }
+
+    /// Has the guest freeze its workload and write out its files.
+    pub fn quiesce(&self) -> Result<()> {
+        self.monitor()?.with_timeout(QUIESCE_TIMEOUT)?.call(&Request::Quiesce)
+    }
+
+    /// Ends a [quiesce](Self::quiesce).
+    pub fn attach(&self) -> Result<()> {
+        self.monitor()?.call(&Request::Attach)
+    }
+}
+
+impl Locked<Container> {
     pub fn pause(&mut self) -> Result<()> {
         ensure!(
             matches!(self.status(), Status::Created | Status::Running),
@@ -106,80 +118,5 @@ impl Container {
         }
         merge_limits(&mut self.record.updated_limits, &serde_json::to_value(resources)?);
         self.save()
-    }
-
-    /// The host's processes that stand for the container's: the monitor, and each exec's stand-in.
-    pub fn pids(&self) -> Result<Vec<i32>> {
-        let Some(monitor) = self.record.monitor.filter(|_| self.status() != Status::Stopped) else {
-            return Ok(Vec::new());
-        };
-        let namespace = |pid: i32| procfs::namespace(pid, "pid").ok();
-        let sandbox = namespace(monitor.pid);
-        let mut stand_ins = self.record.cgroup.pids()?;
-        stand_ins.retain(|&pid| namespace(pid).is_some_and(|other| Some(other) != sandbox));
-        Ok([vec![monitor.pid], stand_ins].concat())
-    }
-
-    /// Kills the container, and waits until its monitor, and so all of the sandbox, has gone.
-    pub fn end(&self) -> Result<()> {
-        let Some(process) = self.monitor_process()? else { return Ok(()) };
-        // The monitor gives the guest a moment to flush what it has mapped.
-        let is_flushing =
-            self.record.status != Status::Created && self.kill(libc::SIGKILL, false).is_ok();
-        if !(is_flushing && process.ends_within(DEATH_TIMEOUT / 2)?) {
-            process.kill();
-        }
-        ensure!(process.ends_within(DEATH_TIMEOUT)?, "container init still running");
-        Ok(())
-    }
-
-    pub fn delete(self, force: bool) -> Result<()> {
-        let status = self.status();
-        ensure!(
-            force || matches!(status, Status::Stopped | Status::Created),
-            "cannot delete container {} that is not stopped: {status}",
-            self.record.id
-        );
-        self.end()?;
-        if let Err(error) = self.save_resources() {
-            log::warn!("{}", one_line(&error));
-        }
-        self.record.cgroup.remove().context("unable to remove the container's cgroup")?;
-        self.remove_state()?;
-        self.kept().tidy();
-        let state = self.record.hook_state(Status::Stopped, None)?;
-        for one in self.record.hooks.poststop.chunks(1) {
-            if let Err(error) = hook::run_all("poststop", one, &state) {
-                log::warn!("{}", one_line(&error));
-            }
-        }
-        Ok(())
-    }
-
-    /// Deletes a container after another error, which is the one to report.
-    pub fn abandon(self) {
-        if let Err(error) = self.delete(true) {
-            log::warn!("{}", one_line(&error));
-        }
-    }
-
-    pub(super) fn quiesce(&self) -> Result<()> {
-        self.monitor()?.with_timeout(QUIESCE_TIMEOUT)?.call(&Request::Quiesce)
-    }
-
-    pub(super) fn attach(&self) -> Result<()> {
-        self.monitor()?.call(&Request::Attach)
-    }
-
-    /// Some engines fill the network namespace only after `create`.
-    pub(super) fn sync_network(&self) -> Result<()> {
-        self.brief_gate()?;
-        broker::BrokerClient::new(self.connect(Socket::Broker)?).sync()?;
-        log::debug!(target: "timeline", "the guest has its network");
-        Ok(())
-    }
-
-    pub(super) fn machine(&self) -> Result<MachineClient> {
-        Ok(MachineClient::new(self.connect(Socket::Machine)?))
     }
 }

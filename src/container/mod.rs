@@ -1,42 +1,29 @@
-//! A container's state and lifecycle: all that runc's commands do, apart from their syntax.
+//! One container's state on the host, and the OCI operations that need nothing else.
+//!
+//! Profiles, snapshots and review build on this module, and [`runtime`](crate::runtime) ties them
+//! into `create`, `start` and `delete`.
 
-mod bundle;
-mod checkpoint;
-mod compare;
-mod create;
-mod data;
 mod exec;
-mod files;
-mod guard;
-mod hide;
-mod hold;
-mod id;
-mod inheritance;
-mod io;
 mod lifecycle;
-mod mounts;
-mod origin;
-mod procfs;
-mod record;
-mod review;
-mod rewind;
-mod sandbox;
-mod snapshots;
-mod store;
-mod tracked;
-mod usage;
-mod visit;
 
-pub use bundle::{default_shape, read_json, terminal};
-pub use compare::Comparison;
-pub use create::{Created, Creation, create};
-pub use data::{ContainerData, ContainerInfo, Lock};
+pub mod enter;
+
+mod data;
+mod store;
+
+pub mod host_process;
+mod id;
+mod io;
+mod lock;
+pub mod procfs;
+mod record;
+mod spec;
+
+pub use data::{ContainerData, ContainerInfo, remove_folder};
 pub use exec::Exec;
-pub use guard::{read_ca_file, read_secret};
 pub use id::Id;
 pub use io::{Attached, Io};
-pub use origin::WEAKER_COPY;
-pub use record::{Record, State, Status};
-pub use rewind::{Conflicts, Extent, RewindOptions, Rewound, Saved};
-pub use store::{Container, NotFound, Store};
-pub use usage::Resources;
+pub use lock::Locked;
+pub use record::{ProcessId, ProfileState, Record, State, Status};
+pub use spec::{read_json, terminal};
+pub use store::{Container, NotFound, Socket, Store};

@@ -23,9 +23,9 @@ pub fn stat_fields(stat: &str) -> impl Iterator<Item = &str> {
 }
 
 /// A process and its descendants, counted as a cgroup would count them.
-pub struct Family(Vec<i32>);
+pub struct ProcessTree(Vec<i32>);
 
-impl Family {
+impl ProcessTree {
     pub fn of(pid: i32) -> Self {
         let mut members = vec![pid];
         for child in read(pid, &format!("task/{pid}/children")).split_whitespace() {
@@ -64,8 +64,8 @@ mod tests {
 
     #[test]
     fn only_the_named_figures_count() {
-        let family = Family::of(std::process::id().cast_signed());
-        assert!(family.memory_bytes(&["RssAnon"]) > 0);
-        assert_eq!(family.memory_bytes(&["Rss"]), 0);
+        let tree = ProcessTree::of(std::process::id().cast_signed());
+        assert!(tree.memory_bytes(&["RssAnon"]) > 0);
+        assert_eq!(tree.memory_bytes(&["Rss"]), 0);
     }
 }

@@ -10,16 +10,18 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::guard::Guard;
-use super::{Id, procfs};
+use super::id::Id;
+use super::procfs;
 use crate::jail::cgroup::Cgroup;
-use crate::plan::{Hooks, OCI_VERSION, Settings, Shape};
+use crate::plan::confinement::Reach;
+use crate::plan::{Hooks, OCI_VERSION, Plan, Settings, Shape};
 
 const VERSION: u32 = 1;
 /// Where the start time is among [`procfs::stat_fields`].
 const STARTED_FIELD: usize = 19;
 
-/// Podman passes no flags to later commands, so this holds all that they need.
+/// The stored state of a container. Podman passes no flags to later commands, so this holds all
+/// that they need.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     version: u32,
@@ -33,7 +35,7 @@ pub struct Record {
     pub status: Status,
     /// While it is paused, whether it had been started.
     pub was_started: bool,
-    pub monitor: Option<Identity>,
+    pub monitor: Option<ProcessId>,
     pub cgroup: Cgroup,
     pub settings: Settings,
     pub shape: Shape,
@@ -54,10 +56,23 @@ pub struct Record {
     #[serde(default)]
     pub updated_limits: serde_json::Value,
     /// Present under a profile.
-    #[serde(default)]
-    pub guard: Option<Guard>,
+    #[serde(default, rename = "guard")]
+    pub profile_state: Option<ProfileState>,
 }
 
+/// What later commands need to know of a container that runs under a profile.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ProfileState {
+    /// Placeholders, and where the CA is. Every exec gets them too.
+    pub variables: Vec<(String, String)>,
+    /// The engine's, if no guest can write it.
+    pub resolv_conf: Option<PathBuf>,
+    /// What the profile allowed at the start. A fork's copy may be allowed no more.
+    #[serde(default)]
+    pub reach: Option<Reach>,
+}
+
+/// A container's status, as the OCI spec names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -74,14 +89,14 @@ impl std::fmt::Display for Status {
     }
 }
 
-/// A process, told apart from a later one with the same number.
+/// A process's number and start time, which tell it from a later one with the same number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct ProcessId {
     pub pid: i32,
     started: u64,
 }
 
-impl Identity {
+impl ProcessId {
     pub fn of(pid: Pid) -> Result<Self> {
         let pid = pid.as_raw_nonzero().get();
         let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
@@ -129,33 +144,34 @@ pub struct State<'a> {
 }
 
 impl Record {
-    pub(super) fn new(
+    pub fn new(
         id: Id,
-        bundle: &super::bundle::Bundle,
+        (bundle, annotations): (PathBuf, BTreeMap<String, String>),
+        plan: &Plan,
         settings: Settings,
         cgroup: Cgroup,
     ) -> Self {
         Self {
             version: VERSION,
             id,
-            bundle: bundle.path.clone(),
-            rootfs: bundle.plan.view.root.clone(),
+            bundle,
+            rootfs: plan.view.root.clone(),
             created: humantime::format_rfc3339_nanos(std::time::SystemTime::now()).to_string(),
-            annotations: bundle.annotations.clone(),
+            annotations,
             status: Status::Creating,
             was_started: false,
             monitor: None,
             cgroup,
             settings,
-            shape: bundle.plan.shape,
-            hooks: bundle.plan.hooks.clone(),
-            process: bundle.plan.guest.process.clone(),
-            has_engine_socket: bundle.plan.network.has_engine_socket,
-            hostname: bundle.plan.guest.hostname.clone(),
+            shape: plan.shape,
+            hooks: plan.hooks.clone(),
+            process: plan.guest.process.clone(),
+            has_engine_socket: plan.network.has_engine_socket,
+            hostname: plan.guest.hostname.clone(),
             reviewed: Vec::new(),
             starts_from_snapshot: false,
             updated_limits: serde_json::Value::Null,
-            guard: None,
+            profile_state: None,
         }
     }
 
@@ -165,7 +181,10 @@ impl Record {
             version: u32,
         }
         let Versioned { version } = serde_json::from_slice(json)?;
-        ensure!(version == VERSION, "it has format {version}, from a newer agentvm; use that one");
+        ensure!(
+            version == VERSION,
+            "the state has format {version}, from a newer agentvm; use that one"
+        );
         Ok(serde_json::from_slice(json)?)
     }
 
@@ -187,7 +206,7 @@ impl Record {
     }
 
     /// What a hook reads. One that runs inside the container sees its process as `pid_inside`.
-    pub(super) fn hook_state(&self, status: Status, pid_inside: Option<i32>) -> Result<String> {
+    pub fn hook_state(&self, status: Status, pid_inside: Option<i32>) -> Result<String> {
         let State { oci_version, id, pid, bundle, annotations, .. } = self.state(status);
         let mut state = serde_json::json!({
             "ociVersion": oci_version,

@@ -10,43 +10,47 @@ use std::path::{Path, PathBuf};
 use agentvm_sys::process::Child;
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::record::Identity;
-use super::{Id, Record, State, Status};
+use super::id::Id;
+use super::lock::{FolderLock, Locked};
+use super::record::{ProcessId, Record, State, Status};
 use crate::atomic_file;
 use crate::jail::caller;
+use crate::machine::MachineClient;
 use crate::monitor::Client;
 
 const RECORD: &str = "agentvm.json";
 const NEXT_RECORD: &str = "agentvm.json.new";
-const LENT: &str = "agentvm-lent";
+const PUBLIC: &str = "agentvm-lent";
 const MAX_RECORD_LEN: u64 = 64 << 20;
 
 /// The sockets on which a sandbox's processes take commands.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Socket {
+pub enum Socket {
     Monitor,
     Machine,
     Broker,
-    Gate,
+    Firewall,
 }
 
 impl Socket {
-    const ALL: [Self; 4] = [Self::Monitor, Self::Machine, Self::Broker, Self::Gate];
+    const ALL: [Self; 4] = [Self::Monitor, Self::Machine, Self::Broker, Self::Firewall];
 
     fn name(self) -> &'static str {
         match self {
             Self::Monitor => "agentvm-monitor.sock",
             Self::Machine => "agentvm-machine.sock",
             Self::Broker => "agentvm-broker.sock",
-            Self::Gate => "agentvm-gate.sock",
+            Self::Firewall => "agentvm-gate.sock",
         }
     }
 }
 
+/// The error for an id that is not in the state root. Engines look for its words.
 #[derive(Debug, thiserror::Error)]
 #[error("container does not exist")]
 pub struct NotFound;
 
+/// A state root (`--root`), in which containers are created, found and locked.
 #[derive(Clone, Debug)]
 pub struct Store {
     root: PathBuf,
@@ -67,10 +71,10 @@ impl Store {
     }
 
     /// Waits for other commands on the container, and keeps them out until it is dropped.
-    pub fn lock(&self, id: &Id) -> Result<Container> {
+    pub fn lock(&self, id: &Id) -> Result<Locked<Container>> {
         let directory = Directory::open(self.root.join(id.as_str()))?;
-        directory.handle.lock()?;
-        Container::load(directory)
+        let lock = FolderLock::wait(&directory.handle)?;
+        Ok(Locked::new(Container::load(directory)?, lock))
     }
 
     /// Our containers, in order of id. Those that cannot be read are logged and left out.
@@ -89,12 +93,12 @@ impl Store {
     }
 
     /// Only [`Store::claim`] settles it.
-    pub(super) fn check_free(&self, id: &Id) -> Result<()> {
+    pub fn check_free(&self, id: &Id) -> Result<()> {
         if self.root.join(id.as_str()).exists() { Err(in_use(id)) } else { Ok(()) }
     }
 
     /// Stores a new container, locked.
-    pub(super) fn claim(&self, record: Record) -> Result<Container> {
+    pub fn claim(&self, record: Record) -> Result<Locked<Container>> {
         let (id, path) = (&record.id, self.root.join(record.id.as_str()));
         let made = DirBuilder::new().mode(0o700).recursive(true).create(&self.root);
         made.with_context(|| {
@@ -106,8 +110,9 @@ impl Store {
                 format!("make {} (choose another state root with --root)", path.display())
             })?,
         }
-        let container = Container { directory: Directory::open(path)?, record };
-        container.directory.handle.lock()?;
+        let directory = Directory::open(path)?;
+        let lock = FolderLock::wait(&directory.handle)?;
+        let container = Locked::new(Container { directory, record }, lock);
         container.save().inspect_err(|_| drop(container.directory.remove()))?;
         Ok(container)
     }
@@ -128,6 +133,7 @@ fn in_use(id: &Id) -> anyhow::Error {
     anyhow!("container with given ID already exists: delete {id} first, or choose another ID")
 }
 
+/// One container's open directory in the state root.
 #[derive(Debug)]
 struct Directory {
     path: PathBuf,
@@ -154,7 +160,7 @@ impl Directory {
     }
 
     fn remove(&self) -> Result<()> {
-        let _ = fs::remove_dir_all(self.entry(LENT));
+        let _ = fs::remove_dir_all(self.entry(PUBLIC));
         // The record goes last: it says what else there is to remove.
         for name in Socket::ALL.map(Socket::name).into_iter().chain([NEXT_RECORD, RECORD]) {
             let _ = fs::remove_file(self.entry(name));
@@ -163,13 +169,8 @@ impl Directory {
     }
 }
 
-impl Drop for Directory {
-    /// Closing would not be enough while a forked child still has the descriptor.
-    fn drop(&mut self) {
-        let _ = self.handle.unlock();
-    }
-}
-
+/// A container in a state root: its stored [`Record`], and the sockets of its processes. Only a
+/// [`Locked`] one can be changed.
 #[derive(Debug)]
 pub struct Container {
     directory: Directory,
@@ -200,39 +201,45 @@ impl Container {
     }
 
     pub fn monitor_process(&self) -> Result<Option<Child>> {
-        self.record.monitor.map_or(Ok(None), Identity::find)
+        self.record.monitor.map_or(Ok(None), ProcessId::find)
     }
 
     pub fn monitor(&self) -> Result<Client> {
         Client::new(self.connect(Socket::Monitor)?)
     }
 
-    pub(super) fn connect(&self, socket: Socket) -> Result<UnixStream> {
+    pub fn machine(&self) -> Result<MachineClient> {
+        Ok(MachineClient::new(self.connect(Socket::Machine)?))
+    }
+
+    pub fn connect(&self, socket: Socket) -> Result<UnixStream> {
         UnixStream::connect(self.directory.entry(socket.name())).context("container not running")
     }
 
-    pub(super) fn listen(&self, socket: Socket) -> Result<UnixListener> {
+    pub fn listen(&self, socket: Socket) -> Result<UnixListener> {
         // An earlier machine's.
         let _ = fs::remove_file(self.directory.entry(socket.name()));
         UnixListener::bind(self.directory.entry(socket.name()))
             .with_context(|| format!("listen on {}", socket.name()))
     }
+}
 
+impl Locked<Container> {
     /// A folder for files of ours that every user in the guest may read.
-    pub(super) fn make_lent_folder(&self) -> Result<PathBuf> {
-        let path = self.directory.path.join(LENT);
+    pub fn make_public_folder(&self) -> Result<PathBuf> {
+        let path = self.directory.path.join(PUBLIC);
         fs::create_dir(&path)
             .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o755)))
             .with_context(|| format!("make {}", path.display()))?;
         Ok(path)
     }
 
-    pub(super) fn set_status(&mut self, status: Status) -> Result<()> {
+    pub fn set_status(&mut self, status: Status) -> Result<()> {
         self.record.status = status;
         self.save()
     }
 
-    pub(super) fn save(&self) -> Result<()> {
+    pub fn save(&self) -> Result<()> {
         let (next, json) = (self.directory.entry(NEXT_RECORD), serde_json::to_vec(&self.record)?);
         atomic_file::replace(&self.directory.entry(RECORD), &next, 0o600, |file| {
             file.write_all(&json)
@@ -240,7 +247,7 @@ impl Container {
         .with_context(|| format!("save the state in {}", self.directory.path.display()))
     }
 
-    pub(super) fn remove_state(&self) -> Result<()> {
+    pub fn remove_state(&self) -> Result<()> {
         self.directory.remove()
     }
 }

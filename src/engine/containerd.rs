@@ -19,8 +19,8 @@ impl Engine for Containerd {
         namespace(clues.bundle).map(|_| Identity { name, ..Identity::default() })
     }
 
-    fn exists(&self, label: &ContainerInfo) -> Presence {
-        Presence::from_search(is_listed(label))
+    fn exists(&self, info: &ContainerInfo) -> Presence {
+        Presence::from_search(is_listed(info))
     }
 }
 
@@ -41,8 +41,8 @@ impl Engine for Kubernetes {
         (namespace(clues.bundle)? == "k8s.io").then(|| Identity { name, ..Identity::default() })
     }
 
-    fn exists(&self, label: &ContainerInfo) -> Presence {
-        Containerd.exists(label)
+    fn exists(&self, info: &ContainerInfo) -> Presence {
+        Containerd.exists(info)
     }
 
     fn check_restart(&self, _: &ContainerInfo) -> Result<()> {
@@ -58,10 +58,10 @@ pub fn namespace(bundle: &Path) -> Option<&str> {
 }
 
 /// Asks the daemon whose socket is in the state folder that held the bundle, as it is by default.
-fn is_listed(label: &ContainerInfo) -> Result<bool> {
+fn is_listed(info: &ContainerInfo) -> Result<bool> {
     // Whoever made such a rootfs may run it again, whatever containerd has forgotten.
-    ensure!(label.rootfs.starts_with(&label.bundle), "the rootfs is not containerd's own");
-    let place = namespace(&label.bundle).zip(label.bundle.ancestors().nth(3));
+    ensure!(info.rootfs.starts_with(&info.bundle), "the rootfs is not containerd's own");
+    let place = namespace(&info.bundle).zip(info.bundle.ancestors().nth(3));
     let (namespace, state) = place.context("the bundle is not containerd's own")?;
     let socket = state.join("containerd.sock");
     ensure!(socket.exists(), "containerd is not listening at {}", socket.display());
@@ -73,5 +73,5 @@ fn is_listed(label: &ContainerInfo) -> Result<bool> {
         "list",
         "--quiet",
     ])?;
-    Ok(listed.lines().any(|id| id == label.id.as_str()))
+    Ok(listed.lines().any(|id| id == info.id.as_str()))
 }

@@ -32,10 +32,9 @@ impl Engine for Crio {
         is_ours.then(|| Identity { name, ..Identity::default() })
     }
 
-    fn exists(&self, label: &ContainerInfo) -> Presence {
-        let folder =
-            storage::folder_beside_rootfs(&label.into()).context("CRI-O's store has moved");
-        Presence::from_search(folder.and_then(|folder| storage::has(&folder, label)))
+    fn exists(&self, info: &ContainerInfo) -> Presence {
+        let folder = storage::folder_beside_rootfs(&info.into()).context("CRI-O's store has moved");
+        Presence::from_search(folder.and_then(|folder| storage::has(&folder, info)))
     }
 
     fn check_restart(&self, _: &ContainerInfo) -> Result<()> {

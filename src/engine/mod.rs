@@ -38,7 +38,7 @@ pub trait Engine: Sync {
     fn identify(&self, clues: &Clues<'_>) -> Option<Identity>;
 
     /// Whether the engine still has the container, running or not.
-    fn exists(&self, label: &ContainerInfo) -> Presence;
+    fn exists(&self, info: &ContainerInfo) -> Presence;
 
     /// Refuses a container that the engine would not start again after [`Self::stop`].
     fn check_restart(&self, _label: &ContainerInfo) -> Result<()> {
@@ -46,8 +46,8 @@ pub trait Engine: Sync {
     }
 
     /// Ends the container at once, so that no restart policy starts it again.
-    fn stop(&self, label: &ContainerInfo) -> Result<()> {
-        end(label)
+    fn stop(&self, info: &ContainerInfo) -> Result<()> {
+        end(info)
     }
 
     /// The engine's own command, if agentvm can drive it.
@@ -136,16 +136,16 @@ pub fn identify(clues: &Clues<'_>) -> Option<(&'static dyn Engine, Identity)> {
 }
 
 /// The engine of a container that may have gone.
-pub fn of(label: &ContainerInfo) -> Option<&'static dyn Engine> {
-    let name = label.engine.as_deref()?;
+pub fn of(info: &ContainerInfo) -> Option<&'static dyn Engine> {
+    let name = info.engine.as_deref()?;
     // agentvm 0.1.0 also gave these two names to some containers of Docker and of CRI-O.
-    let found = identify(&label.into()).filter(|_| matches!(name, "containerd" | "podman"));
+    let found = identify(&info.into()).filter(|_| matches!(name, "containerd" | "podman"));
     found.map(|(engine, _)| engine).or_else(|| ENGINES.into_iter().find(|it| it.name() == name))
 }
 
 /// Kills the container without its engine's help.
-pub fn end(label: &ContainerInfo) -> Result<()> {
-    Store::new(label.root.clone()).open(&label.id).map_or(Ok(()), |container| container.end())
+pub fn end(info: &ContainerInfo) -> Result<()> {
+    Store::new(info.root.clone()).open(&info.id).map_or(Ok(()), |container| container.end())
 }
 
 /// One of an engine's own files. `None` if there is no such file.
@@ -157,9 +157,9 @@ fn read_json(path: &Path) -> Result<Option<Value>> {
 
 /// Whether a folder of an engine's was there when the container last started. A newer one in the
 /// same place, as on a disk that is not mounted, knows nothing of the container.
-fn predates(folder: &Path, label: &ContainerInfo) -> bool {
+fn predates(folder: &Path, info: &ContainerInfo) -> bool {
     let Ok(status) = folder.metadata() else { return false };
-    let started = humantime::parse_rfc3339(&label.created);
+    let started = humantime::parse_rfc3339(&info.created);
     // Some file systems keep no time of birth.
     status.created().ok().is_none_or(|born| started.is_ok_and(|started| born <= started))
 }

@@ -38,13 +38,13 @@ pub fn find(folder: &Path, id: &str) -> Result<Option<Value>> {
 }
 
 /// Fails unless the folder is the one in which the container was listed.
-pub fn has(folder: &Path, label: &ContainerInfo) -> Result<bool> {
-    let id = label.id.as_str();
+pub fn has(folder: &Path, info: &ContainerInfo) -> Result<bool> {
+    let id = info.id.as_str();
     if find(folder, id)?.is_some() || folder.join(id).try_exists()? {
         return Ok(true);
     }
     ensure!(
-        has_list(folder) && super::predates(folder, label),
+        has_list(folder) && super::predates(folder, info),
         "the store that held the container is no longer at {}",
         folder.display()
     );

@@ -27,7 +27,7 @@ impl Host {
     }
 
     /// Of a container that started after all the files were made.
-    fn label(&self, engine: &str, bundle: &str, rootfs: &str) -> ContainerInfo {
+    fn info(&self, engine: &str, bundle: &str, rootfs: &str) -> ContainerInfo {
         let started = SystemTime::now() + Duration::from_secs(3600);
         ContainerInfo {
             id: "x".parse().unwrap(),
@@ -52,8 +52,8 @@ impl Host {
     }
 }
 
-fn presence(label: &ContainerInfo) -> &'static str {
-    match of(label).unwrap().exists(label) {
+fn presence(info: &ContainerInfo) -> &'static str {
+    match of(info).unwrap().exists(info) {
         Presence::Present => "present",
         Presence::Gone => "gone",
         Presence::Unknown(_) => "unknown",
@@ -86,8 +86,8 @@ fn docker_is_known_by_its_files_in_any_namespace_and_under_an_old_label() {
     let (host, bundle) = (Host::new(), format!("{TASKS}/custom/x"));
     host.write("docker/containers/x/config.v2.json", json!({"Name": "/box"}));
     assert_eq!(host.identify(&bundle, "docker/overlay2/l/merged", &[]), "docker box");
-    let label = host.label("containerd", &bundle, "docker/overlay2/l/merged");
-    assert_eq!((of(&label).unwrap().name(), presence(&label)), ("docker", "present"));
+    let info = host.info("containerd", &bundle, "docker/overlay2/l/merged");
+    assert_eq!((of(&info).unwrap().name(), presence(&info)), ("docker", "present"));
 }
 
 #[test]
@@ -95,15 +95,15 @@ fn only_the_docker_that_made_a_container_can_say_that_it_is_gone() {
     let host = Host::new();
     host.write("old/containers/other", "");
     host.write("new/containers/other", "");
-    let mut label = host.label("docker", "bundle", "old/overlay2/l/merged");
-    let is_stored = |label: &ContainerInfo, id, root| {
-        docker::is_still_stored(label, &json!({"ID": id, "DockerRootDir": host.path(root)})).ok()
+    let mut info = host.info("docker", "bundle", "old/overlay2/l/merged");
+    let is_stored = |info: &ContainerInfo, id, root| {
+        docker::is_still_stored(info, &json!({"ID": id, "DockerRootDir": host.path(root)})).ok()
     };
-    assert_eq!([is_stored(&label, "a", "old"), is_stored(&label, "a", "new")], [Some(false), None]);
-    label.engine_id = Some("a".into());
-    assert_eq!([is_stored(&label, "a", "new"), is_stored(&label, "b", "old")], [Some(false), None]);
+    assert_eq!([is_stored(&info, "a", "old"), is_stored(&info, "a", "new")], [Some(false), None]);
+    info.engine_id = Some("a".into());
+    assert_eq!([is_stored(&info, "a", "new"), is_stored(&info, "b", "old")], [Some(false), None]);
     host.write("new/containers/x/config.v2.json", "");
-    assert_eq!(is_stored(&label, "a", "new"), Some(true));
+    assert_eq!(is_stored(&info, "a", "new"), Some(true));
 }
 
 #[test]
@@ -125,28 +125,28 @@ fn crio_is_told_from_podman_by_the_store_and_not_by_an_image() {
     host.write("store/overlay-containers/volatile-containers.json", list(json!({"pod-id": "p"})));
     let bundle = "run/overlay-containers/x/userdata";
     assert_eq!(host.identify(bundle, rootfs, &annotations[1..]), "cri-o team/pod/app");
-    assert_eq!(presence(&host.label("podman", bundle, rootfs)), "present");
+    assert_eq!(presence(&host.info("podman", bundle, rootfs)), "present");
     host.write("store/overlay-containers/volatile-containers.json", "[]");
-    assert_eq!(presence(&host.label("cri-o", bundle, rootfs)), "gone");
+    assert_eq!(presence(&host.info("cri-o", bundle, rootfs)), "gone");
 }
 
 #[test]
 fn a_podman_container_is_gone_only_by_the_list_that_had_it() {
     let (host, list) = (Host::new(), "store/overlay-containers/containers.json");
-    let mut label = host.label("podman", "store/overlay-containers/x/userdata", "rootfs");
-    assert_eq!(presence(&label), "unknown");
+    let mut info = host.info("podman", "store/overlay-containers/x/userdata", "rootfs");
+    assert_eq!(presence(&info), "unknown");
     for (text, expected) in [(r#"[{"id": "x"}]"#, "present"), ("[{", "unknown"), ("[]", "gone")] {
         host.write(list, text);
-        assert_eq!(presence(&label), expected, "{text}");
+        assert_eq!(presence(&info), expected, "{text}");
     }
-    label.created = "2020-01-01T00:00:00Z".into();
+    info.created = "2020-01-01T00:00:00Z".into();
     let keeps_births = host.path(list).metadata().unwrap().created().is_ok();
-    assert_eq!(presence(&label), if keeps_births { "unknown" } else { "gone" });
+    assert_eq!(presence(&info), if keeps_births { "unknown" } else { "gone" });
 }
 
 #[test]
 fn a_containerd_that_is_not_listening_says_nothing() {
     let bundle = format!("{TASKS}/default/x");
-    let label = Host::new().label("containerd", &bundle, &format!("{bundle}/rootfs"));
-    assert_eq!(presence(&label), "unknown");
+    let info = Host::new().info("containerd", &bundle, &format!("{bundle}/rootfs"));
+    assert_eq!(presence(&info), "unknown");
 }

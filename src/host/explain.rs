@@ -6,11 +6,11 @@ use agentvm_sys::errors::one_line;
 use anyhow::{Context, Result, ensure};
 
 use super::find_program;
-use crate::container::{read_ca_file, read_secret};
 use crate::plan::Profile;
 use crate::policy::{
     Decision, Host, Policy, Protocol, Request, Rule, SecretSource, Target, WEB_PORTS,
 };
+use crate::profile::{read_ca_file, read_secret};
 
 pub fn validity(file: &Path, profiles: &[Profile]) -> Vec<String> {
     let mut lines = vec![format!("{} is valid", file.display())];

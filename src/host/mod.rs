@@ -1,7 +1,6 @@
-//! The host's configuration, `setup`, `doctor`, and the sandboxes that are on it.
+//! The host's configuration, `setup` and `doctor`.
 
 mod backend;
-pub mod census;
 pub mod config;
 pub mod doctor;
 mod edit;

@@ -156,8 +156,8 @@ impl Client {
 
 fn failure(reply: Reply) -> anyhow::Error {
     match reply {
-        Reply::Failed(reason) => anyhow!(reason),
-        Reply::Broken(reason) => agentvm_sys::errors::host_fault(anyhow!(reason)),
+        Reply::Failed(reason) => agentvm_sys::errors::ContainerFault(reason).into(),
+        Reply::Broken(reason) => anyhow!(reason),
         _ => anyhow!("the monitor's reply does not fit the request"),
     }
 }

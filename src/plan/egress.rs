@@ -36,13 +36,17 @@ impl Plan {
         Ok(())
     }
 
-    /// Shows the guest a folder of ours, read-only, and returns where. In its own `/dev`, a mount
-    /// point leaves no trace in the image.
-    pub fn lend(&mut self, folder: PathBuf) -> PathBuf {
+    /// Where the guest finds the profile's CA. In its own `/dev`, a mount point leaves no trace in
+    /// the image.
+    pub fn trust_folder(&self) -> &'static Path {
         let has_own_dev = self.view.mounts.iter().any(|ViewMount { destination, source }| {
             destination == Path::new("/dev") && *source == ViewSource::Blank { copy_up: false }
         });
-        let destination = PathBuf::from(if has_own_dev { "/dev/agentvm" } else { "/.agentvm" });
+        Path::new(if has_own_dev { "/dev/agentvm" } else { "/.agentvm" })
+    }
+
+    pub(super) fn mount_trust_folder(&mut self, folder: PathBuf) {
+        let destination = self.trust_folder().to_owned();
         let source = ViewSource::Bind {
             path: folder,
             recursive: false,
@@ -53,12 +57,11 @@ impl Plan {
         };
         self.view.mounts.push(ViewMount { destination: destination.clone(), source });
         self.guest.mounts.push(Mount {
-            destination: destination.clone(),
+            destination,
             source: MountSource::Host,
             attributes: libc::MOUNT_ATTR_RDONLY,
             propagation: 0,
         });
-        destination
     }
 }
 

@@ -5,6 +5,7 @@
 
 pub mod confinement;
 pub mod devices;
+mod draft;
 pub mod egress;
 mod hooks;
 mod mount_options;
@@ -28,6 +29,7 @@ use anyhow::{Context, Result, bail, ensure};
 use oci_spec::runtime::{Linux, LinuxPersonalityDomain, LinuxResources, Spec};
 use rustix::thread::CapabilitySet;
 
+pub use draft::{Draft, HostInputs};
 pub use hooks::Hooks;
 pub use mount_options::names as mount_option_names;
 pub use mounts::{View, ViewMount, ViewSource};
@@ -51,6 +53,10 @@ pub trait Host {
     /// What the source of a bind mount is.
     fn inspect(&self, source: &Path) -> Source;
     fn has_device(&self, device: DeviceNumber) -> bool;
+    /// The folder's path with no link in it.
+    fn resolve_rootfs(&self, path: PathBuf) -> Result<PathBuf> {
+        Ok(path)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +74,8 @@ pub struct DeviceNumber {
     pub minor: u32,
 }
 
+/// All that the host and the guest are to do for one container. [`Draft::finish`] makes it, and
+/// nothing changes it after that.
 #[derive(Debug)]
 pub struct Plan {
     pub shape: Shape,
@@ -79,11 +87,11 @@ pub struct Plan {
     /// All that the container could ever hold, and so the most that is used on its behalf.
     pub capabilities: CapabilitySet,
     pub hooks: Hooks,
-    /// Lacks what takes I/O to learn: descriptors, the seccomp filter and an inherited host name.
+    /// What guest-init is to build. An empty host name stands for that of the UTS namespace.
     pub guest: Container,
 }
 
-pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -> Result<Plan> {
+pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -> Result<Draft> {
     let linux = spec
         .linux()
         .as_ref()
@@ -136,7 +144,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
         shape,
         network: network::translate(&guest, &view_mounts, &namespaces),
         view: View {
-            root: bundle.join(root.path()),
+            root: host.resolve_rootfs(bundle.join(root.path()))?,
             read_only: read_only_root,
             mounts: view_mounts,
             working_directory,
@@ -148,7 +156,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
         hooks,
     };
     settings.profile.iter().try_for_each(|profile| plan.restrict(profile))?;
-    Ok(plan)
+    Ok(Draft { plan, resources, backend: settings.backend })
 }
 
 fn paths(list: &Option<Vec<String>>) -> Vec<PathBuf> {

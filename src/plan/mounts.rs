@@ -51,7 +51,7 @@ pub struct ViewMount {
     pub source: ViewSource,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum ViewSource {
     Bind {
         path: PathBuf,

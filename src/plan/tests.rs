@@ -64,6 +64,7 @@ fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
         profile: None,
     };
     plan(&parse::json(spec.to_string().as_bytes())?, Path::new("/bundle"), &settings, &Laptop)
+        .map(|draft| draft.plan)
 }
 
 fn bind(source: &str, destination: &str) -> Value {

@@ -1,10 +1,9 @@
-//! Saved guests: templates, which make a start fast, checkpoints, and each container's [`SnapshotStore`].
+//! Saved guests: templates, which make a start fast, and checkpoints.
 
 mod bare;
 mod format;
 mod rehearsal;
-mod shelf;
-mod template;
+pub(crate) mod template;
 
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
@@ -13,13 +12,11 @@ use std::path::Path;
 use agentvm_protocol::{Attach, HostMessage};
 use anyhow::{Context, Result};
 
-use self::format::{Draft, Host, SavedGuest};
+use self::format::{Draft, SavedGuest};
 use crate::machine::{self, BootSource, MachineClient};
 use crate::plan::{Settings, Shape};
 
-pub use shelf::{
-    LogStart, Mount, Mounts, PendingStart, Segments, Snapshot, SnapshotStore, Source, Unfinished,
-};
+pub(crate) use format::{Host, checksum};
 pub use template::{remove_damaged_templates, template};
 
 /// The file's name in a checkpoint's folder.

@@ -34,7 +34,7 @@ fn typical_container(settings: &Settings, shape: Shape) -> Result<Container> {
     /// One instruction: allow the call.
     const ALLOW_ALL: u64 = (libc::SECCOMP_RET_ALLOW as u64) << 32 | 6;
     let spec = serde_json::from_value(plan::sample(None))?;
-    let mut container = plan::plan(&spec, Path::new("/"), settings, &NoHost(shape))?.guest;
+    let mut container = plan::plan(&spec, Path::new("/"), settings, &NoHost(shape))?.guest.clone();
     container.seccomp = Some(SeccompFilter { program: vec![ALLOW_ALL], flags: 0 });
     container.process.args = vec![bare::PROGRAM.into()];
     container.process.descriptors = vec![Descriptor::Null, Descriptor::Output, Descriptor::Output];

@@ -66,7 +66,7 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<BootSource> {
 }
 
 /// The template for this shape, if there is one already.
-pub(super) fn existing(settings: &Settings, host: &Host, shape: Shape) -> Option<Image> {
+pub fn existing(settings: &Settings, host: &Host, shape: Shape) -> Option<Image> {
     let name = name(host, &fs::metadata(&settings.kernel).ok()?, shape).ok()?;
     match open(&folder(settings).join(name), host, shape).ok()? {
         BootSource::Snapshot(image) => Some(image),

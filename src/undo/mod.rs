@@ -1,10 +1,23 @@
-//! The workflows of `docs/undo.md` and `docs/review.md`. Each takes a [`Subject`], does the work
-//! and returns a report. `cli` only parses the arguments and prints that report.
+//! Everything that takes a container's work back, copies it or holds it for review: the features
+//! of `docs/undo.md` and `docs/review.md`.
+//!
+//! A command finds a [`NamedContainer`], calls one function here, and prints the report that it
+//! gets. The undo log itself is written by the file server, in [`undo_log`](crate::fs::undo_log).
 
-pub mod copies;
-pub mod prune;
+pub mod commands;
+
+mod named;
+mod startup;
+
+mod fork;
+pub mod rewind;
+
+mod snapshots;
+
+mod live;
 pub mod review;
-pub mod snapshots;
-mod subject;
 
-pub use subject::{Search, Subject};
+pub mod store;
+
+pub use named::{NamedContainer, Search};
+pub use startup::{Startup, after_exit, has_work, with_work};

@@ -6,19 +6,42 @@ pub fn one_line(error: &anyhow::Error) -> String {
     printable(&causes.join(": "))
 }
 
-/// Rewords the phrases that make an engine blame the container's command, for a fault of the host.
-pub fn host_fault(error: anyhow::Error) -> anyhow::Error {
-    const REWORDINGS: [(&str, &str); 7] = [
-        ("no such file or directory", "it is missing"),
-        ("no such file", "missing file"),
+/// A failure that the container's own command, mounts or hooks have caused. Engines are meant to
+/// find its errno text, and to turn that into the exit code 126 or 127.
+#[derive(Debug)]
+pub struct ContainerFault(pub String);
+
+impl From<anyhow::Error> for ContainerFault {
+    fn from(error: anyhow::Error) -> Self {
+        Self(one_line(&error))
+    }
+}
+
+impl std::fmt::Display for ContainerFault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for ContainerFault {}
+
+/// The line for an engine that has failed to start a process. Unless it is a [`ContainerFault`],
+/// each phrase that the engine would blame the container's command for gives way to its errno's name.
+pub fn for_engine(error: &anyhow::Error) -> String {
+    const NAMES: [(&str, &str); 7] = [
+        ("no such file or directory", "ENOENT"),
+        ("no such file", "ENOENT"),
         ("not found", "missing"),
-        ("permission denied", "access is refused"),
-        ("operation not permitted", "it is not allowed"),
-        ("not a directory", "not a folder"),
-        ("is a directory", "is a folder"),
+        ("permission denied", "EACCES"),
+        ("operation not permitted", "EPERM"),
+        ("not a directory", "ENOTDIR"),
+        ("is a directory", "EISDIR"),
     ];
-    let reword = |text: String, (phrase, other): &(&str, &str)| text.replace(phrase, other);
-    anyhow::Error::msg(REWORDINGS.iter().fold(one_line(&error), reword))
+    let line = one_line(error);
+    if error.is::<ContainerFault>() {
+        return line;
+    }
+    NAMES.iter().fold(line, |line, (phrase, name)| line.replace(phrase, name))
 }
 
 /// Whether it could end a line, command a terminal, or change the order in which text is shown.
@@ -80,9 +103,11 @@ mod tests {
     }
 
     #[test]
-    fn a_host_fault_does_not_look_like_a_missing_command() {
-        let error = host_fault(anyhow::Error::new(Errno::ACCESS).context("open /dev/kvm"));
-        assert_eq!(one_line(&error), "open /dev/kvm: access is refused");
+    fn only_a_fault_of_the_container_looks_like_a_forbidden_command() {
+        let error = anyhow::Error::new(Errno::ACCESS).context("open /dev/kvm");
+        assert_eq!(for_engine(&error), "open /dev/kvm: EACCES");
+        let error = anyhow::Error::new(ContainerFault::from(error)).context("create");
+        assert_eq!(for_engine(&error), "create: open /dev/kvm: permission denied");
     }
 
     #[test]

@@ -23,7 +23,7 @@ fn compare(
     let [root, folder] = [&logged.guest.path(""), out.path()].map(|it| File::open(it).unwrap());
     let log = |(first, since): Start| Log { segments: &logged.segments[first..], since, torn: 0 };
     let (ends, scope) = ((log(from), to.map(log)), Scope::whole_view());
-    (undo::compare(root.as_fd(), ends, &scope, is_wanted, folder.as_fd()).unwrap(), out)
+    (undo_log::compare(root.as_fd(), ends, &scope, is_wanted, folder.as_fd()).unwrap(), out)
 }
 
 /// The mode and the bytes of each path below `top`, from `root`.

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use agentvm::fs::wire::*;
 use agentvm::fs::{HidePatterns, ShareOptions, TreePath};
-use agentvm::review::patch::{FileDiff, Style};
-use agentvm::review::{self, Action, Description, Pathspec, Plan, Review, Shown, Wanted};
+use agentvm::undo::review::patch::{FileDiff, Style};
+use agentvm::undo::review::{self, Action, Description, Pathspec, Plan, Review, Shown, Wanted};
 use proptest::prelude::*;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;

@@ -10,7 +10,8 @@ use std::path::Path;
 use agentvm::host::config::Config;
 use agentvm::machine::{self, BootSource, Image, TscMeter};
 use agentvm::plan::{BackendKind, Settings, Shape};
-use agentvm::snapshot::{self, Snapshot, SnapshotStore};
+use agentvm::snapshot;
+use agentvm::undo::store::{Snapshot, SnapshotStore};
 use anyhow::Result;
 use serde_json::json;
 
@@ -124,7 +125,7 @@ fn use_shelf(
 
     let mut shelf = SnapshotStore::open(kept)?;
     add(&mut shelf)?;
-    for point in shelf.points() {
+    for point in shelf.snapshots() {
         let (shape, image) = shelf.load(point, settings)?;
         read(&image, shape);
         point.log.map(|start| shelf.segments_from(start)).transpose()?;

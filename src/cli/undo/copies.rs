@@ -5,8 +5,8 @@ use clap::Args;
 
 use crate::cli::figures;
 use crate::cli::{Globals, print};
-use crate::undo::Subject;
-use crate::undo::copies::{self, ForkedMount, Suspended};
+use crate::undo::NamedContainer;
+use crate::undo::commands::copies::{self, ForkedMount, Suspended};
 
 #[derive(Debug, Args)]
 pub struct Suspend {
@@ -17,7 +17,7 @@ pub struct Suspend {
 impl Suspend {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let name = &self.name;
-        match copies::suspend(Subject::find(globals.search()?, name, |_| true)?)? {
+        match copies::suspend(NamedContainer::find(globals.search()?, name, |_| true)?)? {
             Suspended::Already => print(format_args!("{name} is suspended already")),
             Suspended::Now { size, client } => {
                 let start =
@@ -42,8 +42,8 @@ pub struct Fork {
 
 impl Fork {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let subject = Subject::find(globals.search()?, &self.name, |_| true)?;
-        let mounts = copies::fork(&subject, &self.new_name)?;
+        let named = NamedContainer::find(globals.search()?, &self.name, |_| true)?;
+        let mounts = copies::fork(&named, &self.new_name)?;
         print(format_args!("forked {} as {}", self.name, self.new_name))?;
         if mounts.is_empty() {
             return print("they share no mounts");

@@ -13,12 +13,12 @@ use crate::cli::Globals;
 use crate::cli::figures::counted;
 use crate::cli::output::inert_json;
 use crate::cli::pager::Pager;
-use crate::container::ContainerData;
 use crate::fs::TreePath;
-use crate::review::patch::{FileDiff, Style};
-use crate::review::{CommittedPath, NewCommits};
-use crate::undo::Subject;
-use crate::undo::review::{self, FileSummary, LeftOut, SnapshotDiff};
+use crate::undo::NamedContainer;
+use crate::undo::commands::review::{self, FileSummary, LeftOut, SnapshotDiff};
+use crate::undo::review::patch::{FileDiff, Style};
+use crate::undo::review::{CommittedPath, NewCommits};
+use crate::undo::store::SnapshotStore;
 
 #[derive(Debug, Args)]
 pub struct Diff {
@@ -67,13 +67,12 @@ impl When {
 impl Diff {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         if let Some(from) = &self.from {
-            let subject = Subject::find(
+            let named = NamedContainer::find(
                 globals.search()?,
                 &self.selection.name,
-                ContainerData::has_snapshots,
+                SnapshotStore::exists_in,
             )?;
-            let diff =
-                SnapshotDiff::open(subject, from, self.to.as_deref(), &self.selection.paths)?;
+            let diff = SnapshotDiff::open(named, from, self.to.as_deref(), &self.selection.paths)?;
             self.print(&[], 0, |visit| diff.for_each_file(visit))?;
             if diff.is_empty() && !self.selection.paths.is_empty() {
                 remark("no change matches; outside the project, a PATH for --from starts at /");
@@ -82,7 +81,7 @@ impl Diff {
             return Ok(());
         }
         let mut diff = review::Diff::open(
-            self.selection.subject(globals)?,
+            self.selection.named(globals)?,
             &self.selection.paths,
             self.ignored,
         )?;

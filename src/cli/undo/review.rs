@@ -11,10 +11,9 @@ use super::remark;
 use crate::cli::figures::counted;
 use crate::cli::pager::Pager;
 use crate::cli::{Globals, print};
-use crate::container::ContainerData;
-use crate::review::{Action, HeldBack};
-use crate::undo::Subject;
-use crate::undo::review::{self, AcceptOptions, Accepted, Choice, Conflicts};
+use crate::undo::NamedContainer;
+use crate::undo::commands::review::{self, AcceptOptions, Accepted, Choice, Conflicts};
+use crate::undo::review::{Action, HeldBack, exists_in, has_edits};
 
 #[derive(Debug, Args)]
 pub struct Selection {
@@ -26,21 +25,21 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub(super) fn subject(&self, globals: &Globals) -> Result<Subject> {
+    pub(super) fn named(&self, globals: &Globals) -> Result<NamedContainer> {
         find(globals, &self.name)
     }
 }
 
-fn find(globals: &Globals, name: &str) -> Result<Subject> {
-    let subject = Subject::find(globals.search()?, name, ContainerData::has_review_folder)?;
-    for (_, other) in subject.namesakes.iter().filter(|(kept, _)| kept.has_review()) {
+fn find(globals: &Globals, name: &str) -> Result<NamedContainer> {
+    let named = NamedContainer::find(globals.search()?, name, exists_in)?;
+    for (_, other) in named.namesakes.iter().filter(|(data, _)| has_edits(data)) {
         remark(format_args!(
             "an earlier {} may have edits; name it as {:.12}, or see `agentvm prune`",
             other.name,
             other.id.as_str()
         ));
     }
-    Ok(subject)
+    Ok(named)
 }
 
 /// Prints each conflict on a line of its own, for scripts.
@@ -88,7 +87,7 @@ impl Accept {
         let options =
             AcceptOptions { flagged: self.flagged, ignored: self.ignored, to_branch: self.branch };
         let accepted =
-            naming_conflicts(review::accept(&self.selection.subject(globals)?, choice, options))?;
+            naming_conflicts(review::accept(&self.selection.named(globals)?, choice, options))?;
         self.report(&accepted)?;
         ensure!(
             accepted.is_whole(),
@@ -100,7 +99,7 @@ impl Accept {
 
     fn ask(&self, globals: &Globals) -> Result<Choice<'_>> {
         let mut diff = review::Diff::open(
-            self.selection.subject(globals)?,
+            self.selection.named(globals)?,
             &self.selection.paths,
             self.ignored,
         )?;
@@ -191,7 +190,7 @@ impl Discard {
         if self.undo {
             return undo(globals, &self.selection.name, Action::Discard);
         }
-        let count = review::discard(&self.selection.subject(globals)?, &self.selection.paths)?;
+        let count = review::discard(&self.selection.named(globals)?, &self.selection.paths)?;
         print(format_args!("discarded {}", counted(count, "change")))
     }
 }

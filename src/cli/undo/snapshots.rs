@@ -7,10 +7,11 @@ use serde_json::json;
 use super::remark;
 use crate::cli::figures::{counted, size};
 use crate::cli::{Globals, print, print_json, print_lines, table};
-use crate::container::{Conflicts, ContainerData, Extent, RewindOptions, Rewound, Saved};
 use crate::fs::undo_log::{Action, RewindPlan};
-use crate::undo::Subject;
-use crate::undo::snapshots::{self, Listing, Usage};
+use crate::undo::NamedContainer;
+use crate::undo::commands::snapshots::{self, DiskUsage, Listing};
+use crate::undo::rewind::{Conflicts, Extent, RewindOptions, Rewound, Saved};
+use crate::undo::store::SnapshotStore;
 
 #[derive(Debug, Args)]
 pub struct Snapshot {
@@ -32,14 +33,14 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn take(&self, globals: &Globals) -> Result<()> {
         ensure!(self.label.len() < 2, "a snapshot has one label; put one with spaces in quotes");
-        let subject = Subject::find(globals.search()?, &self.name, ContainerData::has_snapshots)?;
-        print(snapshots::take(&subject, self.label.first().map(|it| &**it), self.replace)?)
+        let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
+        print(snapshots::take(&named, self.label.first().map(|it| &**it), self.replace)?)
     }
 
     pub fn remove(&self, globals: &Globals) -> Result<()> {
         ensure!(self.all || !self.label.is_empty(), "name their labels, or add --all");
-        let subject = Subject::find(globals.search()?, &self.name, ContainerData::has_snapshots)?;
-        snapshots::remove(&subject, (!self.all).then_some(&self.label))
+        let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
+        snapshots::remove(&named, (!self.all).then_some(&self.label))
     }
 }
 
@@ -54,8 +55,8 @@ pub struct List {
 
 impl List {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let subject = Subject::find(globals.search()?, &self.name, ContainerData::has_snapshots)?;
-        let Listing { snapshots, usage } = snapshots::list(&subject)?;
+        let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
+        let Listing { snapshots, usage } = snapshots::list(&named)?;
         if self.json {
             let rows = snapshots.iter().map(|it| {
                 json!({
@@ -73,7 +74,7 @@ impl List {
             [it.label.clone(), it.created.clone(), size]
         });
         print_lines(table::render(["LABEL", "TIME", "SIZE"], rows))?;
-        if let Some(Usage { total, log, limit }) = usage {
+        if let Some(DiskUsage { total, log, limit }) = usage {
             let limit = limit.map(|bytes| format!(" of {}", size(bytes)));
             let (all, log) = (size(total), size(log));
             remark(format_args!(
@@ -107,7 +108,7 @@ pub struct Rewind {
 
 impl Rewind {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let subject = Subject::find(globals.search()?, &self.name, ContainerData::has_snapshots)?;
+        let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
         let options = RewindOptions {
             label: self.label.as_deref(),
             force: self.force,
@@ -115,7 +116,7 @@ impl Rewind {
             skips_saving: self.no_save,
         };
         let rewind = if self.files_only { snapshots::rewind_mounts } else { snapshots::rewind };
-        let outcome = rewind(&subject, options);
+        let outcome = rewind(&named, options);
         if let Some(Conflicts(paths)) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {
             paths.iter().try_for_each(|path| print(format_args!("conflict /{path}")))?;
         }

@@ -40,24 +40,24 @@ impl Engine for Docker {
     }
 
     /// Files that are missing may only have moved, so only the daemon can say that it is gone.
-    fn exists(&self, label: &ContainerInfo) -> Presence {
-        if find_in_files(&label.into()).is_some() {
+    fn exists(&self, info: &ContainerInfo) -> Presence {
+        if find_in_files(&info.into()).is_some() {
             return Presence::Present;
         }
-        Presence::from_search(match api::ask(&format!("/containers/{}/json", label.id), None) {
+        Presence::from_search(match api::ask(&format!("/containers/{}/json", info.id), None) {
             Err(error) if error.is::<api::Missing>() => {
-                api::ask("/info", None).and_then(|info| is_still_stored(label, &info))
+                api::ask("/info", None).and_then(|daemon| is_still_stored(info, &daemon))
             }
             found => found.map(|_| true),
         })
     }
 
-    fn check_restart(&self, label: &ContainerInfo) -> Result<()> {
-        CLIENT.check_restart(&label.id)
+    fn check_restart(&self, info: &ContainerInfo) -> Result<()> {
+        CLIENT.check_restart(&info.id)
     }
 
-    fn stop(&self, label: &ContainerInfo) -> Result<()> {
-        CLIENT.run(&["kill", label.id.as_str()]).map(drop)
+    fn stop(&self, info: &ContainerInfo) -> Result<()> {
+        CLIENT.run(&["kill", info.id.as_str()]).map(drop)
     }
 
     fn client(&self) -> Option<Client> {
@@ -89,14 +89,14 @@ fn find_in_files<'a>(clues: &Clues<'a>) -> Option<(&'a Path, Value)> {
 
 /// For a container that the daemon with this `/info` does not list. A daemon also leaves out those
 /// of another storage driver. Fails unless it is the daemon that made the container.
-pub(super) fn is_still_stored(label: &ContainerInfo, info: &Value) -> Result<bool> {
-    let data_root = Path::new(info["DockerRootDir"].as_str().context("Docker has no data root")?);
+pub(super) fn is_still_stored(info: &ContainerInfo, daemon: &Value) -> Result<bool> {
+    let data_root = Path::new(daemon["DockerRootDir"].as_str().context("Docker has no data root")?);
     let folder = data_root.join("containers");
-    let is_maker = match &label.engine_id {
-        Some(id) => info["ID"] == id.as_str(),
+    let is_maker = match &info.engine_id {
+        Some(id) => daemon["ID"] == id.as_str(),
         None => {
-            data_root.canonicalize().is_ok_and(|root| label.rootfs.starts_with(root))
-                && super::predates(&folder, label)
+            data_root.canonicalize().is_ok_and(|root| info.rootfs.starts_with(root))
+                && super::predates(&folder, info)
         }
     };
     ensure!(
@@ -104,5 +104,5 @@ pub(super) fn is_still_stored(label: &ContainerInfo, info: &Value) -> Result<boo
         "the Docker that answers, with its data in {}, may not be the one that made the container",
         data_root.display()
     );
-    Ok(folder.join(label.id.as_str()).try_exists()?)
+    Ok(folder.join(info.id.as_str()).try_exists()?)
 }

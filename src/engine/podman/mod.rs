@@ -24,17 +24,17 @@ impl Engine for Podman {
         Some(Identity { name, ..Identity::default() })
     }
 
-    fn exists(&self, label: &ContainerInfo) -> Presence {
-        let folder = storage::folder_above(&label.bundle).context("the bundle is not Podman's own");
-        Presence::from_search(folder.and_then(|folder| storage::has(folder, label)))
+    fn exists(&self, info: &ContainerInfo) -> Presence {
+        let folder = storage::folder_above(&info.bundle).context("the bundle is not Podman's own");
+        Presence::from_search(folder.and_then(|folder| storage::has(folder, info)))
     }
 
-    fn check_restart(&self, label: &ContainerInfo) -> Result<()> {
-        CLIENT.check_restart(&label.id)
+    fn check_restart(&self, info: &ContainerInfo) -> Result<()> {
+        CLIENT.check_restart(&info.id)
     }
 
-    fn stop(&self, label: &ContainerInfo) -> Result<()> {
-        CLIENT.run(&["stop", "--time=0", label.id.as_str()]).map(drop)
+    fn stop(&self, info: &ContainerInfo) -> Result<()> {
+        CLIENT.run(&["stop", "--time=0", info.id.as_str()]).map(drop)
     }
 
     fn client(&self) -> Option<Client> {

@@ -1,131 +1,82 @@
-//! `diff`: hands out the changes, and records what has been shown.
+//! Pairs the two sides of each changed file, for showing.
 
-use std::ffi::OsString;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 
-use super::{LeftOut, Part, Reviews, shown};
-use crate::container::ContainerData;
+use super::blob::Blob;
+use super::patch::FileDiff;
+use super::{Change, Changes, Review, Shown};
 use crate::fs::TreePath;
-use crate::review::patch::FileDiff;
-use crate::review::{NewCommits, Shown};
-use crate::undo::Subject;
 
-/// Holds no lock, since a person may take long to read it.
-pub struct Diff {
-    reviews: Reviews,
-    kept: ContainerData,
-    /// For each mount.
-    shown: Vec<Shown>,
-    with_ignored: bool,
-}
-
-/// What `--stat` and `--json` say of a file.
-#[derive(Debug)]
-pub struct FileSummary {
-    pub old_path: TreePath,
-    pub path: TreePath,
-    /// Each side's kind and permissions, if it is there.
-    pub modes: [Option<u32>; 2],
-    /// How many lines it gains and loses, unless it is not text.
-    pub lines: Option<(usize, usize)>,
-    pub risk: Option<&'static str>,
-    pub is_conflict: bool,
-}
-
-impl FileSummary {
-    pub fn of(file: FileDiff) -> Result<Self> {
-        let (lines, modes) = (
-            file.line_counts()?,
-            [&file.old, &file.new].map(|it| it.as_ref().map(|it| it.state.mode)),
-        );
-        let FileDiff { old_path, path, risk, is_conflict, .. } = file;
-        Ok(Self { old_path, path, modes, lines, risk, is_conflict })
-    }
-}
-
-/// With its paths as `diff` shows them.
-pub(super) fn from_top(top: &TreePath, file: FileDiff) -> FileDiff {
-    FileDiff { old_path: shown(top, &file.old_path), path: shown(top, &file.path), ..file }
-}
-
-impl Diff {
-    pub fn open(subject: Subject, words: &[OsString], with_ignored: bool) -> Result<Self> {
-        let reviews = Reviews::open(&subject, words)?;
-        reviews.parts.iter().try_for_each(|part| part.review.begin_showing())?;
-        let shown = reviews.parts.iter().map(|_| Shown::default()).collect();
-        Ok(Self { reviews, kept: subject.kept.clone(), shown, with_ignored })
-    }
-
-    pub fn has_reviews(&self) -> bool {
-        !self.reviews.parts.is_empty()
-    }
-
-    /// The new commits, by the path of their repository. A diff of some paths has none.
-    pub fn commits(&mut self) -> Vec<(TreePath, NewCommits)> {
-        let mut all = Vec::new();
-        for (part, record) in
-            self.reviews.parts.iter().zip(&mut self.shown).filter(|_| self.reviews.paths.is_empty())
-        {
-            for (path, found) in &part.commits {
-                for new in found.iter().flatten() {
-                    new.commits.iter().for_each(|commit| record.add_commit(commit.id));
-                    all.push((shown(&self.reviews.top, &part.review.in_view(path)), new.clone()));
-                }
+impl Review {
+    /// Hands over one file at a time, by its path from the container's root, until `visit` returns
+    /// false. `shown` learns of the very bytes that were handed over.
+    pub fn for_each_diff(
+        &self,
+        changes: &Changes,
+        is_chosen: impl Fn(&TreePath, &Change) -> bool,
+        shown: &mut Shown,
+        mut visit: impl FnMut(FileDiff) -> Result<bool>,
+    ) -> Result<bool> {
+        let chosen: Vec<_> =
+            changes.files.iter().filter(|(path, change)| is_chosen(path, change)).collect();
+        let origins = self.find_renames(&chosen)?;
+        let moved: HashSet<_> = origins.values().map(|(path, _)| *path).collect();
+        for &(path, change) in chosen.iter().filter(|(path, _)| !moved.contains(path)) {
+            let [mut old, new] = self.sides(path, change)?;
+            let is_file =
+                |blob: &Option<Blob>| blob.as_ref().is_some_and(|it| !it.state.is_directory());
+            // The guest has put a file in a directory's place since the tree was compared.
+            if change.is_directory() && is_file(&new) {
+                continue;
             }
-        }
-        all
-    }
-
-    /// Hands over one file at a time, until `visit` returns false.
-    pub fn for_each_file(&mut self, mut visit: impl FnMut(FileDiff) -> Result<bool>) -> Result<()> {
-        let Reviews { parts, top, paths } = &self.reviews;
-        for (Part { review, changes, .. }, record) in parts.iter().zip(&mut self.shown) {
-            let is_chosen = |path: &TreePath, change: &_| {
-                review.is_wanted(changes, paths, self.with_ignored, path, change) == Some(true)
-            };
-            if !review
-                .for_each_diff(changes, is_chosen, record, |file| visit(from_top(top, file)))?
+            let mut is_conflict = self.is_conflict(path, change, new.as_ref())?;
+            shown.add(path, change, new.as_ref());
+            let (mut old_path, mut risk) = (path, change.risk);
+            if let Some(&(origin, removal)) = origins.get(path) {
+                old = removal.base.map(|entry| self.contents.blob(entry)).transpose()?;
+                is_conflict |= self.is_conflict(origin, removal, None)?;
+                shown.add(origin, removal, None);
+                (old_path, risk) = (origin, risk.or(removal.risk));
+            }
+            let shown_path = if is_file(&new) { path } else { old_path };
+            if let Some(file) = FileDiff::new(self.in_view(shown_path), [old, new])
+                && !visit(FileDiff { old_path: self.in_view(old_path), risk, is_conflict, ..file })?
             {
-                break;
+                return Ok(false);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
-    /// How many ignored files have changed and are not shown.
-    pub fn ignored(&self) -> usize {
-        let count = |Part { review, changes, .. }: &Part| {
-            let files = changes.files.iter().filter(|(_, it)| it.is_ignored && !it.is_directory());
-            files
-                .filter(|(path, it)| {
-                    review.is_wanted(changes, &self.reviews.paths, self.with_ignored, path, it)
-                        == Some(false)
-                })
-                .count()
-        };
-        self.reviews.parts.iter().map(count).sum()
-    }
-
-    pub fn left_out(&self) -> Vec<LeftOut> {
-        self.reviews.left_out()
-    }
-
-    /// A path as it was handed out, from the container's root.
-    pub fn in_view(&self, path: &TreePath) -> Result<TreePath> {
-        Ok(self.reviews.top.join(path.as_bytes())?)
-    }
-
-    /// To be called once all that was handed out has reached its reader.
-    pub fn finish(self) -> Result<()> {
-        if !self.kept.has_review_folder() {
-            return Ok(());
-        }
-        let _lock = self.kept.lock()?;
-        self.reviews
-            .parts
+    /// For each new file that has the bytes of one that has gone, that one.
+    fn find_renames<'a>(
+        &self,
+        chosen: &[(&'a TreePath, &'a Change)],
+    ) -> Result<HashMap<&'a TreePath, (&'a TreePath, &'a Change)>> {
+        let added = chosen
             .iter()
-            .zip(self.shown)
-            .try_for_each(|(part, shown)| part.review.finish_showing(shown))
+            .filter(|(_, it)| it.base.is_none())
+            .filter_map(|(path, it)| Some((*path, it.guest?.size)));
+        let sizes: HashSet<_> =
+            added.clone().map(|(_, size)| size).filter(|&size| size > 0).collect();
+        let (mut removed, mut removed_sizes) = (HashMap::<_, Vec<_>>::new(), HashSet::new());
+        for &(path, change) in chosen.iter().rev().filter(|(_, it)| it.guest.is_none()) {
+            if let Some(entry) =
+                change.base.filter(|it| it.offset.is_some() && sizes.contains(&it.state.size))
+            {
+                let digest = Blob::digest(None, Some(&self.contents.blob(entry)?));
+                removed.entry(digest).or_default().push((path, change));
+                removed_sizes.insert(entry.state.size);
+            }
+        }
+        let mut origins = HashMap::new();
+        for (path, _) in added.filter(|(_, size)| removed_sizes.contains(size)) {
+            let digest = Blob::digest(None, Blob::read(&self.guest, path)?.as_ref());
+            origins
+                .extend(removed.get_mut(&digest).and_then(Vec::pop).map(|origin| (path, origin)));
+        }
+        Ok(origins)
     }
 }

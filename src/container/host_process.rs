@@ -1,0 +1,24 @@
+//! The limits and rights of a sandbox's processes on the host.
+
+use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::CapabilitySet;
+
+/// The file server may make devices and set file capabilities only if the container may.
+pub fn file_server_capabilities(container: CapabilitySet) -> CapabilitySet {
+    crate::fs::CAPABILITIES | container & (CapabilitySet::MKNOD | CapabilitySet::SETFCAP)
+}
+
+/// Settings that the sandbox's other processes inherit. The caller may lack the right to either.
+pub fn tune_process(oom_score_adj: Option<i32>) {
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    raise_descriptor_limit();
+    if let Some(score) = oom_score_adj {
+        let _ = std::fs::write("/proc/self/oom_score_adj", score.to_string());
+    }
+}
+
+pub fn raise_descriptor_limit() {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+}

@@ -1,0 +1,73 @@
+//! Completes a plan with what only I/O can find out.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+
+use agentvm_protocol::spec::{Descriptor, SeccompFilter};
+use anyhow::Result;
+use oci_spec::runtime::LinuxResources;
+
+use super::{BackendKind, Plan, Shape, ViewSource, egress, resources};
+
+/// The plan as far as `config.json` and the settings decide it. `create` reads it to prepare the
+/// [`HostInputs`], and cannot change it.
+#[derive(Debug)]
+pub struct Draft {
+    pub(super) plan: Plan,
+    /// The spec's, from which the host cgroup's limits follow once the VM's shape is known.
+    pub(super) resources: LinuxResources,
+    pub(super) backend: BackendKind,
+}
+
+/// What `create` has prepared on the host for one container.
+#[derive(Debug)]
+pub struct HostInputs {
+    /// The draft's, unless the guest comes from a snapshot of another size.
+    pub shape: Shape,
+    pub seccomp: Option<SeccompFilter>,
+    /// The mounts under review, by their place in the view, with what is mounted instead.
+    pub replaced_mounts: Vec<(usize, ViewSource)>,
+    /// A folder with the profile's CA, which the guest gets at [`Plan::trust_folder`].
+    pub trust_folder: Option<PathBuf>,
+    /// The profile's, which replace the image's.
+    pub variables: Vec<(String, String)>,
+    pub descriptors: Vec<Descriptor>,
+    /// How many of the descriptors are from socket activation.
+    pub listen_fds: u32,
+    /// What a `startContainer` hook reads.
+    pub hook_state: String,
+    pub reports_timeline: bool,
+}
+
+impl Deref for Draft {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        &self.plan
+    }
+}
+
+impl Draft {
+    pub fn finish(self, inputs: HostInputs) -> Result<Plan> {
+        let mut plan = self.plan;
+        plan.shape = inputs.shape;
+        plan.resources =
+            resources::for_new_host_group(&self.resources, inputs.shape, self.backend)?;
+        for (index, source) in inputs.replaced_mounts {
+            plan.view.mounts[index].source = source;
+        }
+        if let Some(folder) = inputs.trust_folder {
+            plan.mount_trust_folder(folder);
+        }
+        let (guest, count) = (&mut plan.guest, inputs.listen_fds);
+        egress::set_variables(&mut guest.process.env, &inputs.variables);
+        if count > 0 {
+            guest.process.env.extend([format!("LISTEN_FDS={count}"), "LISTEN_PID=1".into()]);
+        }
+        guest.process.descriptors = inputs.descriptors;
+        guest.seccomp = inputs.seccomp;
+        guest.hook_state = inputs.hook_state;
+        guest.report_timeline = inputs.reports_timeline;
+        Ok(plan)
+    }
+}

@@ -1,0 +1,98 @@
+//! Prepares a new container's firewall, secrets and CA.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::{dns, rules, secret_reader, trust};
+use crate::audit::{Log, TrafficCounters};
+use crate::broker::firewall::FirewallConfig;
+use crate::container::{Container, Locked, ProfileState, Socket, remove_folder};
+use crate::plan::confinement::Reach;
+use crate::plan::{Plan, Profile};
+
+/// What a profile adds to a container that is being created.
+#[derive(Default)]
+pub struct AppliedProfile {
+    pub firewall: Option<FirewallConfig>,
+    /// The folder with the CA, if the profile intercepts any host.
+    pub trust_folder: Option<PathBuf>,
+    /// Placeholders for the secrets, and where the CA is.
+    pub variables: Vec<(String, String)>,
+}
+
+/// Does nothing without a profile. `is_continued` says that the guest comes from a snapshot.
+pub fn apply(
+    container: &mut Locked<Container>,
+    plan: &Plan,
+    is_continued: bool,
+) -> Result<AppliedProfile> {
+    let Some(profile) = container.record.settings.profile.clone() else {
+        return Ok(AppliedProfile::default());
+    };
+    let name = format!("profile {}", profile.name);
+    prepare(container, profile, plan, is_continued).context(name)
+}
+
+fn prepare(
+    container: &mut Locked<Container>,
+    Profile { name, policy, .. }: Profile,
+    plan: &Plan,
+    is_continued: bool,
+) -> Result<AppliedProfile> {
+    let data = container.data();
+    // An engine's id is one container's for ever. One that was typed may now be another's.
+    if !is_continued && !container.record.id.is_generated() {
+        remove_folder(&data.audit_folder()).and(remove_folder(&data.policy_folder()))?;
+    }
+    let folder = data.policy_folder();
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+    made.with_context(|| format!("make {} (choose another data_dir)", folder.display()))?;
+
+    let extra_roots =
+        policy.ca_file.as_deref().map(trust::read_ca_file).transpose()?.unwrap_or_default();
+    let needs_roots =
+        policy.intercepts() || policy.proxy.as_ref().is_some_and(|it| it.is_encrypted);
+    let host_roots = if needs_roots { trust::host_roots() } else { Vec::new() };
+    let (mut applied, mut secret_reader) = (AppliedProfile::default(), None);
+    if policy.intercepts() {
+        let (socket, authority) =
+            secret_reader::spawn(&policy.secrets, &folder.join("authority.1.key"))?;
+        let (added, folder) =
+            ([&extra_roots[..], &[authority]].concat(), container.make_public_folder()?);
+        applied.variables = trust::install(plan, &folder, &host_roots, &added)?;
+        (applied.trust_folder, secret_reader) = (Some(folder), Some(socket));
+    }
+    applied
+        .variables
+        .extend(policy.secrets.iter().map(|it| (it.name.clone(), it.placeholder.clone())));
+    container.record.profile_state = Some(ProfileState {
+        variables: applied.variables.clone(),
+        resolv_conf: dns::resolv_conf(&plan.view),
+        reach: Some(Reach::of(&policy)),
+    });
+    applied.firewall = Some(FirewallConfig {
+        profile: name,
+        policy,
+        changes: rules::stored_changes(&data)?,
+        hosts: dns::hosts(&plan.view, &container.record.id),
+        roots: [host_roots, extra_roots].concat(),
+        log: Log::open(&data.audit_folder()).context("open the audit log")?,
+        counters: TrafficCounters::open(&data.audit_folder())
+            .context("open the traffic counters")?,
+        commands: container.listen(Socket::Firewall)?,
+        secret_reader,
+    });
+    Ok(applied)
+}
+
+/// After a failed `create`, removes the audit log and the CA, to which no name would ever lead.
+pub fn roll_back(container: &Container) {
+    let data = container.data();
+    if container.record.settings.profile.is_some() && data.info().is_ok_and(|it| it.is_none()) {
+        let _ = remove_folder(&data.audit_folder()).and(remove_folder(&data.policy_folder()));
+        data.remove_if_empty();
+    }
+}

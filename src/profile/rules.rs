@@ -1,0 +1,53 @@
+//! Changes the network rules of a running sandbox, for `allow` and `deny`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use agentvm_sys::socket;
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::broker::firewall::control::{FirewallReply, FirewallRequest};
+use crate::container::{Container, ContainerData, Locked, Socket, Status};
+use crate::policy::RuleChange;
+use crate::stored;
+
+const VERSION: u32 = 1;
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The file in which the rules that were added outlast a restart.
+#[derive(Default, Serialize, Deserialize)]
+struct StoredChanges {
+    changes: Vec<RuleChange>,
+}
+
+fn file(data: &ContainerData) -> PathBuf {
+    data.policy_folder().join("changes.json")
+}
+
+pub(super) fn stored_changes(data: &ContainerData) -> Result<Vec<RuleChange>> {
+    Ok(stored::read::<StoredChanges>(&file(data), VERSION)?.unwrap_or_default().changes)
+}
+
+/// The new rules hold for this run of the container and for its later ones.
+pub fn change_rules(container: &Locked<Container>, new: Vec<RuleChange>) -> Result<()> {
+    ensure!(
+        container.record.profile_state.is_some(),
+        "this container has no profile, and so no rules; run it with --runtime=agentvm-PROFILE"
+    );
+    ensure!(container.status() != Status::Stopped, "container not running");
+    let (data, fresh) = (container.data(), new.len());
+    let mut changes = stored_changes(&data)?;
+    new.into_iter().try_for_each(|change| change.join(&mut changes))?;
+    call_firewall(container, &FirewallRequest::SetRuleChanges { changes: changes.clone(), fresh })?;
+    stored::write(&file(&data), VERSION, &StoredChanges { changes })
+        .context("the change holds only until the container stops")
+}
+
+pub(super) fn call_firewall(container: &Container, request: &FirewallRequest) -> Result<()> {
+    let firewall = container.connect(Socket::Firewall)?;
+    firewall.set_read_timeout(Some(TIMEOUT))?;
+    let reply =
+        socket::send(&firewall, request).and_then(|()| socket::receive::<FirewallReply>(&firewall));
+    reply.ok().flatten().context("the network broker did not answer")?.map_err(|it| anyhow!(it))
+}

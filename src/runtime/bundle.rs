@@ -1,0 +1,111 @@
+//! Reads a bundle, and plans it for this host.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use agentvm_protocol::spec::{Rlimit, SeccompFilter};
+use anyhow::{Context, Result};
+use oci_spec::runtime::{LinuxResources, Spec};
+use rustix::process::Resource;
+
+use crate::container::{read_json, terminal};
+use crate::jail::seccomp;
+use crate::plan::{self, DeviceNumber, Draft, Settings, Shape, Source};
+
+/// An OCI bundle whose `config.json` has been read and checked.
+pub struct Bundle {
+    pub path: PathBuf,
+    pub draft: Draft,
+    pub seccomp: Option<SeccompFilter>,
+    pub annotations: BTreeMap<String, String>,
+    pub cgroups_path: Option<PathBuf>,
+    pub terminal: Option<oci_spec::runtime::Box>,
+}
+
+impl Bundle {
+    pub fn load(path: &Path, settings: &Settings) -> Result<Self> {
+        let path = std::path::absolute(path)?.components().collect::<PathBuf>();
+        let spec: Spec = read_json(&path.join("config.json"), "`agentvm spec` writes a sample")?;
+        let (draft, linux) =
+            (plan::plan(&spec, &path, settings, &ThisHost)?, spec.linux().as_ref());
+        let filter = linux
+            .and_then(|linux| linux.seccomp().as_ref())
+            .map(|it| seccomp::compile(it, &settings.cache_dir));
+        Ok(Self {
+            path,
+            draft,
+            seccomp: filter.transpose()?.filter(|filter| !filter.program.is_empty()),
+            annotations: spec.annotations().clone().into_iter().flatten().collect(),
+            cgroups_path: linux.and_then(|linux| linux.cgroups_path().clone()),
+            terminal: spec.process().as_ref().and_then(terminal),
+        })
+    }
+}
+
+/// The VM of a container without limits.
+pub fn default_shape(settings: &Settings) -> Result<Shape> {
+    plan::resources::shape(&LinuxResources::default(), settings, &ThisHost)
+}
+
+/// Answers a plan's questions about the machine that we run on.
+struct ThisHost;
+
+impl plan::Host for ThisHost {
+    fn memory_mib(&self) -> u32 {
+        let info = rustix::system::sysinfo();
+        u32::try_from((info.totalram * u64::from(info.mem_unit)) >> 20).unwrap_or(u32::MAX)
+    }
+
+    fn cpus(&self) -> usize {
+        rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize)
+    }
+
+    fn rlimits(&self) -> Vec<Rlimit> {
+        use Resource::*;
+        let all = [
+            As, Core, Cpu, Data, Fsize, Locks, Memlock, Msgqueue, Nice, Nofile, Nproc, Rss, Rtprio,
+            Rttime, Sigpending, Stack,
+        ];
+        let read = |resource| {
+            let limit = rustix::process::getrlimit(resource);
+            let [soft, hard] =
+                [limit.current, limit.maximum].map(|value| value.unwrap_or(u64::MAX));
+            Rlimit { resource: resource as u32, soft, hard }
+        };
+        all.map(read).to_vec()
+    }
+
+    fn inspect(&self, source: &Path) -> Source {
+        let Ok(metadata) = fs::metadata(source) else { return Source::Other };
+        let (kind, number) = (metadata.file_type(), metadata.rdev());
+        if kind.is_block_device() || kind.is_char_device() {
+            let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
+            return Source::Device(DeviceNumber { is_block: kind.is_block_device(), major, minor });
+        }
+        if kind.is_socket() {
+            return Source::Socket;
+        }
+        match rustix::fs::statfs(source) {
+            Ok(system) if kind.is_dir() && system.f_type == libc::TMPFS_MAGIC => Source::Tmpfs {
+                bytes: system.f_blocks.saturating_mul(system.f_bsize.unsigned_abs()),
+            },
+            _ => Source::Other,
+        }
+    }
+
+    fn resolve_rootfs(&self, path: PathBuf) -> Result<PathBuf> {
+        fs::canonicalize(&path).ok().filter(|root| root.is_dir()).with_context(|| {
+            format!(
+                "the rootfs {} is missing or no folder; correct root.path in config.json",
+                path.display()
+            )
+        })
+    }
+
+    fn has_device(&self, DeviceNumber { is_block, major, minor }: DeviceNumber) -> bool {
+        Path::new(&format!("/sys/dev/{}/{major}:{minor}", if is_block { "block" } else { "char" }))
+            .exists()
+    }
+}

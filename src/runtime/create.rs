@@ -1,0 +1,236 @@
+//! `create` and `restore`, as the command sees them. [`super::init`] is the child's side.
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use agentvm_sys::errors::ContainerFault;
+use agentvm_sys::hook;
+use agentvm_sys::process::Child;
+use agentvm_sys::signal::Signals;
+use anyhow::{Context, Result};
+
+use super::bundle::Bundle;
+use super::delete::delete_after_error;
+use super::init::{self, SandboxInit};
+use crate::container::{
+    Attached, Container, ContainerData, Id, Io, Locked, ProcessId, Record, Socket, Status, Store,
+};
+use crate::jail::cgroup::{Cgroup, Driver};
+use crate::jail::namespaces::OpenNamespaces;
+use crate::jail::{users, view};
+use crate::machine::{self, BootSource};
+use crate::monitor::{Client, StartMode};
+use crate::plan::{HostInputs, IdMaps, Settings};
+use crate::undo::{self, Startup};
+use crate::{profile, sandboxes, snapshot};
+
+/// The arguments of `create`, `run` and `restore`.
+#[derive(Debug)]
+pub struct CreateOptions<'a> {
+    pub id: Id,
+    pub bundle: &'a Path,
+    pub settings: Settings,
+    pub cgroup_driver: Driver,
+    /// `None` to decide by who the caller is.
+    pub rootless: Option<bool>,
+    /// The directory of a checkpoint to restore.
+    pub checkpoint: Option<&'a Path>,
+    pub io: Io,
+}
+
+/// A container that has just been created, with its monitor process.
+pub struct Created {
+    pub container: Locked<Container>,
+    pub monitor: Attached,
+    /// The first connection to the monitor, on which the timeline arrives.
+    pub client: Client,
+}
+
+/// What is worked out before the container is stored or any process is started.
+struct Prepared {
+    bundle: Bundle,
+    /// `None` if the guest comes from a snapshot when the container is started.
+    boot: Option<BootSource>,
+    startup: Startup,
+}
+
+/// On failure, nothing is left behind.
+pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
+    // What is kept under a running container's id must not be touched.
+    store.check_free(&options.id)?;
+    let data = ContainerData::new(&options.settings.data_dir, &options.id);
+    let (record, prepared) = prepare(options).inspect_err(|_| {
+        // Another state root may have the same id.
+        if data.live_container().is_none() {
+            undo::after_exit(&data);
+        }
+    })?;
+    let mut container = store.claim(record)?;
+
+    let launched = launch(&mut container, prepared, options);
+    match launched
+        .and_then(|it| sandboxes::stopped::save_info(&container, store.root()).map(|()| it))
+    {
+        Ok((monitor, client)) => Ok(Created { container, monitor, client }),
+        Err(error) => {
+            profile::roll_back(&container);
+            delete_after_error(container);
+            Err(error)
+        }
+    }
+}
+
+fn prepare(options: &CreateOptions<'_>) -> Result<(Record, Prepared)> {
+    let CreateOptions { id, settings, .. } = options;
+    let bundle = Bundle::load(options.bundle, settings)?;
+    let draft = &bundle.draft;
+    log::debug!(target: "timeline", "planned");
+    settings.profile.iter().try_for_each(|it| profile::check_mounts(it, &draft.view))?;
+    let startup = Startup::prepare(id, &bundle.path, draft, settings)?;
+    let (shape, boot) = match (options.checkpoint, startup.pending_shape) {
+        (Some(directory), _) => {
+            snapshot::open(directory, settings).map(|(shape, boot)| (shape, Some(boot)))?
+        }
+        (None, Some(shape)) => (shape, None),
+        (None, None) => (draft.shape, Some(snapshot::template(settings, draft.shape)?)),
+    };
+    let cgroup = Cgroup::locate(
+        options.cgroup_driver,
+        bundle.cgroups_path.as_deref(),
+        id.as_str(),
+        options.rootless,
+    )?;
+    let from_bundle = (bundle.path.clone(), bundle.annotations.clone());
+    let mut record = Record::new(id.clone(), from_bundle, draft, settings.clone(), cgroup);
+    record.shape = shape;
+    record.reviewed = startup.reviewed.clone();
+    record.starts_from_snapshot = boot.is_none();
+    Ok((record, Prepared { bundle, boot, startup }))
+}
+
+fn launch(
+    container: &mut Locked<Container>,
+    Prepared { bundle, boot, startup }: Prepared,
+    options: &CreateOptions<'_>,
+) -> Result<(Attached, Client)> {
+    let applied =
+        profile::apply(container, &bundle.draft, options.checkpoint.is_some() || boot.is_none())?;
+    let record = &container.record;
+    let (streams, terminal) = options.io.open(bundle.terminal)?;
+    let plan = bundle.draft.finish(HostInputs {
+        shape: record.shape,
+        seccomp: bundle.seccomp,
+        replaced_mounts: startup.replaced_mounts.clone(),
+        trust_folder: applied.trust_folder,
+        variables: applied.variables,
+        descriptors: streams.descriptors(),
+        listen_fds: options.io.listen_fds,
+        hook_state: record.hook_state(Status::Created, Some(1))?,
+        reports_timeline: log::log_enabled!(log::Level::Debug),
+    })?;
+    let is_booting = matches!(boot, Some(BootSource::Boot));
+    let prepare_machine = |boot| {
+        let share_options = startup.share_options(container)?;
+        anyhow::Ok((machine::prepare(&record.settings, plan.shape, boot)?, share_options))
+    };
+    let machine = boot.map(prepare_machine).transpose()?;
+    let namespaces = OpenNamespaces::open(&plan.namespaces)?;
+    let (kinds, is_rootless) = (namespaces.at_fork(), namespaces.is_rootless());
+
+    let oom_score_adj = plan.guest.process.oom_score_adj;
+    let hostname = plan.guest.hostname.clone();
+    let (start_mode, streams) = match options.checkpoint {
+        Some(_) => (StartMode::Restore, streams.with_all_in_use()),
+        None if machine.is_none() => (StartMode::AwaitMachine, streams.with_all_in_use()),
+        None => (StartMode::Create { container: Box::new(plan.guest), is_booting }, streams),
+    };
+    let memory_limit =
+        plan.resources.memory().and_then(|memory| u64::try_from(memory.limit()?).ok());
+    let id_maps = plan.namespaces.id_maps.as_ref();
+    let sandbox = SandboxInit {
+        id_mappings: view::IdMappings::make(&plan.view)?,
+        view: &plan.view,
+        owner: id_maps.filter(|_| !is_rootless).and_then(IdMaps::root),
+        namespaces,
+        hostname,
+        oom_score_adj,
+        capabilities: plan.capabilities,
+        hooks: &plan.hooks.create_container,
+        hook_state: record.hook_state(Status::Creating, Some(1))?,
+        machine,
+        start_mode,
+        streams,
+        terminal: terminal.as_ref(),
+        monitor_listener: container.listen(Socket::Monitor)?,
+        machine_listener: container.listen(Socket::Machine)?,
+        broker_listener: container.listen(Socket::Broker)?,
+        network: &plan.network,
+        firewall: applied.firewall,
+        memory_limit: memory_limit.zip(record.cgroup.directory("memory")),
+    };
+
+    let signals = Signals::catch_all()?;
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut ours = Some(ours);
+    let spawner = record.cgroup.create(&plan.resources)?;
+    let process = spawner.fork(kinds, || {
+        // Or the child would never hear of this command's end.
+        ours.take();
+        sandbox.run(theirs)
+    })?;
+    log::debug!(target: "timeline", "the monitor is forked");
+
+    let ours = ours.context("the child took the parent's socket")?;
+    let client = run_create_steps(container, &process, ours, id_maps.filter(|_| is_rootless))
+        .and_then(|client| publish(container, &process, options).map(|()| client));
+    if client.is_err() {
+        process.kill();
+        process.wait()?;
+    }
+    Ok((Attached { process, signals, terminal }, client?))
+}
+
+/// Does the command's part of each step, until the container exists in the guest.
+fn run_create_steps(
+    container: &mut Locked<Container>,
+    process: &Child,
+    socket: UnixStream,
+    id_maps: Option<&IdMaps>,
+) -> Result<Client> {
+    container.record.monitor = Some(ProcessId::of(process.pid())?);
+    container.save()?;
+    let client = Client::new(socket.try_clone()?)?;
+    if let Some(maps) = id_maps {
+        users::write_maps(process.pid(), maps)?;
+        init::let_continue(&socket);
+    }
+    client.wait_until_done()?;
+    log::debug!(target: "timeline", "the view and the namespaces are made");
+
+    let record = &container.record;
+    let state = record.hook_state(Status::Creating, None)?;
+    hook::run_all("prestart", &record.hooks.prestart, &state).map_err(ContainerFault::from)?;
+    hook::run_all("createRuntime", &record.hooks.create_runtime, &state)
+        .map_err(ContainerFault::from)?;
+    init::let_continue(&socket);
+    log::debug!(target: "timeline", "the hooks have run");
+
+    client.wait_until_done().context("unable to start container process")?;
+    log::debug!(target: "timeline", "created");
+    Ok(client)
+}
+
+/// Lets other commands, and then the caller, know that the container is there.
+fn publish(
+    container: &mut Locked<Container>,
+    process: &Child,
+    options: &CreateOptions<'_>,
+) -> Result<()> {
+    if options.checkpoint.is_some() {
+        profile::sync_network(container)?;
+        container.set_status(Status::Running)?;
+    } else {
+        container.set_status(Status::Created)?;
+    }
+    options.io.announce(process, "standard")
+}

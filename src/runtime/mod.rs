@@ -1,0 +1,18 @@
+//! The OCI operations that involve a container's profile, snapshots or reviews: `create`, `start`,
+//! `delete`, `checkpoint` and `restore`. The others are methods of
+//! [`Container`](crate::container::Container).
+
+mod checkpoint;
+mod create;
+mod start;
+
+mod delete;
+mod init;
+
+mod bundle;
+
+pub use bundle::default_shape;
+pub use checkpoint::checkpoint;
+pub use create::{CreateOptions, Created, create};
+pub use delete::{delete, delete_after_error};
+pub use start::start;

@@ -1,0 +1,237 @@
+//! Brings a sandbox to a snapshot: its files first, and then a new machine for the same monitor.
+
+use std::fs::File;
+
+use agentvm_sys::errors::one_line;
+use anyhow::{Context, Result, bail, ensure};
+use rustix::thread::CapabilitySet;
+
+use super::files_only::rewind_under_guest;
+use super::report::{Extent, RewindOptions, Rewound, UNFINISHED, target};
+use crate::container::host_process::file_server_capabilities;
+use crate::container::{Container, Locked, Record, Socket, Status, enter};
+use crate::machine::{self, BootSource, Image, MachineSetup, PreparedMachine};
+use crate::monitor::{MachineSockets, Request};
+use crate::profile;
+use crate::progress::Progress;
+use crate::undo::live::LiveContainer;
+use crate::undo::review;
+use crate::undo::snapshots::{Files, mounts_of, note_base, open_for_adding};
+use crate::undo::store::{PendingStart, Snapshot, SnapshotStore, Unfinished};
+
+/// The state of the guest that a rewind leaves, which decides how much of it can be saved.
+enum OldGuest {
+    /// It is paused.
+    Guest,
+    /// It cannot be saved, for this reason, and may still be running.
+    Broken(anyhow::Error),
+    /// The container had stopped.
+    Nothing,
+    /// A rewind that was cut off has given it up already.
+    GivenUp,
+}
+
+/// Rewinds a running container's memory, processes and files.
+pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rewound> {
+    match live.status() {
+        Status::Running => {}
+        Status::Paused if options.is_dry => {}
+        Status::Paused => bail!("it is paused; unpause it first"),
+        _ => bail!("it is not running; start it first"),
+    }
+    let mut store = SnapshotStore::open(live.data.path())?;
+    store.claim(&live.record.rootfs)?;
+    let (snapshot, files) = (target(&store, options.label)?, Files::all_of(live));
+    if !snapshot.has_memory() {
+        let store = &mut open_for_adding(live)?;
+        return rewind_under_guest(live, store, &snapshot, (&files, Extent::Files), options);
+    }
+    let image = load_guest(live, &store, &snapshot)?;
+    let is_cut_off = store.pending().is_some_and(|it| it.has_begun) || live.machine().is_err();
+    let guard = live.resume_guard()?;
+    let pause = || live.machine()?.pause();
+    // A broken guest must not prevent a rewind, which ends its machine in any case.
+    let old_guest = match (is_cut_off, options.is_dry || options.skips_saving) {
+        (true, _) => OldGuest::GivenUp,
+        (_, true) => pause().map_or_else(OldGuest::Broken, |()| OldGuest::Guest),
+        _ => live.quiesce_and_pause(&guard).map_or_else(OldGuest::Broken, |()| OldGuest::Guest),
+    };
+    let survey = files.rewind(&store, &snapshot, None)?;
+    let mut rewound = Rewound::new(&store, &snapshot, Extent::Everything, survey)?;
+    if options.is_dry {
+        return Ok(rewound);
+    }
+    rewound.refuse_conflicts(options.force)?;
+    let RewindOptions { force, skips_saving, .. } = options;
+    let pending = PendingStart {
+        label: snapshot.label.clone(),
+        force,
+        skips_saving,
+        ..PendingStart::default()
+    };
+    replace_machine(live, &mut store, (&snapshot, image), pending, old_guest, &mut rewound)
+        .context(UNFINISHED)?;
+    rewound.make_room(&mut store, &live.record.settings)?;
+    Ok(rewound)
+}
+
+/// Starts a container that was created without a machine, from the snapshot that awaits it.
+pub fn start_from_snapshot(container: &Locked<Container>) -> Result<()> {
+    let live = LiveContainer { container, data: &container.data().lock()? };
+    let mut store = SnapshotStore::open(live.data.path())?;
+    let pending = store.pending().context("its snapshot has been removed; start it again")?.clone();
+    let snapshot = store.find(&pending.label)?.clone();
+    let image = load_guest(live, &store, &snapshot)?;
+    let survey = Files::all_of(live).rewind(&store, &snapshot, None)?;
+    let mut rewound = Rewound::new(&store, &snapshot, Extent::Everything, survey)?;
+    if let Err(conflicts) = rewound.refuse_conflicts(pending.force) {
+        if !pending.has_begun {
+            store.set_pending(None)?;
+        }
+        return Err(conflicts.context(format!("cannot rewind to {:?}", snapshot.label)));
+    }
+    let old_guest = if pending.has_begun { OldGuest::GivenUp } else { OldGuest::Nothing };
+    replace_machine(live, &mut store, (&snapshot, image), pending, old_guest, &mut rewound)?;
+    rewound.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    store.sweep()?;
+    live.data.remove_if_empty();
+    Ok(())
+}
+
+fn load_guest(
+    live: LiveContainer<'_>,
+    store: &SnapshotStore,
+    snapshot: &Snapshot,
+) -> Result<Image> {
+    let (shape, image) = store.load(snapshot, &live.record.settings)?;
+    ensure!(
+        shape == live.record.shape,
+        "the snapshot has a VM of another size; stop the container, and rewind it then"
+    );
+    Ok(image)
+}
+
+fn replace_machine(
+    live: LiveContainer<'_>,
+    store: &mut SnapshotStore,
+    (snapshot, image): (&Snapshot, Image),
+    mut pending: PendingStart,
+    old_guest: OldGuest,
+    rewound: &mut Rewound,
+) -> Result<()> {
+    let (settings, shape) = (&live.record.settings, live.record.shape);
+    let machine = machine::prepare(settings, shape, BootSource::Snapshot(image))?;
+    let may_have_changed =
+        !rewound.survey.steps.is_empty() || matches!(old_guest, OldGuest::Broken(_));
+    pending.has_begun |= snapshot.log.is_some();
+    let log = snapshot.log.map(|_| leave(live, store, &pending, old_guest, rewound)).transpose()?;
+    let monitor = live.monitor()?;
+    let (sandbox, execs) = snapshot.execs.clone();
+    let sockets =
+        monitor.end_machine(if sandbox == live.record.created { execs } else { Vec::new() })?;
+    if may_have_changed {
+        Files::all_of(live).rewind(store, snapshot, log)?;
+    }
+
+    let (log, start) = store.begin_segment()?;
+    store.arrive(&snapshot.label, start)?;
+    if snapshot.log.is_some() {
+        store.sweep()?;
+    }
+    let undo_log = store.needs_log().then(|| (log, store.room(settings)));
+    let hostname = pending.is_copy.then(|| live.record.hostname.clone());
+    let adopt = |pids| monitor.send(&Request::AdoptMachine { pids, hostname });
+    start_machine(live, machine, sockets, undo_log, adopt)
+        .and_then(|()| monitor.wait_until_done())
+        .inspect_err(|_| drop(store.set_pending(Some(pending))))?;
+    profile::sync_network(&live)?;
+    note_base(live, store);
+    if snapshot.log.is_some() { rewound.finish(store) } else { Ok(()) }
+}
+
+/// Saves the present state and, in the same step, gives it up. Returns the segment of the undo
+/// log with which that snapshot begins, for the rewind's own changes.
+fn leave(
+    live: LiveContainer<'_>,
+    store: &mut SnapshotStore,
+    pending: &PendingStart,
+    old_guest: OldGuest,
+    rewound: &mut Rewound,
+) -> Result<File> {
+    let (log, start) = store.begin_segment()?;
+    let is_cut_off = matches!(old_guest, OldGuest::GivenUp);
+    let earlier = store.unfinished().filter(|it| is_cut_off && it.files_of.is_none()).cloned();
+    store.set_unfinished(earlier.clone());
+    // Since a rewind was cut off, only others can have changed anything.
+    if pending.skips_saving || is_cut_off && rewound.survey.conflicts.is_empty() {
+        return store.set_pending(Some(pending.clone())).map(|()| log);
+    }
+    store.set_mounts(mounts_of(&live)?);
+    let saved = store.automatic_snapshot(start, &pending.label);
+    match earlier {
+        Some(_) => rewound.note_second_save(&saved.label),
+        None => {
+            store.set_unfinished(Some(Unfinished { saved: saved.label.clone(), files_of: None }))
+        }
+    }
+    let failure = match old_guest {
+        OldGuest::Guest => match save_guest(live, store, saved.clone(), pending) {
+            Ok(()) => return Ok(log),
+            Err(error) => Some(error),
+        },
+        OldGuest::Broken(error) => Some(error),
+        OldGuest::Nothing | OldGuest::GivenUp => None,
+    };
+    if let Some(error) = failure {
+        let warning = error.context("the memory that the rewind left is not saved");
+        rewound.warnings.push(one_line(&warning));
+        store.remove_unsealed_pages();
+    }
+    store.add_files(saved, Some(pending.clone())).map(|()| log)
+}
+
+/// The guest will not run again, so nothing is copied ahead to shorten its pause.
+fn save_guest(
+    live: LiveContainer<'_>,
+    store: &mut SnapshotStore,
+    mut snapshot: Snapshot,
+    pending: &PendingStart,
+) -> Result<()> {
+    snapshot.execs = (live.record.created.clone(), live.monitor()?.execs()?);
+    let (pending, Record { shape, settings, .. }) = (Some(pending.clone()), &live.record);
+    let (draft, mut machine) = (store.draft()?, live.machine()?);
+    let save_changes = |base| machine.save_changes(&draft, base).is_ok();
+    if Progress::new("saving memory").during(|| store.base().is_some_and(save_changes)) {
+        return store.add_changes(snapshot, pending, (draft, *shape), settings).map(drop);
+    }
+    let (draft, mut machine) = (store.draft()?, live.machine()?);
+    Progress::new("saving memory").during(|| machine.save(&draft))?;
+    store.add(snapshot, pending, (draft, *shape), settings).map(drop)
+}
+
+fn start_machine(
+    live: LiveContainer<'_>,
+    machine: PreparedMachine,
+    MachineSockets { control, network, file_service, log }: MachineSockets,
+    undo_log: Option<(File, u64)>,
+    adopt: impl FnOnce(Vec<i32>) -> Result<()>,
+) -> Result<()> {
+    let (share_options, commands) =
+        (review::share_options(&live, undo_log)?, live.listen(Socket::Machine)?);
+    let granted = CapabilitySet::from_bits_retain(live.record.process.capabilities.bounding);
+    let (view, capabilities) = (".".into(), file_server_capabilities(granted));
+    enter::run_inside(&live, |_| {
+        rustix::process::setsid()?;
+        let wiring = MachineSetup {
+            control,
+            network,
+            log,
+            commands,
+            view,
+            file_service,
+            share_options,
+            capabilities,
+        };
+        adopt(machine.spawn(wiring)?.iter().map(|it| it.pid().as_raw_pid()).collect())
+    })
+}

@@ -1,0 +1,67 @@
+//! Finds out where on the host the mounts of a view come from.
+//!
+//! This asks the kernel and not the spec, so a mount under review leads to its private copy, and
+//! each path is as the undo log has it, with no link in it.
+
+mod configured;
+mod source;
+mod table;
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
+
+use self::source::{identity, in_view, source_at};
+use self::table::Entry;
+use crate::container::{Container, enter, procfs};
+use crate::fs::FileStatus;
+use crate::undo::store::{Mount, Mounts, Source};
+pub use configured::configured_mounts;
+pub use source::open_source;
+
+pub fn mounts_of(container: &Container) -> Result<Mounts> {
+    let pid = container.record.monitor.context("container not running")?.pid;
+    let read = |process: &str| {
+        let table = fs::read(format!("/proc/{process}/mountinfo"));
+        table.map(|it| table::parse(&it)).context("list the mounts")
+    };
+    let (view, own) = (enter::locate_view(container)?, read("container")?);
+    let mut all = Vec::new();
+    for entry in read(&pid.to_string())? {
+        let Some(path) = in_view(&entry.point) else { continue };
+        // Another mount may cover this one.
+        let found = path.find(&view).ok().flatten();
+        let Some(found) = found.filter(|it| it.status.identity().mount == entry.id) else {
+            continue;
+        };
+        let source = entry.is_writable.then(|| find_source(&entry, &found.status, &own));
+        all.push(Mount { path, is_writable: entry.is_writable, source: source.flatten() });
+    }
+    all.sort_by(|a, b| a.path.cmp(&b.path));
+
+    let has_own_users = procfs::namespace(pid, "user")? != procfs::namespace("container", "user")?;
+    let id_maps = has_own_users.then(|| ["uid_map", "gid_map"].map(|it| read_ids(pid, it)));
+    Ok(Mounts { all, id_maps, capabilities: container.record.process.capabilities.bounding })
+}
+
+/// A path that leads, through one of our own mounts, to the file at the root of `mount`.
+fn find_source(mount: &Entry, status: &FileStatus, own: &[Entry]) -> Option<Source> {
+    let mut alike: Vec<_> = own.iter().filter(|it| it.device == mount.device).collect();
+    // A mount of the whole file system is the likeliest to outlast the container.
+    alike.sort_by_key(|it| it.root.as_os_str().len());
+    alike.into_iter().filter(|it| it.is_writable && !mount.is_id_mapped).find_map(|own| {
+        let path = own.point.join(mount.root.strip_prefix(&own.root).ok()?);
+        source_at(&path.components().collect::<std::path::PathBuf>())
+            .filter(|source| source.identity == identity(status))
+    })
+}
+
+fn read_ids(pid: i32, file: &str) -> Vec<LinuxIdMapping> {
+    let range = |line: &str| {
+        let mut numbers = line.split_whitespace().flat_map(str::parse::<u32>);
+        let inside = LinuxIdMappingBuilder::default().container_id(numbers.next()?);
+        inside.host_id(numbers.next()?).size(numbers.next()?).build().ok()
+    };
+    procfs::read(pid, file).lines().filter_map(range).collect()
+}

@@ -1,0 +1,86 @@
+//! Undo's part in creating a container, and in cleaning up after it has ended.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::fork;
+use super::live::new_undo_log;
+use super::review::{self, ReviewStore};
+use super::store::SnapshotStore;
+use crate::container::{Container, ContainerData, ContainerInfo, Id, Locked};
+use crate::engine::{self, Presence};
+use crate::fs::ShareOptions;
+use crate::plan::{Plan, Settings, Shape, ViewSource};
+
+/// What a container that is being created takes over from its earlier runs, and its mounts under
+/// review. It keeps the container's data folder locked.
+#[derive(Default)]
+pub struct Startup {
+    /// The shape of the snapshot from which the container is to go on when it is started.
+    pub pending_shape: Option<Shape>,
+    /// The folders of its reviews.
+    pub reviewed: Vec<PathBuf>,
+    /// The mounts under review, by their place in the view, with what is mounted instead.
+    pub replaced_mounts: Vec<(usize, ViewSource)>,
+    stored: Option<(SnapshotStore, Locked<ContainerData>)>,
+}
+
+impl Startup {
+    /// A container with no review and no snapshots pays for two calls of `stat`.
+    pub fn prepare(id: &Id, bundle: &Path, plan: &Plan, settings: &Settings) -> Result<Self> {
+        let data = ContainerData::new(&settings.data_dir, id);
+        fork::check_copy(&data, id, bundle, settings)?;
+        let reviewing = settings.profile.as_ref().filter(|profile| profile.reviews());
+        if reviewing.is_none() && !data.exists() {
+            return Ok(Self::default());
+        }
+        let data = data.lock()?;
+        let advice = || format!("to start afresh, run `agentvm snapshot --rm --all {id}`");
+        let mut store = SnapshotStore::open(data.path()).with_context(advice)?;
+        store.claim(&plan.view.root)?;
+        let load = |label: &str| store.load(store.find(label)?, settings).with_context(advice);
+        let pending_shape =
+            store.pending().map(|it| load(&it.label)).transpose()?.map(|(shape, _)| shape);
+        let mounts = reviewing.map(|profile| ReviewStore(&data).prepare_mounts(plan, profile));
+        let (reviewed, replaced_mounts) =
+            mounts.transpose()?.unwrap_or_default().into_iter().unzip();
+        Ok(Self { pending_shape, reviewed, replaced_mounts, stored: Some((store, data)) })
+    }
+
+    /// What the container's first file server is to enforce and record.
+    pub fn share_options(&self, container: &Container) -> Result<ShareOptions> {
+        let undo_log = self.stored.as_ref().map(|(store, _)| new_undo_log(container, store));
+        review::share_options(container, undo_log.transpose()?.flatten())
+    }
+}
+
+/// Removes what a container that has just ended leaves and nobody can want.
+pub fn after_exit(data: &ContainerData) {
+    // A command that has the lock may be waiting for this one.
+    let Some(data) = data.try_lock() else { return };
+    if data.live_container().is_none() {
+        // If this fails, a rewind after the next boot says that the log may be incomplete.
+        let _ = SnapshotStore::open(data.path()).and_then(|store| store.close_log());
+    }
+    if ReviewStore(&data).close_settled().is_ok() {
+        data.remove_if_empty();
+    }
+}
+
+/// Whether the folder holds snapshots or edits that its owner could go on with.
+pub fn has_work(data: &ContainerData) -> bool {
+    SnapshotStore::exists_in(data) || review::has_edits(data)
+}
+
+/// The stopped containers that their engine still has, and that [have work](has_work).
+pub fn with_work(data_dir: &Path) -> Vec<(ContainerData, ContainerInfo)> {
+    let is_present = |info: &ContainerInfo| {
+        engine::of(info).is_some_and(|engine| matches!(engine.exists(info), Presence::Present))
+    };
+    let mut all = ContainerData::all(data_dir);
+    all.retain(|(data, info)| {
+        has_work(data) && data.live_container().is_none() && is_present(info)
+    });
+    all
+}
