@@ -12,14 +12,10 @@ use rustix::mount::MountAttrFlags;
 use crate::cgroup::Workload;
 use crate::kernel;
 use crate::network::Network;
+use crate::paths::{CONTAINER_ROOT, HOST_TREE};
 
 const OWN_MOUNTS: [(&str, &str); 4] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", "/sys/fs/cgroup")];
-
-/// Where the host's tree is mounted, and stays as the host made it.
-pub const HOST_TREE: &str = "/host";
-/// Where the container's root is put together.
-pub const CONTAINER_ROOT: &str = "/container";
 
 /// The kernel sizes these for a small machine, or for one without a distribution's tuning.
 const SYSCTLS: &[(&str, &str)] = &[

@@ -8,6 +8,13 @@ use agentvm_protocol::spec::{Rlimit, Scheduler, SeccompFilter};
 use agentvm_sys::check;
 use rustix::thread::CpuSet;
 
+/// Writes an error to the kernel's log, which reaches the host even when the control channel
+/// does not.
+pub fn log_error(error: &anyhow::Error) {
+    let line = format!("<2>guest-init: {}\n", agentvm_sys::errors::one_line(error));
+    let _ = std::fs::write("/dev/kmsg", line);
+}
+
 /// Mixes `seed` into the kernel's pool, and makes its generator start again from that.
 pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;

@@ -11,6 +11,7 @@ mod early_signals;
 mod files;
 mod kernel;
 mod network;
+mod paths;
 mod program;
 mod rootfs;
 mod services;
@@ -22,15 +23,9 @@ use std::convert::Infallible;
 fn main() {
     let Err(error) = run();
     // The kernel panics when we exit, which ends the VM.
-    log_error(&error);
+    kernel::log_error(&error);
 }
 
 fn run() -> anyhow::Result<Infallible> {
     supervisor::Supervisor::new(boot::boot()?)?.run()
-}
-
-/// The kernel's log reaches the host even when the control channel does not.
-fn log_error(error: &anyhow::Error) {
-    let line = format!("<2>guest-init: {}\n", agentvm_sys::errors::one_line(error));
-    let _ = std::fs::write("/dev/kmsg", line);
 }

@@ -13,9 +13,9 @@ use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, Uid};
 use rustix::io::Errno;
 use rustix::mount::MountAttrFlags;
 
-use crate::boot::{CONTAINER_ROOT, HOST_TREE};
 use crate::files::storage;
 use crate::network;
+use crate::paths::{CONTAINER_ROOT, HOST_TREE};
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),

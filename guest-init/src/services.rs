@@ -23,7 +23,7 @@ impl Service {
         let child = agentvm_sys::process::fork(|| {
             let keep = keep.iter().map(AsRawFd::as_raw_fd).chain([theirs.as_raw_fd()]);
             agentvm_sys::fd::close_all_except(&keep.collect::<Vec<_>>())?;
-            serve(theirs).inspect_err(crate::log_error).map(|()| 0)
+            serve(theirs).inspect_err(crate::kernel::log_error).map(|()| 0)
         })?;
         relay.open_duplex(id, Endpoint::new(ours)?)?;
         Ok(Self(child))

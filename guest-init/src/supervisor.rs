@@ -17,10 +17,11 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::WaitOptions;
 use rustix::time::ClockId;
 
-use crate::boot::{Booted, HOST_TREE};
+use crate::boot::Booted;
 use crate::cgroup::Workload;
 use crate::container::Container;
 use crate::network::Network;
+use crate::paths::HOST_TREE;
 use crate::services::Service;
 use crate::{drain, files, kernel};
 

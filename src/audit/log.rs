@@ -14,6 +14,8 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::files;
+
 const VERSION: u32 = 1;
 const MAX_FILE_LEN: u64 = 1 << 20;
 const FILES: [[&str; 2]; 2] =
@@ -82,11 +84,11 @@ impl Log {
         let mut sequence = 0;
         let mut open_pair = |names: [&str; 2]| -> Result<Pair> {
             let open = |name| -> Result<_> {
-                let bytes = super::read(folder, name)?;
+                let bytes = files::read(folder, name)?;
                 let last = newest_first(&bytes).next().transpose()?.map_or(0, |it| it.sequence);
                 // A crash may have left half a line.
                 let len = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
-                Ok((last, len as u64, super::open(folder, name)?))
+                Ok((last, len as u64, files::open(folder, name)?))
             };
             let mut both = [open(names[0])?, open(names[1])?];
             both.sort_by_key(|&(last, ..)| std::cmp::Reverse(last));
@@ -151,7 +153,7 @@ impl Reader {
         for (names, seen) in FILES.iter().zip(&mut self.seen) {
             let before = *seen;
             for name in names {
-                for entry in newest_first(&super::read(&self.folder, name)?) {
+                for entry in newest_first(&files::read(&self.folder, name)?) {
                     let entry = entry?;
                     if entry.sequence <= before {
                         break;

@@ -7,8 +7,8 @@ use std::time::Instant;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::firewall::Firewall;
-use super::mirror::Topology;
 use super::nic::Outbox;
+use super::topology::Topology;
 
 /// Names a socket. It is never used again, so a late event cannot be taken for another's.
 pub type Id = u64;

@@ -71,7 +71,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(32))]
+        #![proptest_config(crate::broker::testing::quick_cases(32))]
 
         #[test]
         fn what_is_held_stays_bounded(

@@ -1,11 +1,11 @@
 //! The guest's whole network. Its frames end here, and become ordinary sockets in the container's
 //! namespace, which stays as the engine made it. `docs/network.md` has the design.
 //!
-//! Each module uses only those listed after it, but for the `Context` that all are lent.
+//! Each module uses only those listed after it.
 
 mod process;
 
-mod remote;
+mod client;
 
 mod event_loop;
 
@@ -13,13 +13,15 @@ mod tcp;
 
 mod datagram;
 
+mod mirror;
+
+mod context;
+
 pub mod firewall;
 
 mod sockets;
 
-mod mirror;
-
-mod context;
+mod topology;
 
 mod fragments;
 
@@ -31,15 +33,11 @@ pub mod frame;
 
 mod limits;
 
+#[cfg(test)]
+mod testing;
+
+pub use client::BrokerClient;
 pub use event_loop::Broker;
 pub use limits::Limits;
 pub use packet::Flow;
 pub use process::{BrokerConfig, spawn};
-pub use remote::BrokerClient;
-
-/// The same few cases on every run.
-#[cfg(test)]
-fn quick_cases(cases: u32) -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
-}

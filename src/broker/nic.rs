@@ -138,7 +138,7 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(16))]
+        #![proptest_config(crate::broker::testing::quick_cases(16))]
 
         #[test]
         fn frames_of_any_size_cross_whole_and_in_order(

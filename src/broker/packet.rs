@@ -7,6 +7,7 @@ use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6FragmentHeader, Ipv6Packet, chec
 use super::frame::{Header, Link};
 use super::nic::Outbox;
 
+pub const DNS_PORT: u16 = 53;
 const HOP_LIMIT: u8 = 64;
 
 /// A packet from the guest.
@@ -249,7 +250,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(2000))]
+        #![proptest_config(crate::broker::testing::quick_cases(2000))]
 
         #[test]
         fn a_damaged_packet_yields_nothing_beyond_its_own_bytes(

@@ -11,8 +11,8 @@ use rustix::net::{
 };
 
 use super::frame::{Link, PortMessage};
-use super::mirror::Topology;
 use super::packet::Flow;
+use super::topology::Topology;
 
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 

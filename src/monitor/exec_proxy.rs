@@ -9,7 +9,8 @@ use anyhow::Result;
 use rustix::event::{PollFd, PollFlags};
 use rustix::thread::CapabilitySet;
 
-use super::{Client, KILLED, Reply, Request, Terminal};
+use super::failure::KILLED;
+use super::{Client, Reply, Request, Terminal};
 use crate::jail::{Jail, LandlockPolicy, Root, Syscalls, users};
 
 pub(super) fn syscalls() -> Syscalls {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use agentvm_sys::errors;
 use agentvm_sys::process::Child;
 
+use super::failure::{BROKEN, KILLED, clip_reason};
 use super::last_words::LastWords;
-use super::{BROKEN, KILLED, clip_reason};
 
 /// A process's sockets close a moment before it has finished ending, and another may fail of that
 /// and end first.
@@ -76,7 +76,7 @@ impl HostProcesses {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::monitor::MAX_REASON_LEN;
+    use crate::monitor::failure::MAX_REASON_LEN;
 
     #[test]
     fn a_long_message_from_the_guest_gives_a_short_reason() {

@@ -6,6 +6,7 @@
 mod client;
 mod config;
 pub mod exec_proxy;
+mod failure;
 mod host_processes;
 mod last_words;
 mod link;
@@ -24,15 +25,3 @@ pub use machine_sockets::MachineSockets;
 pub use oom::{MemoryLimiter, OomTrigger};
 pub use serve::serve;
 pub use streams::{Streams, Terminal};
-
-/// The exit code of a process that SIGKILL ended.
-const KILLED: u8 = 137;
-/// The exit code when the sandbox, and not the workload, has failed.
-const BROKEN: u8 = 255;
-const MAX_REASON_LEN: usize = 4096;
-
-/// Bounds an error's text that may hold the guest's words.
-fn clip_reason(mut reason: String) -> String {
-    reason.truncate(reason.floor_char_boundary(MAX_REASON_LEN));
-    reason
-}

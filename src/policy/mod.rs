@@ -3,6 +3,7 @@
 //! `docs/policy.md` is the manual. The broker's gate enforces what is decided here.
 
 mod address;
+mod effect;
 mod name;
 mod request;
 mod rule;
@@ -16,11 +17,12 @@ use std::time::Duration;
 use hyper::header::HeaderName;
 
 pub use address::is_internal;
+pub use effect::Effect;
 pub use name::{Host, HostName};
 pub use request::Request;
 pub use rule::{Protocol, Rule, WEB_PORTS};
 pub use rule_change::RuleChange;
-pub use rules::{Decision, Effect, RuleSet, Rules, Target};
+pub use rules::{Decision, RuleSet, Rules, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {

@@ -4,21 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
-use serde::{Deserialize, Serialize};
-
 use super::address::{Range, is_internal, is_private};
 use super::rule::Hosts;
-use super::{Host, HostName, Protocol, Request, Rule};
+use super::{Effect, Host, HostName, Protocol, Request, Rule};
 
 /// Where rootless Podman's pasta puts the host.
 const PASTA_HOST: Ipv4Addr = Ipv4Addr::new(169, 254, 1, 2);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Effect {
-    Allow,
-    Deny,
-}
 
 /// What is known of where some traffic is going.
 #[derive(Clone, Copy, Debug)]

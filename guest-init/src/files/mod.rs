@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 use agentvm_sys::guest_ioctl::CATCH_UP;
 use anyhow::{Context, Result};
 
-use crate::boot::HOST_TREE;
+use crate::paths::HOST_TREE;
 
 /// Applies the server's notices of changes on the host, whenever it rings.
 pub fn serve(mut doorbell: UnixStream, mount: BorrowedFd<'_>) -> Result<()> {

@@ -19,7 +19,7 @@ use agentvm_sys::process::Child;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::Mode;
 
-use crate::boot::HOST_TREE;
+use crate::paths::HOST_TREE;
 
 const MAX_CONNECTIONS: usize = 512;
 const STACK_LEN: usize = 64 << 10;

@@ -10,14 +10,13 @@ use smoltcp::wire::{IpProtocol, Ipv4Packet};
 use super::socket::{Arrival, DatagramSocket};
 use crate::broker::context::Context;
 use crate::broker::frame::{Binding, Link, PortMessage};
-use crate::broker::packet::{Flow, icmp_for, udp_header};
+use crate::broker::packet::{DNS_PORT, Flow, icmp_for, udp_header};
 use crate::broker::sockets;
 
 /// As long as Linux's NAT remembers a UDP stream.
 const UDP_LIFETIME: Duration = Duration::from_secs(180);
 /// For pings and DNS queries, which are many and soon over.
 const QUERY_LIFETIME: Duration = Duration::from_secs(30);
-const DNS_PORT: u16 = 53;
 
 /// The types of ICMP's echo request and reply.
 pub fn echo_types(protocol: IpProtocol) -> (u8, u8) {

@@ -65,7 +65,7 @@ impl Authority {
         let leaf = params.signed_by(&key, &Issuer::new(self.identity()?, &self.key))?;
 
         let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-        let builder = ServerConfig::builder_with_provider(crypto())
+        let builder = ServerConfig::builder_with_provider(crypto::provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth();
         let mut config = builder.with_single_cert(vec![leaf.into()], key.into())?;
@@ -111,7 +111,7 @@ mod tests {
         let authority = Authority::from_key(&Authority::new_key().unwrap()).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(authority.certificate().unwrap()).unwrap();
-        let builder = ClientConfig::builder_with_provider(crypto());
+        let builder = ClientConfig::builder_with_provider(crypto::provider());
         let builder = builder.with_protocol_versions(&[&rustls::version::TLS13]).unwrap();
         let config = builder.with_root_certificates(roots).with_no_client_auth();
         let client = ClientConnection::new(config.into(), "a.test".try_into().unwrap());

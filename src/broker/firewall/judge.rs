@@ -1,93 +1,24 @@
 //! Applies the rules to what the guest tries, and logs the outcome. Both threads share it.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Mutex;
 
 use agentvm_sys::lock;
 use anyhow::{Context, Result};
 use tokio::sync::watch;
 
-use super::DOCKER_RESOLVER;
+use super::attempt::{Attempt, Verdict};
 use crate::audit::{Entry, Log, Outcome, TrafficCounter, TrafficCounters, TrafficKind};
 use crate::policy::{
-    Decision, Host, HostName, Policy, Protocol, Proxy, Request, RuleChange, Rules, Target,
-    WEB_PORTS, is_internal,
+    Decision, Host, HostName, Policy, Proxy, Request, RuleChange, Rules, Target, is_internal,
 };
 
+/// Docker's resolver, which also listens on ports of its own choosing there.
+const DOCKER_RESOLVER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 11));
 const MAX_SIGHTINGS: usize = 4096;
 const MAX_NAMES_AT_ONE_ADDRESS: usize = 8;
 const MAX_LOGGED_LEN: usize = 256;
-
-/// Some traffic of the guest's.
-#[derive(Clone, Debug)]
-pub struct Attempt {
-    pub kind: TrafficKind,
-    pub name: Option<HostName>,
-    pub peer: SocketAddr,
-    /// An HTTP request's method and path.
-    pub line: Option<(String, String)>,
-}
-
-impl Attempt {
-    pub fn host(&self) -> Host {
-        self.name.clone().map_or(Host::Address(self.peer.ip()), Host::Name)
-    }
-
-    pub fn nameless(&self) -> Self {
-        Self { name: None, ..self.clone() }
-    }
-
-    fn target(&self) -> Target<'_> {
-        let protocol = match self.kind {
-            TrafficKind::Udp => Protocol::Udp,
-            TrafficKind::Ping => Protocol::Ping,
-            _ => Protocol::Tcp,
-        };
-        let (name, address) = (self.name.as_ref(), Some(self.peer.ip()));
-        Target { protocol, name, address, port: self.peer.port(), request: None }
-    }
-
-    /// The rule for this protocol and port of `host`.
-    fn rule_for(&self, host: &Host) -> String {
-        match (self.kind, self.peer.port()) {
-            (TrafficKind::Ping, _) => format!("ping://{host}"),
-            (TrafficKind::Udp, port) => format!("udp://{}:{port}", host.bracketed()),
-            (_, port) if WEB_PORTS.contains(&port) => host.to_string(),
-            (_, port) => format!("{}:{port}", host.bracketed()),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Verdict {
-    pub outcome: Outcome,
-    pub rule: Option<String>,
-    pub reason: String,
-    pub suggestion: Option<String>,
-    /// The names of those that go with the request.
-    pub secrets: Vec<String>,
-}
-
-impl Verdict {
-    /// A refusal that holds in audit mode too.
-    pub fn refusal(reason: impl Into<String>) -> Self {
-        Self { outcome: Outcome::Deny, reason: reason.into(), ..Self::default() }
-    }
-
-    pub fn passes(&self) -> bool {
-        self.outcome != Outcome::Deny
-    }
-
-    pub fn is_by_deny_rule(&self) -> bool {
-        !self.passes() && self.rule.is_some()
-    }
-
-    fn into_entry(self, kind: TrafficKind, host: String) -> Entry {
-        let Self { outcome: decision, rule, reason, suggestion, secrets } = self;
-        Entry { decision, kind, host, rule, reason, suggestion, secrets, ..Entry::default() }
-    }
-}
 
 /// The names that the broker itself has found at each address, the latest first.
 #[derive(Default)]

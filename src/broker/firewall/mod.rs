@@ -4,109 +4,53 @@
 //! address can decide. Whatever takes a name, a request or a secret goes to the gateway, a second
 //! thread that reads the guest's bytes and dials for it.
 
+mod attempt;
 pub mod authority;
+mod config;
 pub mod control;
+mod crypto;
 mod datagrams;
+mod dialer;
 mod dns;
-mod examine;
-mod gateway;
 mod http;
+mod inspector;
+mod inspector_thread;
 mod judge;
+mod mask;
 mod pass;
 mod sniff;
 mod stream;
-mod upstream;
+mod vault;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use libc::c_long;
 use rustix::event::EventfdFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
-use rustix::process::DumpableBehavior;
-use rustix::thread::CapabilitySet;
-use rustls::pki_types::CertificateDer;
+use smoltcp::wire::IpProtocol;
 use tokio::sync::Semaphore;
 
+use self::attempt::Attempt;
+pub use self::config::FirewallConfig;
 use self::datagrams::Standings;
-use self::gateway::Job;
-use self::judge::{Attempt, Judge};
+use self::inspector_thread::{InspectorConfig, Job};
+use self::judge::Judge;
 pub use self::pass::Pass;
-use super::packet::Flow;
+use super::frame::LOOPBACK;
+use super::nic::Outbox;
+use super::packet::{Complaint, DNS_PORT, Flow, Packet, udp_header};
 use super::sockets;
-use crate::audit::{Log, Outcome, TrafficCounters, TrafficKind};
-use crate::jail::{self, LandlockPolicy, Syscalls};
-use crate::policy::{Policy, RuleChange, WEB_PORTS, is_internal};
+use crate::audit::{Outcome, TrafficKind};
+use crate::policy::{WEB_PORTS, is_internal};
 
-const DNS_PORT: u16 = 53;
-/// Docker's resolver, which also listens on ports of its own choosing there.
-const DOCKER_RESOLVER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 11));
 /// A blocked connection to one of these is accepted, so that an HTTP client can be told why.
 const HTTP_PORTS: [u16; 6] = [80, 443, 8000, 8080, 8443, 8888];
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_QUERIES: usize = 256;
-
-const SYSCALLS: &[c_long] = &[
-    libc::SYS_epoll_create1,
-    libc::SYS_epoll_wait,
-    libc::SYS_eventfd2,
-    libc::SYS_fcntl,
-    libc::SYS_ftruncate,
-    libc::SYS_ppoll,
-    libc::SYS_pwrite64,
-    libc::SYS_writev,
-];
-
-/// All that the command gives the broker for a profile. It holds no secret.
-#[derive(Debug)]
-pub struct FirewallConfig {
-    pub profile: String,
-    pub policy: Policy,
-    /// What the owner has changed in earlier runs of the container.
-    pub changes: Vec<RuleChange>,
-    /// The engine's fixed names.
-    pub hosts: Vec<(String, IpAddr)>,
-    /// For the servers that the gateway dials.
-    pub roots: Vec<CertificateDer<'static>>,
-    pub log: Log,
-    pub counters: TrafficCounters,
-    /// Where [`control::FirewallRequest`]s come.
-    pub commands: UnixListener,
-    /// Where [`control::SecretMessage`]s come, if the profile intercepts anything.
-    pub secret_reader: Option<UnixStream>,
-}
-
-impl FirewallConfig {
-    /// [`jail::seal`], with what the gate needs as well.
-    pub(super) fn seal(
-        &self,
-        mut descriptors: Vec<RawFd>,
-        capabilities: CapabilitySet,
-        syscalls: Syscalls,
-    ) -> Result<()> {
-        descriptors.extend([self.counters.descriptor(), self.commands.as_raw_fd()]);
-        descriptors.extend(
-            self.log.descriptors().chain(self.secret_reader.as_ref().map(AsRawFd::as_raw_fd)),
-        );
-        // A core dump would hold the secrets.
-        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        #[expect(clippy::cast_possible_truncation, reason = "a request's number has 32 bits")]
-        let non_blocking = libc::FIONBIO as u32;
-        let unix = libc::AF_UNIX.cast_unsigned();
-        let syscalls =
-            syscalls.allow(SYSCALLS).allow_threads().allow_when(libc::SYS_socketpair, 0, &[unix]);
-        jail::seal(
-            &descriptors,
-            capabilities,
-            LandlockPolicy::Closed,
-            syscalls.allow_when(libc::SYS_ioctl, 1, &[non_blocking]),
-        )
-    }
-}
+const MAX_QUERY_LEN: usize = 1232;
 
 pub struct Firewall {
     judge: Arc<Judge>,
@@ -148,7 +92,7 @@ impl Firewall {
             }
         };
         let resolver = dns::Resolver::new(Arc::clone(&judge), hosts);
-        let parts = gateway::Parts {
+        let parts = InspectorConfig {
             judge: Arc::clone(&judge),
             resolver,
             roots,
@@ -156,9 +100,9 @@ impl Firewall {
             secret_reader,
             inbox,
         };
-        gateway::spawn(parts, answer)?;
+        inspector_thread::spawn(parts, answer)?;
         Ok(Self {
-            standings: Standings::new(&judge),
+            standings: Standings::new(Arc::clone(&judge)),
             judge,
             jobs,
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
@@ -223,9 +167,52 @@ impl Firewall {
         self.jobs.send(job).map_err(|_| Errno::CONNREFUSED)?;
         Ok((ours, None))
     }
-}
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, as docs/policy.md says")]
-fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    /// Whether a datagram may be sent. If not, it has been answered or refused.
+    pub fn screen(
+        &mut self,
+        outbox: &mut Outbox,
+        packet: &Packet<'_>,
+        (flow, payload): (Flow, &[u8]),
+        is_own: bool,
+    ) -> bool {
+        let is_udp = packet.protocol == IpProtocol::Udp;
+        if is_udp && flow.peer.port() == DNS_PORT {
+            if let Ok(permit) = Arc::clone(&self.queries).try_acquire_owned()
+                && payload.len() <= MAX_QUERY_LEN
+            {
+                let _ = self.jobs.send(Job::Query { flow, message: payload.to_vec(), permit });
+            }
+            return false;
+        }
+        let passes = self.standings.admit(is_udp, flow, payload.len(), is_own);
+        if !passes {
+            // Prohibited; or on the loopback, that nothing listens there.
+            let (kind, code) = match (flow.peer.is_ipv4(), flow.link == LOOPBACK) {
+                (true, false) => (3, 13),
+                (true, true) => (3, 3),
+                (false, false) => (1, 1),
+                (false, true) => (1, 4),
+            };
+            let complaint = Complaint { from: flow.peer.ip(), kind, code, detail: 0 };
+            complaint.send(outbox, flow.link, flow.to_peer(packet.protocol), &packet.payload[..8]);
+        }
+        passes
+    }
+
+    /// Notes a UDP datagram that has come for the guest. `is_bound` says that the guest listens on
+    /// that port.
+    pub fn hear(&mut self, flow: Flow, len: usize, is_bound: bool) {
+        self.standings.hear(flow, len, is_bound);
+    }
+
+    /// Passes the gateway's DNS answers to the guest.
+    pub fn on_bell(&mut self, outbox: &mut Outbox) {
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        for (flow, message) in self.answers.try_iter() {
+            if let Some(header) = udp_header(flow.peer, flow.guest, message.len()) {
+                flow.to_guest(IpProtocol::Udp).send(outbox, flow.link, header, &message);
+            }
+        }
+    }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio::sync::watch;
 
-use super::judge::{Attempt, Judge};
+use super::attempt::Attempt;
+use super::judge::Judge;
 use crate::audit::TrafficCounter;
 use crate::policy::Rules;
 

@@ -77,7 +77,8 @@ mod tests {
     use super::*;
 
     fn hello(name: &'static str, record_len: Option<usize>) -> Vec<u8> {
-        let builder = ClientConfig::builder_with_provider(crate::broker::firewall::crypto());
+        let builder =
+            ClientConfig::builder_with_provider(crate::broker::firewall::crypto::provider());
         let builder = builder
             .with_safe_default_protocol_versions()
             .unwrap()
@@ -126,7 +127,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(256))]
+        #![proptest_config(crate::broker::testing::quick_cases(256))]
 
         #[test]
         fn a_damaged_hello_never_passes_as_something_else(at in 2..200usize, byte: u8) {

@@ -11,11 +11,11 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::gateway::Gateway;
+use super::attempt::{Attempt, Verdict};
+use super::dialer::Stream;
 use super::http::{self, Security};
-use super::judge::{Attempt, Verdict};
+use super::inspector::Gateway;
 use super::sniff::{self, Opening};
-use super::upstream::Stream;
 use crate::audit::TrafficKind;
 use crate::policy::{Host, WEB_PORTS};
 
@@ -43,7 +43,7 @@ pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAdd
         && matches!(timeout(silence, guest.read_buf(&mut first)).await, Err(_) | Ok(Ok(0)))
     {
         judge.record(&unnamed, &verdict)?;
-        let mut server = gateway.dial(&unnamed, false).await?;
+        let mut server = gateway.dialer.dial(&unnamed, false).await?;
         if !guest_speaks_first(&mut guest, &mut first, &mut server).await? {
             return tunnel(guest, &[], server).await;
         }
@@ -115,7 +115,7 @@ async fn settle(
     }
     judge.record(&attempt, &verdict)?;
     if verdict.passes() {
-        return tunnel(guest, &first, gateway.dial(&attempt, false).await?).await;
+        return tunnel(guest, &first, gateway.dialer.dial(&attempt, false).await?).await;
     }
     if kind == TrafficKind::Tls {
         guest.write_all(&TLS_ACCESS_DENIED).await?;

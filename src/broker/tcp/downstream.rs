@@ -150,7 +150,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(64))]
+        #![proptest_config(crate::broker::testing::quick_cases(64))]
 
         #[test]
         fn no_acknowledgment_loses_a_byte_or_unbounds_the_flight(

@@ -133,7 +133,7 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(64))]
+        #![proptest_config(crate::broker::testing::quick_cases(64))]
 
         /// The guest repeats and skips, the reader dawdles, and the budget runs out.
         #[test]

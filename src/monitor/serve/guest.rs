@@ -4,9 +4,10 @@ use agentvm_protocol::{GuestMessage, HostMessage, INIT, Ticket, VERSION, wall_cl
 use anyhow::{Result, ensure};
 
 use super::Monitor;
+use crate::monitor::Reply;
+use crate::monitor::failure::clip_reason;
 use crate::monitor::link::Phase;
 use crate::monitor::peers::Event;
-use crate::monitor::{Reply, clip_reason};
 
 impl Monitor {
     pub(super) fn hear_guest(&mut self, message: GuestMessage) -> Result<()> {

@@ -13,13 +13,12 @@ use agentvm_sys::signal::Signals;
 use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
 
+use super::failure::{BROKEN, KILLED};
 use super::link::{Link, Phase};
 use super::peers::{Event, Peers};
 use super::processes::Processes;
 use super::steps::Steps;
-use super::{
-    BROKEN, HostProcesses, KILLED, MachineSockets, MonitorConfig, Reply, StartMode, Streams,
-};
+use super::{HostProcesses, MachineSockets, MonitorConfig, Reply, StartMode, Streams};
 
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
 const KILL_GRACE: Duration = Duration::from_secs(3);

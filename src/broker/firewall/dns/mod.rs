@@ -1,15 +1,16 @@
 //! Answers the guest's DNS. No byte of a query leaves but an allowed name, in canonical form.
 
 mod resolver;
+mod tcp;
 
 use anyhow::Result;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 pub use self::resolver::Resolver;
-use super::judge::Verdict;
+use self::tcp::{read_message, write_message};
+use super::attempt::Verdict;
 use crate::policy::HostName;
 
 pub const UDP_LEN: usize = 512;
@@ -25,17 +26,6 @@ pub async fn serve(resolver: &Resolver, mut guest: UnixStream) -> Result<()> {
         let Some(reply) = answer(resolver, &query, u16::MAX.into()).await else { return Ok(()) };
         write_message(&mut guest, &reply).await?;
     }
-}
-
-async fn read_message(stream: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
-    let mut message = vec![0; stream.read_u16().await?.into()];
-    stream.read_exact(&mut message).await?;
-    Ok(message)
-}
-
-async fn write_message(stream: &mut (impl AsyncWrite + Unpin), message: &[u8]) -> Result<()> {
-    let len = u16::try_from(message.len())?.to_be_bytes();
-    Ok(stream.write_all(&[&len[..], message].concat()).await?)
 }
 
 /// `None` for what is not a query at all.
@@ -109,7 +99,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(2000))]
+        #![proptest_config(crate::broker::testing::quick_cases(2000))]
 
         #[test]
         fn a_damaged_query_gives_at_most_a_short_name(

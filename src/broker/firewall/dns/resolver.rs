@@ -12,7 +12,7 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
-use super::{read_message, write_message};
+use super::tcp::{read_message, write_message};
 use crate::broker::firewall::control::DnsConfig;
 use crate::broker::firewall::judge::Judge;
 use crate::policy::{Host, HostName};

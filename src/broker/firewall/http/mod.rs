@@ -2,10 +2,8 @@
 
 mod credentials;
 mod headers;
-mod mask;
 mod pool;
 mod upload;
-mod vault;
 mod websocket;
 
 use std::convert::Infallible;
@@ -24,17 +22,15 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
 use self::credentials::Swap;
-use self::mask::{Masked, Needles};
-use self::pool::Pool;
+use self::pool::{BUFFER_LEN, Pool};
 use self::upload::Upload;
-pub use self::vault::Vault;
-use super::gateway::Gateway;
-use super::judge::{Attempt, Verdict};
-use super::upstream::Stream;
+use super::attempt::{Attempt, Verdict};
+use super::dialer::Stream;
+use super::inspector::Gateway;
+use super::mask::{Masked, Needles};
 use crate::audit::TrafficKind;
 use crate::policy::Host;
 
-const BUFFER_LEN: usize = 256 << 10;
 const MAX_LOGGED_HEADERS: usize = 4;
 const MAX_STREAMS: u32 = 100;
 

@@ -10,12 +10,13 @@ use hyper::header::{COOKIE, HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{Request, Response, Uri, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
-use super::BUFFER_LEN;
 use super::upload::Upload;
-use crate::broker::firewall::gateway::Gateway;
-use crate::broker::firewall::judge::Attempt;
+use crate::broker::firewall::attempt::Attempt;
+use crate::broker::firewall::inspector::Gateway;
 use crate::policy::{Host, Proxy};
 
+/// The most that an HTTP/1 connection buffers, on either side.
+pub const BUFFER_LEN: usize = 256 << 10;
 const STREAM_WINDOW: u32 = 1 << 20;
 
 enum Sender {
@@ -110,8 +111,8 @@ impl Pool {
     async fn open(&self, attempt: &Attempt) -> Result<Sender> {
         let gateway = &self.gateway;
         let server = match self.relaying_proxy(attempt) {
-            Some(_) => gateway.dial_first_hop(attempt, true).await?,
-            None => gateway.dial(attempt, true).await?,
+            Some(_) => gateway.dialer.dial_first_hop(attempt, true).await?,
+            None => gateway.dialer.dial(attempt, true).await?,
         };
         let (server, is_http2) = match self.is_encrypted {
             true => gateway.dialer.secure(server, &attempt.host(), self.wants_http2).await?,

@@ -9,7 +9,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::mask::{Masker, Needles};
+use crate::broker::firewall::mask::{Masker, Needles};
 
 const READ_LEN: usize = 16 << 10;
 const MAX_HELD_FRAMES: usize = 1024;

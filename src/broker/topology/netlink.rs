@@ -141,7 +141,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(128))]
+        #![proptest_config(crate::broker::testing::quick_cases(128))]
 
         #[test]
         fn attributes_are_read_as_written(written: Vec<(u16, Vec<u8>)>) {

@@ -1,8 +1,5 @@
 //! Keeps the guest's links, addresses and routes the same as the namespace's, which is only read.
 
-mod netlink;
-mod topology;
-
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -13,9 +10,8 @@ use anyhow::{Context as _, Result, ensure};
 use rustix::event::epoll::EventFlags;
 use rustix::net::SendFlags;
 
-use self::netlink::Namespace;
-pub use self::topology::Topology;
 use super::context::{Context, Token};
+use super::topology::{Namespace, Topology};
 
 /// Of commands that wait for a guest that does not answer.
 const MAX_WAITING: usize = 16;

@@ -1,5 +1,7 @@
 //! A namespace's links, addresses and routes, and the requests that make the guest's match.
 
+mod netlink;
+
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::io;
@@ -12,7 +14,8 @@ use libc::{
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::netlink::{self, Attributes, Namespace};
+use self::netlink::Attributes;
+pub use self::netlink::Namespace;
 use crate::broker::frame::{LINK_KIND, LOOPBACK, Link};
 
 /// Of addresses, and of routes. Only a router that lends us its own namespace has more.

@@ -194,7 +194,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::broker::quick_cases(256))]
+        #![proptest_config(crate::broker::testing::quick_cases(256))]
 
         #[test]
         fn no_way_of_splitting_a_body_gets_a_secret_through(

@@ -19,9 +19,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use super::attempt::Attempt;
 use super::crypto;
-use super::gateway::Gateway;
-use super::judge::Attempt;
+use super::dns::Resolver;
+use super::judge::Judge;
 use super::pass::Pass;
 use crate::broker::sockets;
 use crate::policy::{Host, Proxy};
@@ -38,6 +39,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 pub type Stream = Box<dyn Duplex>;
 
 pub struct Dialer {
+    judge: Arc<Judge>,
+    resolver: Arc<Resolver>,
     http1: TlsConnector,
     /// Offers both.
     http2: TlsConnector,
@@ -45,11 +48,15 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(certificates: Vec<CertificateDer<'static>>) -> Result<Self> {
+    pub fn new(
+        judge: Arc<Judge>,
+        resolver: Arc<Resolver>,
+        certificates: Vec<CertificateDer<'static>>,
+    ) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates);
-        let builder =
-            ClientConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
+        let builder = ClientConfig::builder_with_provider(crypto::provider())
+            .with_safe_default_protocol_versions()?;
         let config = builder.with_root_certificates(roots).with_no_client_auth();
         let offering = |protocols: &[&str]| {
             let mut config = config.clone();
@@ -57,6 +64,8 @@ impl Dialer {
             TlsConnector::from(Arc::new(config))
         };
         Ok(Self {
+            judge,
+            resolver,
             http1: offering(&["http/1.1"]),
             http2: offering(&["h2", "http/1.1"]),
             room: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
@@ -83,9 +92,7 @@ impl Dialer {
         let (reader, writer) = tokio::io::split(server);
         Ok((Box::new(tokio::io::join(Forgiving(reader), writer)), is_http2))
     }
-}
 
-impl Gateway {
     /// A stream to the host of an attempt that has been allowed. `is_inspected` says that each
     /// request on it will be judged.
     pub async fn dial(&self, attempt: &Attempt, is_inspected: bool) -> Result<Stream> {
@@ -96,7 +103,7 @@ impl Gateway {
 
     /// To the proxy if there is one for this host, and otherwise to the host.
     pub async fn dial_first_hop(&self, attempt: &Attempt, is_inspected: bool) -> Result<Stream> {
-        let permit = Arc::clone(&self.dialer.room).try_acquire_owned();
+        let permit = Arc::clone(&self.room).try_acquire_owned();
         let permit = permit.ok().context("the sandbox has too many connections")?;
         let pass = Pass::new(&self.judge, attempt, is_inspected)?;
         let proxy = self.judge.proxy_for(attempt);
@@ -106,7 +113,7 @@ impl Gateway {
         };
         let stream: Stream = Box::new(Metered { socket, pass, _permit: permit });
         match proxy.filter(|proxy| proxy.is_encrypted) {
-            Some(proxy) => Ok(self.dialer.secure(stream, &proxy.host, false).await?.0),
+            Some(proxy) => Ok(self.secure(stream, &proxy.host, false).await?.0),
             None => Ok(stream),
         }
     }

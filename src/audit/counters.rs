@@ -12,6 +12,8 @@ use anyhow::Result;
 use serde::Serialize;
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
 
+use super::files;
+
 /// The number is the format's version.
 const FILE: &str = "traffic.1";
 /// Bytes sent, bytes received, and the host's name, which ends at a zero.
@@ -39,7 +41,7 @@ pub fn traffic(folder: &Path) -> Result<Vec<Traffic>> {
             received_bytes: u64::from_ne_bytes(*received),
         })
     };
-    Ok(super::read(folder, FILE)?.chunks(SLOT_LEN).map_while(read).collect())
+    Ok(files::read(folder, FILE)?.chunks(SLOT_LEN).map_while(read).collect())
 }
 
 #[derive(Debug)]
@@ -52,7 +54,7 @@ pub struct TrafficCounters {
 
 impl TrafficCounters {
     pub fn open(folder: &Path) -> Result<Self> {
-        let file = super::open(folder, FILE)?;
+        let file = files::open(folder, FILE)?;
         file.set_len((SLOTS * SLOT_LEN) as u64)?;
         let slots = traffic(folder)?.into_iter().map(|it| it.host).zip(0..).collect();
         Ok(Self { file: Arc::new(file), region: None, slots })

@@ -36,11 +36,11 @@ impl Vault {
         lock(&self.0).current.clear();
     }
 
-    pub(super) fn value(&self, name: &str) -> Option<String> {
+    pub fn value(&self, name: &str) -> Option<String> {
         lock(&self.0).current.get(name).cloned()
     }
 
-    pub(super) fn needles(&self) -> Arc<Needles> {
+    pub fn needles(&self) -> Arc<Needles> {
         Arc::clone(&lock(&self.0).needles)
     }
 }

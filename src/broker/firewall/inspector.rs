@@ -1,11 +1,25 @@
 //! Decides which host the gateway's traffic is for, and so which rules judge it.
 
 use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 
-use super::gateway::Gateway;
-use super::judge::{Attempt, Verdict};
+use super::attempt::{Attempt, Verdict};
+use super::authority::Authority;
+use super::dialer::Dialer;
+use super::dns::Resolver;
+use super::judge::Judge;
+use super::vault::Vault;
 use crate::audit::{Outcome, TrafficKind};
 use crate::policy::{Host, WEB_PORTS};
+
+/// What the gateway's tasks share.
+pub struct Gateway {
+    pub judge: Arc<Judge>,
+    pub resolver: Arc<Resolver>,
+    pub dialer: Dialer,
+    pub vault: Vault,
+    pub authority: OnceLock<Authority>,
+}
 
 impl Gateway {
     /// Decides on traffic to `peer` that says it is for `claim`. A name counts only where we
