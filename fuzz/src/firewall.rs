@@ -24,7 +24,7 @@ const ALLOW: [&str; 6] =
 const DENY: [&str; 2] = ["shut.open.test", "POST rest.test/a/b"];
 const FIXED_NAMES: [&str; 3] = ["api.test", "a.open.test", "rest.test"];
 
-/// What a gate needs for as long as it runs.
+/// What a firewall needs for as long as it runs.
 pub struct Resources {
     _folder: TempDir,
     _sockets: [UnixStream; 2],

@@ -1,4 +1,4 @@
-//! All that can be done before any container is known, and so is paid for once in a template.
+//! Sets up all that needs no container, so that a template pays for it only once.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rustix::event::PollFlags;
 use rustix::mount::MountAttrFlags;
 
-use crate::cgroup::Workload;
+use crate::cgroup::WorkloadCgroup;
 use crate::kernel;
 use crate::network::Network;
 use crate::paths::{CONTAINER_ROOT, HOST_TREE};
@@ -31,9 +31,11 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("vm/compaction_proactiveness", "0"),
 ];
 
+/// What booting leaves for the supervisor: the control channel, the cgroup and the network
+/// namespace.
 pub struct Booted {
     pub channel: File,
-    pub workload: Workload,
+    pub workload: WorkloadCgroup,
     pub network: Network,
 }
 
@@ -46,7 +48,7 @@ pub fn boot() -> Result<Booted> {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("set {name}"))?;
     }
     Ok(Booted {
-        workload: Workload::create().context("make the workload's cgroup")?,
+        workload: WorkloadCgroup::create().context("make the workload's cgroup")?,
         network: Network::create().context("make the network namespace")?,
         channel: open_channel().context("open the control channel")?,
     })

@@ -1,4 +1,4 @@
-//! The cgroup that holds the container and its execs.
+//! Manages the guest's cgroup that holds the container and its execs.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -27,15 +27,17 @@ const STATS: [&str; 8] = [
     "pids.max",
 ];
 /// A process that is waiting for a file never freezes, and must not keep the rest from pausing.
-const FREEZE_PATIENCE: Duration = Duration::from_secs(2);
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Workload {
+/// The guest's cgroup for the container and its execs, through which they are limited, measured,
+/// frozen and signalled.
+pub struct WorkloadCgroup {
     directory: OwnedFd,
     memory_events: File,
     oom_kills: u64,
 }
 
-impl Workload {
+impl WorkloadCgroup {
     pub fn create() -> Result<Self> {
         fs::write(format!("{ROOT}/cgroup.subtree_control"), "+cpu +cpuset +io +memory +pids")?;
         fs::create_dir(PATH)?;
@@ -77,7 +79,7 @@ impl Workload {
     pub fn freeze(&self) -> Result<()> {
         let events = File::open(file("cgroup.events"))?;
         fs::write(file("cgroup.freeze"), "1")?;
-        let deadline = Some(Instant::now() + FREEZE_PATIENCE);
+        let deadline = Some(Instant::now() + FREEZE_TIMEOUT);
         while counter(&events, "frozen")? == 0
             && agentvm_sys::fd::poll_until(&mut [PollFd::new(&events, PollFlags::PRI)], deadline)?
         {
@@ -93,7 +95,7 @@ impl Workload {
         signal_below(Path::new(PATH), number);
     }
 
-    /// Ready when [`Workload::take_oom_kill`] may have news.
+    /// Ready when [`WorkloadCgroup::take_oom_kill`] may return true.
     pub fn memory_events(&self) -> PollFd<'_> {
         PollFd::new(&self.memory_events, PollFlags::PRI)
     }

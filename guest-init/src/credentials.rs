@@ -1,4 +1,4 @@
-//! What a process runs as, and with what limits.
+//! Sets a new process's user, capabilities, limits and scheduling.
 
 use agentvm_protocol::spec::{Container, Process};
 use anyhow::{Context, Result};

@@ -1,4 +1,5 @@
-//! A new process's descriptors: pipes and sockets whose other ends we relay, and its terminal.
+//! Makes a new process's descriptors: pipes and sockets whose other ends we relay, and its
+//! terminal.
 
 use std::fs::File;
 use std::io;
@@ -11,14 +12,16 @@ use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, Uid};
 use rustix::pty::OpenptFlags;
 
-/// The process's ends, by number. The terminal's are missing: it is made in the container.
-pub struct Inner(Vec<Option<OwnedFd>>);
+/// A new process's own ends of its pipes and sockets, by descriptor number. The terminal's are
+/// missing: it is made in the container.
+pub struct ChildEnds(Vec<Option<OwnedFd>>);
 
-/// Our ends, which become streams once the process is ready.
-pub struct Outer(Vec<(Descriptor, Option<OwnedFd>)>);
+/// guest-init's ends of a new process's pipes and sockets, which become streams to the host once
+/// the process is ready.
+pub struct RelayEnds(Vec<(Descriptor, Option<OwnedFd>)>);
 
-pub fn make(process: &Process) -> io::Result<(Inner, Outer)> {
-    let (mut inner, mut outer): (Vec<Option<OwnedFd>>, _) = (Vec::new(), Vec::new());
+pub fn make(process: &Process) -> io::Result<(ChildEnds, RelayEnds)> {
+    let (mut child_ends, mut relay_ends): (Vec<Option<OwnedFd>>, _) = (Vec::new(), Vec::new());
     for &descriptor in &process.descriptors {
         let (theirs, ours): (Option<OwnedFd>, Option<OwnedFd>) = match descriptor {
             Descriptor::Input => io::pipe().map(|(r, w)| (Some(r.into()), Some(w.into())))?,
@@ -32,13 +35,13 @@ pub fn make(process: &Process) -> io::Result<(Inner, Outer)> {
         if let Some(fd) = &theirs {
             rustix::fs::fchown(fd, Some(Uid::from_raw(process.uid)), None)?;
         }
-        inner.push(theirs);
-        outer.push((descriptor, ours));
+        child_ends.push(theirs);
+        relay_ends.push((descriptor, ours));
     }
-    Ok((Inner(inner), Outer(outer)))
+    Ok((ChildEnds(child_ends), RelayEnds(relay_ends)))
 }
 
-impl Outer {
+impl RelayEnds {
     pub fn open_streams(
         self,
         owner: Ticket,
@@ -59,7 +62,7 @@ impl Outer {
     }
 }
 
-impl Inner {
+impl ChildEnds {
     /// Gives each descriptor its number, in the process itself.
     pub fn install(self, process: &Process, terminal: Option<&Terminal>) -> Result<()> {
         let count = i32::try_from(self.0.len())?;
@@ -92,6 +95,7 @@ impl Inner {
     }
 }
 
+/// Both ends of a process's pseudoterminal in the container.
 pub struct Terminal {
     pub master: OwnedFd,
     pub slave: OwnedFd,
@@ -118,7 +122,7 @@ impl Terminal {
         rustix::termios::tcsetwinsize(&slave, size.into())?;
         rustix::fs::fchown(&slave, Some(Uid::from_raw(owner)), None)?;
         rustix::process::ioctl_tiocsctty(&slave)?;
-        // Out of the way of the numbers that `Inner::install` fills.
+        // Out of the way of the numbers that `ChildEnds::install` fills.
         let above =
             i32::try_from(agentvm_sys::socket::MAX_DESCRIPTORS).map_err(io::Error::other)?;
         Ok(Self {

@@ -1,4 +1,4 @@
-//! Signals that reach the first process while it is still setting its handlers.
+//! Delays the signals that reach the first process while it is still setting its handlers.
 //!
 //! Linux drops a signal that PID 1 does not handle. On a host, a small program has set its handlers
 //! and begun to wait before anyone can react to its start. A guest can be slower, so we wait.
@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use agentvm_sys::process::Child;
 
 /// From the program's start.
-const PATIENCE: Duration = Duration::from_secs(2);
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(10);
 /// These act on PID 1 without a handler.
 const NEVER_HELD: [i32; 3] = [libc::SIGKILL, libc::SIGSTOP, libc::SIGCONT];
 
+/// Holds signals for a first process that has just started, until it is ready to handle them.
 #[derive(Default)]
 pub struct EarlySignals {
     until: Option<Instant>,
@@ -22,7 +23,7 @@ pub struct EarlySignals {
 
 impl EarlySignals {
     pub fn program_started(&mut self) {
-        self.until = Some(Instant::now() + PATIENCE);
+        self.until = Some(Instant::now() + GRACE_PERIOD);
     }
 
     pub fn send(&mut self, init: &Child, number: i32) {

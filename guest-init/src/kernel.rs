@@ -1,4 +1,4 @@
-//! The raw system calls that only the guest makes.
+//! Wraps the raw system calls that only the guest makes, and the kernel's log.
 
 use std::fs::File;
 use std::io;
@@ -19,6 +19,7 @@ pub fn log_error(error: &anyhow::Error) {
 pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
     const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    /// Linux's `rand_pool_info`, which carries entropy to the kernel.
     #[repr(C)]
     struct PoolInfo {
         bits: i32,
@@ -64,6 +65,7 @@ pub fn attach_device_filter(cgroup: BorrowedFd<'_>, instructions: &[u64]) -> io:
     const ATTACH_CGROUP_DEVICE: i32 = 6;
     /// Lets a nested engine add rules of its own.
     const ALLOW_MULTI: i32 = 2;
+    /// The part of Linux's `bpf_attr` that loads a program.
     #[repr(C)]
     struct Load {
         kind: u32,

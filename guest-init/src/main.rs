@@ -1,5 +1,6 @@
-//! PID 1 of the guest. It learns of its container over the control channel and nowhere else, so
-//! that a booted guest can serve as the template for any container.
+//! guest-init is PID 1 of the guest: it builds the container and runs its processes. It learns of
+//! its container over the control channel and nowhere else, so that a booted guest can serve as the
+//! template for any container.
 
 mod boot;
 mod cgroup;

@@ -1,4 +1,4 @@
-//! The mount points in guest-init's own root.
+//! Names the mount points in guest-init's own root.
 
 /// Where the host's tree is mounted, and stays as the host made it.
 pub const HOST_TREE: &str = "/host";

@@ -11,6 +11,7 @@ use rustix::fs::{Access, AtFlags, CWD};
 
 const MAX_PASSWD_LEN: u64 = 16 << 20;
 
+/// An executable that has been found, with the arguments and environment to execute it with.
 pub struct Program {
     path: CString,
     args: Vec<CString>,

@@ -25,8 +25,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 
-/// A root that has been entered, and is still writable.
-pub struct Unfinished<'a> {
+/// The container's root after the pivot, before its read-only and masked paths are applied.
+pub struct WritableRoot<'a> {
     container: &'a Container,
     root: OwnedFd,
     /// Mounts that become read-only once the mount points and devices in them are made.
@@ -34,7 +34,7 @@ pub struct Unfinished<'a> {
 }
 
 /// Mounts everything, makes the devices and pivots, in a mount namespace of our own.
-pub fn enter(container: &Container) -> Result<Unfinished<'_>> {
+pub fn enter(container: &Container) -> Result<WritableRoot<'_>> {
     rustix::process::umask(Mode::empty());
     let host = mount::locate(HOST_TREE)?;
     let root = mount::clone(&host, "", false)?;
@@ -59,10 +59,10 @@ pub fn enter(container: &Container) -> Result<Unfinished<'_>> {
     let cwd = &container.process.cwd;
     tree.make(cwd, true).with_context(|| format!("mkdir {}", cwd.display()))?;
     mount::pivot(&root).context("pivot_root")?;
-    Ok(Unfinished { container, root, read_only_later })
+    Ok(WritableRoot { container, root, read_only_later })
 }
 
-impl Unfinished<'_> {
+impl WritableRoot<'_> {
     pub fn add_console(&self, terminal: BorrowedFd<'_>) -> Result<()> {
         let target = Tree::new(self.root.as_fd()).make(Path::new("/dev/console"), false)?;
         mount::attach(mount::clone(terminal, "", false)?, target).context("mount /dev/console")

@@ -1,5 +1,5 @@
-//! Agents of the host's file server and broker. Each is a process of its own with a stream to its
-//! server, so that neither the supervisor nor the other agent ever waits for it.
+//! Runs the guest's agents of servers on the host. Each is a process of its own with a stream to
+//! its server, so that the supervisor never waits for it.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
@@ -8,7 +8,8 @@ use agentvm_protocol::{Endpoint, Relay, StreamId};
 use agentvm_sys::process::Child;
 use anyhow::Result;
 
-/// Killed when dropped.
+/// A helper process that talks to a server on the host over one stream. It is killed when this is
+/// dropped.
 pub struct Service(Child);
 
 impl Service {

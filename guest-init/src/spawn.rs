@@ -1,5 +1,5 @@
-//! The one path by which the container's first process and every exec come to run, so that their
-//! credentials, capabilities and seccomp filters cannot differ.
+//! Starts the container's first process and every exec by one path, so that their credentials,
+//! capabilities and seccomp filters cannot differ.
 
 use std::convert::Infallible;
 use std::io::{self, Read, Write};
@@ -12,7 +12,7 @@ use agentvm_sys::{errors, socket};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::descriptors::{self, Inner, Outer, Terminal};
+use crate::descriptors::{self, ChildEnds, RelayEnds, Terminal};
 use crate::program::{self, Program};
 use crate::{credentials, files, kernel, rootfs};
 
@@ -23,16 +23,17 @@ const FRESH: CloneFlags = CloneFlags::CLONE_NEWNS
     .union(CloneFlags::CLONE_NEWIPC)
     .union(CloneFlags::CLONE_NEWPID);
 
-/// How a process gets into the container.
+/// Says whether a new process builds the container or joins it.
 #[derive(Clone, Copy)]
-pub enum Entry<'a> {
+pub enum SpawnMode<'a> {
     /// It builds the container, and waits to be released.
     First { network: BorrowedFd<'a> },
     /// It joins this process.
     Exec { init: &'a Child },
 }
 
-/// What a process tells us on its way. Its socket closes when it executes the program.
+/// Tells guest-init whether a new process is ready to run its program. The socket that carries it
+/// closes when the program is executed.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     /// Comes with the terminal's master, if there is one.
@@ -40,38 +41,40 @@ pub enum Report {
     Failed(String),
 }
 
+/// A process that has just been forked, with guest-init's ends of its report socket and its
+/// streams.
 pub struct Spawned {
     pub child: Child,
     pub reports: UnixStream,
-    pub descriptors: Outer,
+    pub descriptors: RelayEnds,
 }
 
 pub fn spawn(
     container: &Container,
     process: &Process,
-    entry: Entry<'_>,
+    mode: SpawnMode<'_>,
     cgroup: BorrowedFd<'_>,
 ) -> Result<Spawned> {
-    let (inner, outer) = descriptors::make(process)?;
+    let (child_ends, relay_ends) = descriptors::make(process)?;
     let (reports, theirs) = UnixStream::pair()?;
     let body = move || {
         // Out of the way of the numbers that the process is given.
         let above = i32::try_from(process.descriptors.len())?;
         let reports = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(theirs, above)?);
-        match prepare(container, process, entry, inner, &reports) {
+        match prepare(container, process, mode, child_ends, &reports) {
             Ok(program) => execute(container, process, &program).map(|never| match never {}),
             Err(error) => {
                 Ok(socket::send(&reports, &Report::Failed(errors::one_line(&error))).map(|()| 1)?)
             }
         }
     };
-    let child = match entry {
-        Entry::First { .. } => agentvm_sys::process::fork_into(FRESH, Some(cgroup), body)?,
-        Entry::Exec { init } => in_pid_namespace_of(init, || {
+    let child = match mode {
+        SpawnMode::First { .. } => agentvm_sys::process::fork_into(FRESH, Some(cgroup), body)?,
+        SpawnMode::Exec { init } => in_pid_namespace_of(init, || {
             agentvm_sys::process::fork_into(CloneFlags::empty(), Some(cgroup), body)
         })?,
     };
-    Ok(Spawned { child, reports, descriptors: outer })
+    Ok(Spawned { child, reports, descriptors: relay_ends })
 }
 
 /// Lets the first process go on to its program.
@@ -95,15 +98,15 @@ fn setns(fd: BorrowedFd<'_>, kinds: CloneFlags) -> io::Result<()> {
 fn prepare(
     container: &Container,
     process: &Process,
-    entry: Entry<'_>,
-    descriptors: Inner,
+    mode: SpawnMode<'_>,
+    descriptors: ChildEnds,
     mut reports: &UnixStream,
 ) -> Result<Program> {
     rustix::process::setsid()?;
     credentials::adjust_oom_score(process)?;
-    let terminal = match entry {
-        Entry::First { network } => build(container, process, network)?,
-        Entry::Exec { init } => join(process, init)?,
+    let terminal = match mode {
+        SpawnMode::First { network } => build(container, process, network)?,
+        SpawnMode::Exec { init } => join(process, init)?,
     };
     descriptors.install(process, terminal.as_ref())?;
     let env = program::environment(process);
@@ -124,7 +127,7 @@ fn prepare(
     let master: Option<OwnedFd> = terminal.map(|terminal| terminal.master);
     socket::send_with(reports, &Report::Ready, master.as_ref().map(AsFd::as_fd).as_slice())?;
     drop(master);
-    if let Entry::First { .. } = entry {
+    if let SpawnMode::First { .. } = mode {
         reports.read_exact(&mut [0])?;
         agentvm_sys::hook::run_all(
             "startContainer",

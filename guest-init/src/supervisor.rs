@@ -1,4 +1,4 @@
-//! The event loop: does what the host asks, and reaps.
+//! Runs guest-init's event loop, which does what the host asks and reaps processes.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -18,17 +18,19 @@ use rustix::process::WaitOptions;
 use rustix::time::ClockId;
 
 use crate::boot::Booted;
-use crate::cgroup::Workload;
+use crate::cgroup::WorkloadCgroup;
 use crate::container::Container;
 use crate::network::Network;
 use crate::paths::HOST_TREE;
 use crate::services::Service;
 use crate::{drain, files, kernel};
 
+/// The state of guest-init's event loop, which carries out the host's requests and reports on the
+/// container.
 pub struct Supervisor {
     relay: Relay,
     signals: Signals,
-    workload: Workload,
+    workload: WorkloadCgroup,
     network: Network,
     /// The root of the host's tree, once there is a container.
     host_tree: Option<File>,
@@ -57,9 +59,9 @@ impl Supervisor {
         self.relay.send(&GuestMessage::Hello { version: VERSION })?;
         loop {
             while let Some(message) = self.relay.receive()? {
-                self.obey(message)?;
+                self.handle_message(message)?;
             }
-            let waited = if self.is_quiesced { self.idle() } else { self.attend() };
+            let waited = if self.is_quiesced { self.idle() } else { self.wait_for_events() };
             match waited {
                 // While QEMU restores a guest, its port can be without a host for a moment.
                 Err(error)
@@ -77,30 +79,31 @@ impl Supervisor {
     }
 
     /// Waits for the host or the container, and deals with whatever the container has done.
-    fn attend(&mut self) -> Result<()> {
+    fn wait_for_events(&mut self) -> Result<()> {
         let mut fds =
             vec![PollFd::new(&self.signals, PollFlags::IN), self.workload.memory_events()];
-        let (mut reporters, mut deadline) = (Vec::new(), None);
+        let (mut report_sockets, mut deadline) = (Vec::new(), None);
         if let Some(container) = &mut self.container {
             container.announce_exits(&mut self.relay)?;
             deadline = container.retry_signals();
-            for (ticket, socket) in container.reporters() {
-                reporters.push(ticket);
+            for (ticket, socket) in container.report_sockets() {
+                report_sockets.push(ticket);
                 fds.push(PollFd::new(socket, PollFlags::IN));
             }
         }
         fds.extend(self.network.service().map(|service| PollFd::new(service, PollFlags::IN)));
         let ready = self.relay.wait(&fds, deadline)?;
-        if ready.get(2 + reporters.len()) == Some(&true) {
-            self.network.hear_broker()?;
+        if ready.get(2 + report_sockets.len()) == Some(&true) {
+            self.network.on_broker_request()?;
         }
         let (signalled, memory_event) = (ready[0], ready[1]);
 
-        for (ticket, _) in reporters.into_iter().zip(&ready[2..]).filter(|&(_, &ready)| ready) {
-            self.mark("a process reported")?;
+        for (ticket, _) in report_sockets.into_iter().zip(&ready[2..]).filter(|&(_, &ready)| ready)
+        {
+            self.report_step("a process reported")?;
             self.container
                 .as_mut()
-                .map_or(Ok(()), |container| container.hear(ticket, &mut self.relay))?;
+                .map_or(Ok(()), |container| container.on_report(ticket, &mut self.relay))?;
         }
         // A kill is counted before its victim ends, but the count's own event may come later.
         if (signalled || memory_event) && self.workload.take_oom_kill()? {
@@ -112,7 +115,7 @@ impl Supervisor {
     fn reap(&mut self) -> Result<()> {
         while self.signals.take()?.is_some() {}
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-            self.mark("a process was reaped")?;
+            self.report_step("a process was reaped")?;
             let code = agentvm_sys::process::exit_code(status).try_into()?;
             // Whoever kills a container does not want to wait for its peers.
             if status.exited() && self.container.as_ref().is_some_and(|it| it.is_init(pid)) {
@@ -125,7 +128,7 @@ impl Supervisor {
         Ok(())
     }
 
-    fn obey(&mut self, message: HostMessage) -> Result<()> {
+    fn handle_message(&mut self, message: HostMessage) -> Result<()> {
         let container = self.container.as_mut().context("there is no container");
         match message {
             HostMessage::Attach(attach) => self.attach(&attach).context("attach"),
@@ -174,13 +177,13 @@ impl Supervisor {
 
     fn create(&mut self, spec: spec::Container) -> Result<()> {
         self.reports_timeline = spec.report_timeline;
-        self.mark("the spec arrived")?;
+        self.report_step("the spec arrived")?;
         let tree =
             mount::create("virtiofs", &[format!("source={FS_TAG}")], MountAttrFlags::empty())
                 .context("mount the host's tree")?;
         mount::attach(tree, mount::locate(HOST_TREE)?)?;
         self.host_tree = Some(File::open(HOST_TREE)?);
-        self.mark("the host's tree is mounted")?;
+        self.report_step("the host's tree is mounted")?;
 
         self.workload.apply(&spec.limits)?;
         if !spec.device_filter.is_empty() {
@@ -190,7 +193,7 @@ impl Supervisor {
         self.network.relay_unix_sockets(&spec.mounts)?;
         self.container = Some(Container::create(spec, self.network.namespace(), &self.workload)?);
         self.start_services()?;
-        self.mark("the first process is forked")
+        self.report_step("the first process is forked")
     }
 
     fn start_services(&mut self) -> Result<()> {
@@ -198,7 +201,7 @@ impl Supervisor {
         let tree = self.host_tree.as_ref().context("there is no container")?.as_fd();
         let serve = |stream| files::serve(stream, tree);
         self.services.push(Service::start(&mut self.relay, StreamId::FILES, &[tree], serve)?);
-        self.network.meet_broker(&mut self.relay)?;
+        self.network.connect_broker(&mut self.relay)?;
         Ok(())
     }
 
@@ -217,26 +220,26 @@ impl Supervisor {
         self.relay.hold(false);
         self.is_quiesced = false;
         if let Some(container) = self.container.as_mut().filter(|_| attach.is_new) {
-            let execs = attach.revival.as_ref().map_or(&[][..], |revival| &revival.execs);
+            let execs = attach.resume.as_ref().map_or(&[][..], |resume| &resume.execs);
             let is_relayed = |it: StreamId| it.owner == INIT || execs.contains(&it.owner);
-            match &attach.revival {
-                None => container.abandon_execs(),
-                Some(revival) => {
-                    container.disown_execs(execs);
-                    let is_unheard =
+            match &attach.resume {
+                None => container.kill_execs(),
+                Some(resume) => {
+                    container.forget_execs(execs);
+                    let is_dropped =
                         |it: StreamId| it.owner < StreamId::FILES.owner && !is_relayed(it);
-                    drain::start(self.relay.take_sources(is_unheard))?;
-                    revival.hostname.iter().try_for_each(|name| container.rename(name))?;
+                    drain::start(self.relay.take_sources(is_dropped))?;
+                    resume.hostname.iter().try_for_each(|name| container.set_hostname(name))?;
                 }
             }
-            self.relay.meet_new_peer(is_relayed);
+            self.relay.reset_for_new_peer(is_relayed);
             files::settle()?;
             self.start_services()?;
         }
         self.workload.thaw()
     }
 
-    fn mark(&mut self, step: &str) -> Result<()> {
+    fn report_step(&mut self, step: &str) -> Result<()> {
         if self.reports_timeline {
             self.relay.send(&GuestMessage::Step(step.to_owned()))?;
             self.relay.flush()?;

@@ -1,4 +1,4 @@
-//! The local end of a stream.
+//! Reads and writes the descriptor at the local end of a stream.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -7,7 +7,7 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Result;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
-/// A descriptor that is read and written without blocking.
+/// A pipe, terminal, file or socket that is read and written without blocking.
 #[derive(Debug)]
 pub struct Endpoint {
     fd: OwnedFd,

@@ -1,4 +1,4 @@
-//! The wire format: a 12-byte little-endian header, then a payload for messages and data.
+//! Defines the wire format: a 12-byte little-endian header, then a payload for messages and data.
 //!
 //! | Bytes | Field |
 //! |---|---|
@@ -14,7 +14,7 @@ pub const HEADER_LEN: usize = 12;
 pub const MAX_MESSAGE_LEN: u32 = 8 << 20;
 pub const MAX_DATA_LEN: u32 = 64 << 10;
 
-/// A stream, which may run in both directions.
+/// Identifies a stream on the control channel. A stream may run in both directions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StreamId {
     /// The process that it belongs to.
@@ -31,6 +31,7 @@ impl StreamId {
     const NONE: Self = Self { owner: 0, slot: 0 };
 }
 
+/// One unit on the control channel: a JSON message, or a stream's data or flow control.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
     Message(&'a [u8]),
@@ -43,6 +44,7 @@ pub enum Frame<'a> {
     Refuse(StreamId),
 }
 
+/// Says why some bytes are not a frame.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
     #[error("a frame of unknown kind {0}")]

@@ -1,4 +1,4 @@
-//! The control channel between the monitor and guest-init.
+//! Defines the control channel between the monitor and guest-init, for both of its ends.
 //!
 //! One byte stream carries [frames](frame): JSON messages, and numbered streams that each have
 //! their own credit. A slow reader therefore stalls only its own stream, and a signal never waits
@@ -14,7 +14,7 @@ mod stream;
 
 pub use endpoint::Endpoint;
 pub use frame::StreamId;
-pub use message::{Attach, GuestMessage, HostMessage, INIT, Revival, Ticket, wall_clock};
+pub use message::{Attach, GuestMessage, HostMessage, INIT, ResumeOptions, Ticket, wall_clock};
 pub use relay::{Error, Relay};
 
 /// Raised when an older guest-init, as a checkpoint holds one, would misread the host.

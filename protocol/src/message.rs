@@ -1,4 +1,5 @@
-//! What the two ends say to each other.
+//! Defines the JSON messages that the two ends send to each other. Saved guests speak them, so
+//! their names on the wire must not change.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -8,12 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::spec::{Container, Limits, Process, WindowSize};
 
-/// The host's number for a request, which the answer repeats. A process keeps its request's number.
+/// The number that the host gives a request, and that the answer repeats. A process keeps the
+/// number of the request that started it.
 pub type Ticket = u32;
 
 /// The container's first process.
 pub const INIT: Ticket = 0;
 
+/// A request or a notice from the monitor to guest-init.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HostMessage {
     /// Begins a conversation, or goes on with one after [`HostMessage::Quiesce`].
@@ -53,6 +56,7 @@ pub enum HostMessage {
     },
 }
 
+/// Tells a guest that a host is listening, and gives it the time and fresh entropy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attach {
     /// The time since the Unix epoch.
@@ -62,13 +66,13 @@ pub struct Attach {
     /// Whether this host end is new, and so knows nothing of the guest's streams.
     pub is_new: bool,
     /// Present if the guest goes on in a sandbox that was there before it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub revival: Option<Revival>,
+    #[serde(rename = "revival", default, skip_serializing_if = "Option::is_none")]
+    pub resume: Option<ResumeOptions>,
 }
 
-/// How a guest from a snapshot is to fit into its sandbox.
+/// Tells a guest from a snapshot how to fit into the running sandbox that it is resumed in.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Revival {
+pub struct ResumeOptions {
     /// The execs that the host still relays. Others run on, unheard.
     pub execs: Vec<Ticket>,
     /// A new name, for a copy.
@@ -79,7 +83,7 @@ impl Attach {
     pub fn now(is_new: bool) -> std::io::Result<Self> {
         let mut seed = [0; 32];
         rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
-        Ok(Self { clock: wall_clock(), seed, is_new, revival: None })
+        Ok(Self { clock: wall_clock(), seed, is_new, resume: None })
     }
 }
 
@@ -88,6 +92,7 @@ pub fn wall_clock() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
+/// An answer or an event from guest-init to the monitor.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum GuestMessage {
     /// The guest has booted. One that is restored says nothing until the host attaches.

@@ -1,4 +1,4 @@
-//! What the broker and guest-init agree on about the network.
+//! Defines what the broker and guest-init agree on about the network.
 //!
 //! On the `network` service the broker sends a *batch*: a length in four little-endian bytes, then
 //! rtnetlink requests for the container's namespace. guest-init passes them to its kernel and

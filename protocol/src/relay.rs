@@ -1,4 +1,4 @@
-//! One end of the control channel.
+//! Runs one end of the control channel.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,6 +19,7 @@ const HIGH_WATER: usize = 128 << 10;
 /// How much is read from the channel before any of it is handled.
 const READ_BUDGET: usize = 128 << 10;
 
+/// Says why the control channel can no longer be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the control channel closed")]
@@ -124,7 +125,7 @@ impl Relay {
     }
 
     /// Starts again with a new peer, which has no credit and knows only the streams to `keep`.
-    pub fn meet_new_peer(&mut self, keep: impl Fn(StreamId) -> bool) {
+    pub fn reset_for_new_peer(&mut self, keep: impl Fn(StreamId) -> bool) {
         self.sources.retain(|&id, _| keep(id));
         self.sinks.retain(|&id, _| keep(id));
         self.sources.values_mut().for_each(|source| source.credit = 0);

@@ -1,4 +1,5 @@
-//! What the guest is asked to run: the OCI spec, checked by the host and reduced to kernel terms.
+//! Describes what the guest is asked to run: the OCI spec, checked by the host and reduced to the
+//! kernel's terms.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -6,6 +7,7 @@ use std::path::PathBuf;
 use agentvm_sys::hook::Hook;
 use serde::{Deserialize, Serialize};
 
+/// All that guest-init needs to build the container and run its first process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Container {
     pub process: Process,
@@ -33,9 +35,10 @@ pub struct Container {
     pub report_timeline: bool,
 }
 
-/// Files of the workload's cgroup, and what to write to them.
+/// The workload's resource limits, as files of its cgroup and what to write to them.
 pub type Limits = BTreeMap<String, String>;
 
+/// One mount that guest-init makes in the container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {
     pub destination: PathBuf,
@@ -46,6 +49,7 @@ pub struct Mount {
     pub propagation: u64,
 }
 
+/// Says where a mount's contents come from: the host, or the guest itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum MountSource {
     /// What the host has mounted at the same path of the tree that it serves.
@@ -61,6 +65,7 @@ pub enum MountSource {
     },
 }
 
+/// A device node that guest-init makes in the container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     pub path: PathBuf,
@@ -72,6 +77,7 @@ pub struct Device {
     pub gid: u32,
 }
 
+/// The container's seccomp profile, compiled to classic BPF.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SeccompFilter {
     /// Each is a `struct sock_filter`, read as a little-endian number.
@@ -79,6 +85,7 @@ pub struct SeccompFilter {
     pub flags: u32,
 }
 
+/// A program to run in the container, with its user, limits and descriptors.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     pub args: Vec<String>,
@@ -102,7 +109,7 @@ pub struct Process {
     pub descriptors: Vec<Descriptor>,
 }
 
-/// Each set is a mask, by capability number.
+/// A process's five capability sets. Each is a mask, by capability number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Capabilities {
     pub bounding: u64,
@@ -112,6 +119,7 @@ pub struct Capabilities {
     pub ambient: u64,
 }
 
+/// One resource limit of a process, as setrlimit(2) takes it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rlimit {
     pub resource: u32,
@@ -119,7 +127,7 @@ pub struct Rlimit {
     pub hard: u64,
 }
 
-/// The fields of sched_setattr(2).
+/// A process's scheduling policy, as the fields of sched_setattr(2).
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scheduler {
     pub policy: u32,
@@ -131,7 +139,8 @@ pub struct Scheduler {
     pub period: u64,
 }
 
-/// A descriptor of the process. The stream with its number, if it has one, leads to the host.
+/// Says what a new process finds open at one descriptor number. The stream with that number, if
+/// there is one, leads to the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Descriptor {
     Null,
@@ -147,6 +156,7 @@ pub enum Descriptor {
     Previous,
 }
 
+/// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WindowSize {
     pub rows: u16,

@@ -1,4 +1,4 @@
-//! The two halves of a stream, and the credit between them.
+//! Implements the two halves of a stream, and the flow control between them.
 
 use std::collections::VecDeque;
 
@@ -12,7 +12,7 @@ const WINDOW: u32 = 256 << 10;
 /// No pipe holds more, so whatever follows was written after we asked.
 const MAX_BACKLOG: usize = 1 << 20;
 
-/// Reads a descriptor, and sends what the peer has room for.
+/// The sending half of a stream. Reads a descriptor, and sends what the peer has room for.
 #[derive(Debug)]
 pub struct Source {
     pub endpoint: Endpoint,
@@ -62,11 +62,11 @@ impl Source {
     }
 }
 
-/// The peer sent more than it had credit for.
+/// The error for a peer that sent more than it had credit for.
 #[derive(Debug)]
 pub struct Overrun;
 
-/// Writes what the peer sends to a descriptor.
+/// The receiving half of a stream. Writes what the peer sends to a descriptor.
 #[derive(Debug)]
 pub struct Sink {
     pub endpoint: Endpoint,

@@ -12,6 +12,7 @@ use proptest::test_runner::RngSeed;
 const STDOUT: StreamId = StreamId { owner: 0, slot: 1 };
 const STDERR: StreamId = StreamId { owner: 0, slot: 2 };
 
+/// The host's relay and the guest's, joined by a socket.
 struct Pair {
     guest: Relay,
     host: Relay,

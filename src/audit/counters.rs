@@ -1,4 +1,5 @@
-//! Bytes by host. The counters are a mapped file, so they are right however the broker ends.
+//! Counts the bytes that a sandbox exchanges with each host. The counters are a mapped file, so
+//! they are right however the broker ends.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -23,6 +24,7 @@ const SLOTS: usize = 1024;
 /// Stands for all hosts past the last slot.
 const OTHERS: &str = "(others)";
 
+/// The bytes that a sandbox has sent to one host, and received from it.
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Traffic {
     pub host: String,
@@ -44,6 +46,7 @@ pub fn traffic(folder: &Path) -> Result<Vec<Traffic>> {
     Ok(files::read(folder, FILE)?.chunks(SLOT_LEN).map_while(read).collect())
 }
 
+/// The file of a sandbox's byte counters, which hands out one for each host.
 #[derive(Debug)]
 pub struct TrafficCounters {
     file: Arc<File>,
@@ -83,6 +86,7 @@ impl TrafficCounters {
     }
 }
 
+/// Adds to the counts of bytes sent to and received from one host.
 #[derive(Clone, Debug)]
 pub struct TrafficCounter {
     region: Arc<MmapRegion>,
@@ -107,8 +111,8 @@ mod tests {
     fn counts_add_up_over_runs_and_the_table_is_bounded() {
         let folder = tempfile::tempdir().unwrap();
         for _ in 0..2 {
-            let mut meters = TrafficCounters::open(folder.path()).unwrap();
-            (0..SLOTS + 1).for_each(|n| meters.of(&format!("h{n}")).unwrap().add(1, 10));
+            let mut counters = TrafficCounters::open(folder.path()).unwrap();
+            (0..SLOTS + 1).for_each(|n| counters.of(&format!("h{n}")).unwrap().add(1, 10));
         }
         let all = traffic(folder.path()).unwrap();
         let row =

@@ -1,4 +1,4 @@
-//! The decisions, one JSON object to a line.
+//! Writes and reads the audit log, which has the firewall's decisions, one JSON object to a line.
 //!
 //! Allowed and blocked traffic have a pair of files each, so that no amount of ordinary work
 //! pushes out a refusal. When one of a pair is full, the other is emptied and takes over.
@@ -21,6 +21,7 @@ const MAX_FILE_LEN: u64 = 1 << 20;
 const FILES: [[&str; 2]; 2] =
     [["allowed.0.jsonl", "allowed.1.jsonl"], ["blocked.0.jsonl", "blocked.1.jsonl"]];
 
+/// Says whether the firewall let some traffic through.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
@@ -31,6 +32,7 @@ pub enum Outcome {
     WouldDeny,
 }
 
+/// The protocol of the traffic that an entry is about.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TrafficKind {
@@ -43,6 +45,7 @@ pub enum TrafficKind {
     Ping,
 }
 
+/// One line of the audit log: what the guest tried to reach, and what the firewall decided.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     /// The log fills in these three.
@@ -65,12 +68,14 @@ pub struct Entry {
     pub suggestion: Option<String>,
 }
 
+/// Appends entries to a sandbox's audit log, whose size is bounded.
 #[derive(Debug)]
 pub struct Log {
     pairs: [Pair; 2],
     sequence: u64,
 }
 
+/// Two log files that take turns: when one is full, the other is emptied and takes over.
 #[derive(Debug)]
 struct Pair {
     /// The first is the one in use.
@@ -122,6 +127,7 @@ impl Log {
 
 /// Leaves out a line that is still being written.
 fn newest_first(bytes: &[u8]) -> impl Iterator<Item = Result<Entry>> {
+    /// Reads only an entry's version, so that a newer format is told from a damaged line.
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,
@@ -136,6 +142,7 @@ fn newest_first(bytes: &[u8]) -> impl Iterator<Item = Result<Entry>> {
     })
 }
 
+/// Reads a sandbox's audit log, and returns each entry once.
 pub struct Reader {
     folder: PathBuf,
     /// The last sequence number read from each pair.

@@ -1,4 +1,5 @@
-//! What a sandbox under a profile tried to reach, and how much it sent, in files that outlive it.
+//! Records what a sandbox under a profile tried to reach, and how much it sent, in files that
+//! outlive it.
 //!
 //! The broker has no paths, so the command opens the files and the broker only writes them.
 

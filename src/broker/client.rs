@@ -1,4 +1,4 @@
-//! How a command talks to a container's broker.
+//! Lets a command wait for a container's broker to set up the guest's network.
 
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
+/// A command's connection to a container's broker.
 #[derive(Debug)]
 pub struct BrokerClient(UnixStream);
 
@@ -19,7 +20,7 @@ impl BrokerClient {
 
     /// Returns when the guest's links, addresses and routes match the namespace's.
     pub fn sync(mut self) -> Result<()> {
-        self.0.set_read_timeout(Some(PATIENCE))?;
+        self.0.set_read_timeout(Some(TIMEOUT))?;
         self.0.read_exact(&mut [0]).map_err(|_| anyhow!("the guest did not set up its network"))
     }
 }

@@ -1,4 +1,4 @@
-//! What the event loop lends to each of the broker's parts.
+//! Holds the state that the event loop shares with TCP, UDP and the mirror.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,10 +10,11 @@ use super::firewall::Firewall;
 use super::nic::Outbox;
 use super::topology::Topology;
 
-/// Names a socket. It is never used again, so a late event cannot be taken for another's.
+/// Identifies one of the broker's sockets. A number is never used again, so a late event cannot be
+/// taken for another socket's.
 pub type Id = u64;
 
-/// What an event is about.
+/// Says which descriptor an epoll event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
     Nic,
@@ -57,6 +58,8 @@ impl From<EventData> for Token {
     }
 }
 
+/// The event loop's state that every handler may use: epoll, the queue to the guest, the clock and
+/// the firewall.
 pub struct Context {
     pub epoll: OwnedFd,
     pub outbox: Outbox,

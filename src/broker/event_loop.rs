@@ -1,4 +1,4 @@
-//! The broker's event loop.
+//! Runs the broker's event loop, which passes each frame and socket event to its handler.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -30,11 +30,11 @@ const TURNS_PER_ROUND: usize = 256;
 /// An alarm looks at every socket, so alarms are kept apart.
 const ALARM_SPACING: Duration = Duration::from_millis(100);
 /// With no alarm this near, nothing is in flight, and spare memory goes back to the host.
-const LULL: Duration = Duration::from_secs(1);
+const IDLE_TIME: Duration = Duration::from_secs(1);
 /// The kernel grants what `wmem_max` allows.
 const NIC_SEND_BUFFER: usize = 1 << 20;
 
-/// The guest's whole network.
+/// Serves one guest's network: reads its frames, and carries their traffic over the host's sockets.
 pub struct Broker {
     nic: UnixStream,
     inbox: Inbox,
@@ -43,7 +43,7 @@ pub struct Broker {
     stack: Stack,
 }
 
-/// All that a frame can reach.
+/// The network stack that handles the guest's frames: IP reassembly, TCP, UDP and ping.
 struct Stack {
     cx: Context,
     fragments: Reassembler,
@@ -56,7 +56,8 @@ struct Stack {
 
 impl Broker {
     /// A broker for the calling thread's network namespace. The sockets are those of
-    /// [`BrokerConfig`](super::BrokerConfig); the directory `unix_sockets` has the mounted ones, by number.
+    /// [`BrokerConfig`](super::BrokerConfig); the directory `unix_sockets` has the mounted ones,
+    /// by number.
     pub fn new(
         frames: UnixStream,
         service: UnixStream,
@@ -86,7 +87,7 @@ impl Broker {
     /// Puts the guest under a profile, before it has been heard.
     pub fn start_firewall(&mut self, config: FirewallConfig) -> Result<()> {
         let (cx, firewall) = (&mut self.stack.cx, Firewall::start(config)?);
-        cx.watch(firewall.bell(), Token::Firewall, EventFlags::IN)?;
+        cx.watch(firewall.answers_ready(), Token::Firewall, EventFlags::IN)?;
         cx.firewall = Some(firewall);
         Ok(())
     }
@@ -104,7 +105,7 @@ impl Broker {
         loop {
             let cx = &mut self.stack.cx;
             let space = rustix::buffer::spare_capacity(&mut events);
-            match epoll::wait(&cx.epoll, space, patience(cx).as_ref()) {
+            match epoll::wait(&cx.epoll, space, time_limit(cx).as_ref()) {
                 Ok(_) | Err(Errno::INTR) => cx.now = Instant::now(),
                 Err(errno) => return Err(errno).context("wait for the network"),
             }
@@ -128,12 +129,12 @@ impl Broker {
         (self.inbox, self.awaits_room) = (Inbox::new(), false);
     }
 
-    pub fn meet_guest(&mut self, frames: UnixStream, service: UnixStream) -> Result<()> {
+    pub fn connect_guest(&mut self, frames: UnixStream, service: UnixStream) -> Result<()> {
         let cx = &self.stack.cx;
         sockopt::set_socket_send_buffer_size(&frames, NIC_SEND_BUFFER)?;
         cx.watch(&frames, Token::Nic, EventFlags::IN)?;
         epoll::delete(&cx.epoll, std::mem::replace(&mut self.nic, frames))?;
-        self.mirror.meet_guest(cx, service)
+        self.mirror.connect_guest(cx, service)
     }
 
     /// Returns false once the guest has gone.
@@ -146,7 +147,7 @@ impl Broker {
             Token::Commands => self.mirror.on_command(cx)?,
             Token::Namespace => self.mirror.update(cx)?,
             Token::Firewall => {
-                cx.firewall.iter_mut().for_each(|firewall| firewall.on_bell(&mut cx.outbox))
+                cx.firewall.iter_mut().for_each(|firewall| firewall.on_dns_answers(&mut cx.outbox))
             }
             Token::Listener(id) => tcp.accept(cx, id),
             Token::Connection(id) => tcp.on_socket_event(cx, id, flags),
@@ -176,7 +177,7 @@ impl Broker {
 }
 
 /// How long to wait for an event.
-fn patience(cx: &Context) -> Option<Timespec> {
+fn time_limit(cx: &Context) -> Option<Timespec> {
     if !cx.senders.is_empty() && !cx.outbox.is_congested() {
         return Some(Timespec::default());
     }
@@ -268,7 +269,7 @@ impl Stack {
             tcp.on_alarm(cx);
             datagrams.on_alarm(cx);
             cx.alarm = cx.alarm.map(|alarm| alarm.max(cx.now + ALARM_SPACING));
-            if cx.alarm.is_none_or(|alarm| alarm > cx.now + LULL) {
+            if cx.alarm.is_none_or(|alarm| alarm > cx.now + IDLE_TIME) {
                 agentvm_sys::heap::trim();
             }
         }

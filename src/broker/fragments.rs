@@ -11,8 +11,10 @@ use super::packet::{Fragment, Packet};
 const MAX_UNFINISHED: usize = 16;
 const MAX_LEN: usize = 65535;
 
+/// Identifies a fragmented datagram by its source, its destination and its IP identifier.
 type Key = (IpAddr, IpAddr, u32);
 
+/// Collects IP fragments until their datagram is whole.
 #[derive(Default)]
 pub struct Reassembler {
     unfinished: VecDeque<(Key, Vec<u8>)>,

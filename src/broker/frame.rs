@@ -1,4 +1,4 @@
-//! The frames that the guest kernel's agentvm driver exchanges with the broker.
+//! Defines the frames that the guest kernel's agentvm driver exchanges with the broker.
 //!
 //! The kernel's side is in `kernel-config/patches`. Checksums are left unfinished in both
 //! directions, as on a veth pair: nothing between the two ends can damage a byte.
@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-/// A link, by its index in the container's namespace.
+/// A network interface, by its index in the container's namespace.
 pub type Link = u32;
 
 /// The guest's way to mounted Unix sockets, which the container cannot see.
@@ -20,7 +20,8 @@ pub const LINK_KIND: &str = "agentvm";
 /// An IPv6 packet of the greatest length, after its header.
 pub const MAX_LEN: usize = size_of::<Header>() + 40 + 65535;
 
-/// Stands where an Ethernet header would, and passes for one with a broadcast destination.
+/// Begins every frame, and says what the frame holds and which link it is on. It stands where an
+/// Ethernet header would, and passes for one with a broadcast destination.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Header {
@@ -47,8 +48,9 @@ impl Header {
     }
 }
 
-/// A guest socket has begun or ceased to receive on a port. The guest's call waits until the
-/// broker sends the message back, with `error` filled in. It may be repeated.
+/// Tells the broker that a guest socket has begun (a claim) or ceased (a release) to receive on a
+/// port. The guest's call waits until the broker sends the message back, with `error` filled in. It
+/// may be repeated.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct PortMessage {

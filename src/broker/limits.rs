@@ -1,4 +1,4 @@
-//! Bounds on what a guest can make the broker hold. `docs/network.md` lists them.
+//! Bounds what a guest can make the broker hold. `docs/network.md` lists the limits.
 
 use std::cell::Cell;
 use std::ops::Deref;
@@ -7,6 +7,7 @@ use std::rc::Rc;
 /// For the broker's own sockets, and for accepting a connection only to refuse it.
 const SPARE_DESCRIPTORS: usize = 64;
 
+/// The most sockets and buffered bytes that a guest may have in the broker.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// TCP and Unix connections.
@@ -14,7 +15,7 @@ pub struct Limits {
     /// TCP listeners and bound UDP ports.
     pub claims: usize,
     /// Ports that the guest only sends UDP or pings from.
-    pub borrowed_ports: usize,
+    pub ephemeral_ports: usize,
     /// TCP bytes on their way through, in each direction.
     pub buffered_bytes: usize,
 }
@@ -26,13 +27,13 @@ impl Limits {
         Self {
             connections: (4 * sixth).min(16384),
             claims: sixth.min(4096),
-            borrowed_ports: sixth.min(4096),
+            ephemeral_ports: sixth.min(4096),
             buffered_bytes: 4 << 20,
         }
     }
 }
 
-/// Bytes that all connections draw on.
+/// Counts the bytes that all connections have buffered, against one shared limit.
 #[derive(Clone, Debug)]
 pub struct Budget {
     limit: usize,
@@ -56,7 +57,7 @@ impl Budget {
     }
 }
 
-/// Bytes that count against a [`Budget`] until they are dropped.
+/// A buffer whose bytes count against a [`Budget`] until it is dropped.
 #[derive(Debug)]
 pub struct Chunk {
     bytes: Vec<u8>,
@@ -91,8 +92,8 @@ mod tests {
     #[test]
     fn the_tables_together_fit_the_descriptors() {
         for descriptors in [64, 1024, 20_000, 1 << 20] {
-            let Limits { connections, claims, borrowed_ports, .. } = Limits::within(descriptors);
-            assert!(connections + claims + borrowed_ports + SPARE_DESCRIPTORS <= descriptors);
+            let Limits { connections, claims, ephemeral_ports, .. } = Limits::within(descriptors);
+            assert!(connections + claims + ephemeral_ports + SPARE_DESCRIPTORS <= descriptors);
         }
     }
 

@@ -16,6 +16,7 @@ use super::topology::{Namespace, Topology};
 /// Of commands that wait for a guest that does not answer.
 const MAX_WAITING: usize = 16;
 
+/// Copies the namespace's links, addresses and routes to the guest whenever they change.
 pub struct Mirror {
     namespace: Namespace,
     service: UnixStream,
@@ -48,7 +49,7 @@ impl Mirror {
     }
 
     /// Starts again with a guest that has no links. `service` does not block.
-    pub fn meet_guest(&mut self, cx: &Context, service: UnixStream) -> Result<()> {
+    pub fn connect_guest(&mut self, cx: &Context, service: UnixStream) -> Result<()> {
         cx.watch(&service, Token::Service, EventFlags::IN)?;
         rustix::event::epoll::delete(&cx.epoll, std::mem::replace(&mut self.service, service))?;
         (self.is_stale, self.answer) = (true, None);
@@ -57,8 +58,8 @@ impl Mirror {
     }
 
     pub fn descriptors(&self) -> [RawFd; 4] {
-        let [questions, changes] = self.namespace.descriptors();
-        [questions, changes, self.service.as_raw_fd(), self.commands.as_raw_fd()]
+        let [requests, changes] = self.namespace.descriptors();
+        [requests, changes, self.service.as_raw_fd(), self.commands.as_raw_fd()]
     }
 
     /// A command has connected, and waits for one byte that says the guest is up to date.

@@ -1,5 +1,6 @@
-//! The guest's whole network. Its frames end here, and become ordinary sockets in the container's
-//! namespace, which stays as the engine made it. `docs/network.md` has the design.
+//! The broker is the process that provides the guest's whole network. It turns the guest's frames
+//! into ordinary sockets in the container's namespace, which stays as the engine made it.
+//! `docs/network.md` has the design.
 //!
 //! Each module uses only those listed after it.
 

@@ -1,4 +1,5 @@
-//! The socket to the guest's NIC. Each frame follows its length, in four big-endian bytes.
+//! Reads and writes frames on the socket to the guest's NIC. Each frame follows its length, in four
+//! big-endian bytes.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -20,7 +21,7 @@ const CONGESTED: usize = 256 << 10;
 const FULL: usize = 1 << 20;
 const FRAMES_PER_WRITE: usize = 128;
 
-/// Frames from the guest.
+/// Buffers what is read from the guest's NIC, and splits it into frames.
 pub struct Inbox {
     buffer: Vec<u8>,
     taken: usize,
@@ -56,6 +57,7 @@ impl Inbox {
     }
 }
 
+/// A frame that waits in the [`Outbox`].
 struct Queued {
     head: Vec<u8>,
     /// Shared with the connection that may have to send it again.
@@ -72,7 +74,7 @@ impl Queued {
     }
 }
 
-/// Frames for the guest.
+/// Queues frames for the guest until the NIC's socket takes them.
 #[derive(Default)]
 pub struct Outbox {
     frames: VecDeque<Queued>,

@@ -1,4 +1,4 @@
-//! IP packets: reading the guest's, and writing ours.
+//! Parses the guest's IP packets, and builds the ones that are sent to it.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -10,7 +10,7 @@ use super::nic::Outbox;
 pub const DNS_PORT: u16 = 53;
 const HOP_LIMIT: u8 = 64;
 
-/// A packet from the guest.
+/// A parsed IP packet from the guest.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Packet<'a> {
     pub link: Link,
@@ -22,6 +22,7 @@ pub struct Packet<'a> {
     pub payload: &'a [u8],
 }
 
+/// Says where a fragment belongs in the IP datagram that it was cut from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fragment {
     pub id: u32,
@@ -98,7 +99,8 @@ fn is_unicast(ip: IpAddr) -> bool {
     !(ip.is_unspecified() || ip.is_multicast() || is_broadcast) && ip == ip.to_canonical()
 }
 
-/// Two ends that talk to each other, and the link on which the guest hears its peer.
+/// The two ends of a connection or of a stream of datagrams, and the link on which the guest
+/// receives from its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Flow {
     pub link: Link,
@@ -107,26 +109,26 @@ pub struct Flow {
 }
 
 impl Flow {
-    pub fn to_guest(self, protocol: IpProtocol) -> Envelope {
-        Envelope { source: self.peer.ip(), destination: self.guest.ip(), protocol }
+    pub fn to_guest(self, protocol: IpProtocol) -> IpHeader {
+        IpHeader { source: self.peer.ip(), destination: self.guest.ip(), protocol }
     }
 
-    pub fn to_peer(self, protocol: IpProtocol) -> Envelope {
-        Envelope { source: self.guest.ip(), destination: self.peer.ip(), protocol }
+    pub fn to_peer(self, protocol: IpProtocol) -> IpHeader {
+        IpHeader { source: self.guest.ip(), destination: self.peer.ip(), protocol }
     }
 }
 
-/// What goes into the IP header of a packet that we write.
+/// The addresses and protocol of an IP packet that the broker builds.
 #[derive(Clone, Copy, Debug)]
-pub struct Envelope {
+pub struct IpHeader {
     pub source: IpAddr,
     pub destination: IpAddr,
     pub protocol: IpProtocol,
 }
 
-impl Envelope {
+impl IpHeader {
     /// The IP header, if `payload_len` bytes fit in one packet.
-    pub fn header(&self, payload_len: usize) -> Option<Vec<u8>> {
+    pub fn to_bytes(&self, payload_len: usize) -> Option<Vec<u8>> {
         if let (IpAddr::V4(source), IpAddr::V4(destination)) = (self.source, self.destination) {
             let mut ip = Ipv4Packet::new_unchecked(vec![0; 20]);
             ip.set_version(4);
@@ -163,7 +165,7 @@ impl Envelope {
     /// Sends a UDP or ICMP message, whose eight-byte header has 0 for its checksum.
     pub fn send(&self, outbox: &mut Outbox, link: Link, mut header: [u8; 8], payload: &[u8]) {
         let len = header.len() + payload.len();
-        let Some(ip) = self.header(len) else { return };
+        let Some(ip) = self.to_bytes(len) else { return };
         let (at, pseudo_header) = match self.protocol {
             IpProtocol::Icmp => (2, 0),
             IpProtocol::Icmpv6 => (2, self.pseudo_header_sum(len)),
@@ -196,7 +198,7 @@ pub fn icmp_for(ip: IpAddr) -> IpProtocol {
 
 /// An ICMP error about a packet that the guest sent.
 #[derive(Clone, Copy, Debug)]
-pub struct Complaint {
+pub struct IcmpError {
     pub from: IpAddr,
     pub kind: u8,
     pub code: u8,
@@ -204,16 +206,16 @@ pub struct Complaint {
     pub detail: u32,
 }
 
-impl Complaint {
-    /// The guest finds the socket concerned by the `original` packet's envelope and first bytes.
-    pub fn send(&self, outbox: &mut Outbox, link: Link, original: Envelope, first_bytes: &[u8]) {
-        let Some(quoted) = original.header(first_bytes.len()) else { return };
+impl IcmpError {
+    /// The guest finds the socket concerned by the `original` packet's IP header and first bytes.
+    pub fn send(&self, outbox: &mut Outbox, link: Link, original: IpHeader, first_bytes: &[u8]) {
+        let Some(quoted) = original.to_bytes(first_bytes.len()) else { return };
         let [a, b, c, d] = self.detail.to_be_bytes();
         let guest = original.source;
-        let envelope =
-            Envelope { source: self.from, destination: guest, protocol: icmp_for(guest) };
+        let ip_header =
+            IpHeader { source: self.from, destination: guest, protocol: icmp_for(guest) };
         let header = [self.kind, self.code, 0, 0, a, b, c, d];
-        envelope.send(outbox, link, header, &[&quoted, first_bytes].concat());
+        ip_header.send(outbox, link, header, &[&quoted, first_bytes].concat());
     }
 }
 
@@ -224,8 +226,8 @@ mod tests {
 
     fn packet(source: &str, destination: &str) -> Vec<u8> {
         let (source, destination) = (source.parse().unwrap(), destination.parse().unwrap());
-        let envelope = Envelope { source, destination, protocol: IpProtocol::Udp };
-        [envelope.header(4).unwrap(), b"data".to_vec()].concat()
+        let ip_header = IpHeader { source, destination, protocol: IpProtocol::Udp };
+        [ip_header.to_bytes(4).unwrap(), b"data".to_vec()].concat()
     }
 
     #[test]

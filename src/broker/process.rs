@@ -1,4 +1,4 @@
-//! The broker's process, and its jail.
+//! Forks the broker's process and puts it in its jail.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -41,7 +41,7 @@ const SYSCALLS: &[c_long] = &[
     libc::SYS_shutdown,
 ];
 
-/// All that the broker is given.
+/// The sockets and settings that a broker is started with.
 #[derive(Debug)]
 pub struct BrokerConfig<'a> {
     /// The guest's NIC.
@@ -108,7 +108,7 @@ fn serve(config: BrokerConfig<'_>) -> Result<()> {
         let Some(((), sockets)) = socket::receive_with(&reconnect)? else { return Ok(()) };
         let [frames, service] =
             <[OwnedFd; 2]>::try_from(sockets).ok().context("no new NIC came")?;
-        broker.meet_guest(frames.into(), service.into())?;
+        broker.connect_guest(frames.into(), service.into())?;
     }
 }
 

@@ -1,4 +1,4 @@
-//! Ordinary sockets in the container's namespace, on the guest's behalf.
+//! Opens, binds and connects ordinary sockets in the container's namespace, on the guest's behalf.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, OwnedFd};

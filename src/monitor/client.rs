@@ -1,5 +1,5 @@
-//! How commands and stand-ins talk to a monitor. A monitor outlives an upgrade of the binary, so
-//! these messages may be added to but not changed.
+//! Lets commands and exec proxies talk to a monitor. A monitor outlives an upgrade of the binary,
+//! so these messages may be added to but not changed.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -16,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use super::{MachineSockets, Streams};
 
 /// Long enough for an emulated boot on a crowded host, and within Podman's patience.
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(200);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(200);
 
+/// What a command or an exec proxy asks of the monitor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Start,
@@ -48,6 +49,7 @@ pub enum Request {
     },
 }
 
+/// What the monitor answers to a [`Request`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
@@ -62,6 +64,7 @@ pub enum Reply {
     Step(String, Duration),
 }
 
+/// A command's or an exec proxy's connection to a container's monitor.
 #[derive(Debug)]
 pub struct Client {
     socket: UnixStream,
@@ -69,7 +72,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(socket: UnixStream) -> Result<Self> {
-        Self { socket }.with_timeout(DEFAULT_PATIENCE)
+        Self { socket }.with_timeout(DEFAULT_TIMEOUT)
     }
 
     pub fn with_timeout(self, limit: Duration) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! What a monitor is made from, and what its jail must let it keep.
+//! Defines what a monitor is started with, and what its jail must let it keep.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -11,7 +11,8 @@ use agentvm_sys::signal::Signals;
 use super::{HostProcesses, OomTrigger, Streams, exec_proxy};
 use crate::jail::Syscalls;
 
-/// How the conversation with the guest begins.
+/// Says how the monitor's container comes to exist: newly made, restored from a checkpoint, or
+/// brought later from a snapshot.
 pub enum StartMode {
     Create {
         container: Box<Container>,
@@ -23,6 +24,7 @@ pub enum StartMode {
     AwaitMachine,
 }
 
+/// The sockets, streams and processes that a monitor is started with.
 pub struct MonitorConfig {
     pub start_mode: StartMode,
     pub control: UnixStream,

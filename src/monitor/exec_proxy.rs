@@ -1,5 +1,5 @@
-//! The process that an engine takes for an exec. The monitor relays the exec's streams; the
-//! stand-in passes on signals, and exits with the exec's code.
+//! Runs the exec proxy: the host process that an engine takes for an exec. The monitor relays the
+//! exec's streams; the proxy passes on signals, and exits with the exec's code.
 
 use std::os::fd::{AsFd, AsRawFd};
 

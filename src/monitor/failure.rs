@@ -1,4 +1,4 @@
-//! The exit codes and the bounded text with which the monitor reports a failure.
+//! Defines the exit codes and the bounded text with which the monitor reports a failure.
 
 /// The exit code of a process that SIGKILL ended.
 pub const KILLED: u8 = 137;

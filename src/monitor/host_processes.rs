@@ -1,4 +1,4 @@
-//! The sandbox's other processes. The end of any is the end of the sandbox.
+//! Watches the sandbox's other host processes. The end of any is the end of the sandbox.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -7,15 +7,17 @@ use agentvm_sys::errors;
 use agentvm_sys::process::Child;
 
 use super::failure::{BROKEN, KILLED, clip_reason};
-use super::last_words::LastWords;
+use super::log_tail::LogTail;
 
 /// A process's sockets close a moment before it has finished ending, and another may fail of that
 /// and end first.
 const ENDING_TIME: Duration = Duration::from_millis(500);
 
+/// The machine's and the broker's processes, which the monitor watches, and the log that says why
+/// one ended.
 pub struct HostProcesses {
-    members: Vec<(&'static str, Child)>,
-    pub(super) log: LastWords,
+    processes: Vec<(&'static str, Child)>,
+    pub(super) log: LogTail,
 }
 
 impl HostProcesses {
@@ -24,34 +26,34 @@ impl HostProcesses {
     /// `log` is the pipe that they and the guest's kernel write to. It must not block, and our own
     /// stderr must lead to it so that it never ends.
     pub fn new(log: OwnedFd) -> Self {
-        Self { members: Vec::new(), log: LastWords::new(log) }
+        Self { processes: Vec::new(), log: LogTail::new(log) }
     }
 
     pub fn add(&mut self, name: &'static str, processes: impl IntoIterator<Item = Child>) {
-        self.members.extend(processes.into_iter().map(|process| (name, process)));
+        self.processes.extend(processes.into_iter().map(|process| (name, process)));
     }
 
     /// Ends the machine, and waits until it has let go of the container's files.
-    pub(super) fn dismiss_machine(&mut self) {
-        let machine: Vec<_> = self.members.extract_if(.., |it| it.0 == Self::MACHINE).collect();
+    pub(super) fn kill_machine(&mut self) {
+        let machine: Vec<_> = self.processes.extract_if(.., |it| it.0 == Self::MACHINE).collect();
         machine.iter().for_each(|(_, process)| process.kill());
         for (_, process) in machine {
             let _ = process.ends_within(Duration::MAX).and_then(|_| process.wait());
         }
-        self.log.forget();
+        self.log.clear();
     }
 
     /// Each is readable once its process has ended.
     pub(super) fn pidfds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.members.iter().map(|(_, process)| process.as_fd())
+        self.processes.iter().map(|(_, process)| process.as_fd())
     }
 
-    pub(super) fn is_whole(&self) -> bool {
+    pub(super) fn are_all_running(&self) -> bool {
         self.ended().next().is_none()
     }
 
     fn ended(&self) -> impl Iterator<Item = &(&'static str, Child)> {
-        self.members
+        self.processes
             .iter()
             .filter(|(_, process)| process.ends_within(Duration::ZERO).unwrap_or(true))
     }
@@ -63,10 +65,10 @@ impl HostProcesses {
             process.ends_within(deadline.saturating_duration_since(Instant::now())).unwrap_or(false)
                 && process.wait().is_ok_and(|code| code == i32::from(KILLED))
         };
-        if let Some((name, _)) = self.ended().chain(&self.members).find(|it| was_killed(&it.1)) {
+        if let Some((name, _)) = self.ended().chain(&self.processes).find(|it| was_killed(&it.1)) {
             return (format!("{name} was killed"), KILLED);
         }
-        let words = self.log.reason().filter(|_| !self.is_whole() || self.log.tell_of_panic());
+        let words = self.log.reason().filter(|_| !self.are_all_running() || self.log.shows_panic());
         // An error about a malformed message quotes it.
         let own_words = || clip_reason(errors::one_line(noticed));
         (words.map_or_else(own_words, |words| errors::printable(&words)), BROKEN)

@@ -1,4 +1,4 @@
-//! The time between two machines. A rewind ends one, and the monitor and the broker get another.
+//! Connects the monitor and the broker to a new machine, after a rewind has ended the last one.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -8,8 +8,8 @@ use agentvm_sys::socket;
 use anyhow::{Context, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
-/// The next machine's ends of its connections. The monitor holds them until there is such a
-/// machine, so that a command that dies on the way closes nothing.
+/// The sockets and the log that a sandbox's next machine is to be started with. The monitor holds
+/// them until there is such a machine, so that a command that dies on the way closes nothing.
 #[derive(Debug)]
 pub struct MachineSockets {
     pub control: UnixStream,
@@ -19,7 +19,7 @@ pub struct MachineSockets {
 }
 
 impl MachineSockets {
-    /// Connects the relay and the broker, whose `broker_reconnect` socket is given, to a new berth.
+    /// Makes new sockets, and gives their other ends to the relay and, over `broker`, to the broker.
     pub(super) fn open(relay: &mut Relay, broker: &UnixStream) -> Result<Self> {
         let (channel, control) = UnixStream::pair()?;
         let (files, file_service) = UnixStream::pair()?;

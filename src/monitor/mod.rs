@@ -1,22 +1,23 @@
-//! The host's end of the control channel.
+//! The monitor is the host's end of the control channel: it relays the container's streams, signals
+//! and exit code.
 //!
-//! The monitor is the process that the engine takes for the container, and a stand-in is the one
-//! that it takes for an exec. Commands reach the monitor through a [`Client`].
+//! It is the process that the engine takes for the container, and an exec proxy is the one that
+//! the engine takes for an exec. Commands reach the monitor through a [`Client`].
 
+mod channel;
 mod client;
 mod config;
 pub mod exec_proxy;
 mod failure;
+mod guest_processes;
 mod host_processes;
-mod last_words;
-mod link;
+mod log_tail;
 mod machine_sockets;
 mod oom;
 mod peers;
-mod processes;
 mod serve;
-mod steps;
 mod streams;
+mod timeline;
 
 pub use client::{Client, Reply, Request};
 pub use config::{MonitorConfig, StartMode, syscalls};

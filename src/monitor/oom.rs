@@ -4,8 +4,8 @@
 //! cgroup. So, with the container over, we fill the cgroup until the kernel kills the machine.
 //!
 //! A cgroup above ours, such as a pod's, may fill first, and the kernel would then kill its largest
-//! process, which may be a neighbour's. There the *clamp* first lowers our limit to what we use. It
-//! is a process of its own, since whoever can lower the limit can also raise it.
+//! process, which may be a neighbour's. There the memory limiter first lowers our limit to what we
+//! use. It is a process of its own, since whoever can lower the limit can also raise it.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -27,8 +27,10 @@ const FILES: [(&str, &str); 2] =
 /// cgroup v1 shows the lack of a limit as a number above this.
 const UNLIMITED: u64 = 1 << 62;
 /// cgroup v1 refuses a limit that the use has passed since it was read.
-const CLAMP_TRIES: usize = 10;
+const LOWERING_TRIES: usize = 10;
 
+/// Lowers the memory limit of the container's cgroup to what it uses, from a jailed process of its
+/// own.
 pub struct MemoryLimiter {
     limit: File,
     usage: File,
@@ -54,7 +56,7 @@ impl MemoryLimiter {
     fn spawn(self) -> io::Result<UnixStream> {
         let (ours, mut theirs) = UnixStream::pair()?;
         agentvm_sys::process::fork(move || {
-            rustix::thread::set_name(c"agentvm-clamp")?;
+            rustix::thread::set_name(c"agentvm-limiter")?;
             let calls = [libc::SYS_pread64, libc::SYS_recvfrom, libc::SYS_sendto];
             let jail = Jail {
                 root: Root::Empty,
@@ -64,7 +66,8 @@ impl MemoryLimiter {
                 syscalls: Syscalls::basic().allow(&calls),
             };
             jail.enter()?;
-            if theirs.read_exact(&mut [0]).is_ok() && (0..CLAMP_TRIES).any(|_| self.close().is_ok())
+            if theirs.read_exact(&mut [0]).is_ok()
+                && (0..LOWERING_TRIES).any(|_| self.lower().is_ok())
             {
                 theirs.write_all(&[0])?;
             }
@@ -73,14 +76,15 @@ impl MemoryLimiter {
         Ok(ours)
     }
 
-    fn close(&self) -> io::Result<()> {
+    fn lower(&self) -> io::Result<()> {
         let mut text = [0; 32];
         let length = self.usage.read_at(&mut text, 0)?;
         (&self.limit).write_all(&text[..length])
     }
 }
 
-/// What the monitor needs to fill its cgroup.
+/// Makes the host's kernel kill the machine for lack of memory, by filling the container's cgroup,
+/// so that the engine reports `OOMKilled`.
 pub struct OomTrigger {
     /// The cgroup's. The guest has used most of it.
     limit: u64,
@@ -91,7 +95,10 @@ impl OomTrigger {
     pub fn new(limit: u64, limiter: Option<MemoryLimiter>) -> Result<Self> {
         Ok(Self {
             limit,
-            limiter: limiter.map(MemoryLimiter::spawn).transpose().context("start the clamp")?,
+            limiter: limiter
+                .map(MemoryLimiter::spawn)
+                .transpose()
+                .context("start the memory limiter")?,
         })
     }
 
@@ -99,16 +106,16 @@ impl OomTrigger {
         self.limiter.as_ref().map(UnixStream::as_fd)
     }
 
-    /// Without the clamp that it needs, it does nothing: the flag is not worth a neighbour.
-    pub(super) fn provoke(self, host_processes: &HostProcesses) {
-        let close =
+    /// Without the limiter that it needs, it does nothing: the flag is not worth a neighbour.
+    pub(super) fn trigger(self, host_processes: &HostProcesses) {
+        let lower =
             |mut limiter: UnixStream| limiter.write_all(&[0]).and(limiter.read_exact(&mut [0]));
-        if self.limiter.map_or(Ok(()), close).is_err() {
+        if self.limiter.map_or(Ok(()), lower).is_err() {
             return;
         }
-        let mut oom_trigger = Vec::new();
-        for _ in (0..self.limit).step_by(STEP).take_while(|_| host_processes.is_whole()) {
-            oom_trigger.push(std::hint::black_box(vec![1_u8; STEP]));
+        let mut filler = Vec::new();
+        for _ in (0..self.limit).step_by(STEP).take_while(|_| host_processes.are_all_running()) {
+            filler.push(std::hint::black_box(vec![1_u8; STEP]));
         }
     }
 }

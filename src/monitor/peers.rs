@@ -1,4 +1,4 @@
-//! The commands and stand-ins that are connected to the monitor. Each has a ticket of its own.
+//! Keeps track of the commands and exec proxies that are connected to the monitor.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,7 +11,7 @@ use agentvm_sys::socket;
 use super::{Reply, Request};
 
 /// A peer that has stopped in the middle of a message is dropped after this.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Something that the guest does in its own time, for which a peer can wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,18 +20,21 @@ pub enum Event {
     OutOfMemory,
 }
 
+/// One connection to the monitor, and the event that it waits for.
 struct Peer {
     socket: UnixStream,
     awaits: Option<Event>,
 }
 
+/// Accepts connections from commands and exec proxies, and reads and answers their requests. Each
+/// connection has a ticket of its own.
 pub struct Peers {
     listener: UnixListener,
     /// Holds a place for one caller, for when execs have taken all other descriptors.
     spare: Option<UnixListener>,
     connected: BTreeMap<Ticket, Peer>,
     last_ticket: Ticket,
-    departed: Vec<Ticket>,
+    disconnected: Vec<Ticket>,
 }
 
 impl Peers {
@@ -42,7 +45,7 @@ impl Peers {
             listener,
             connected: BTreeMap::new(),
             last_ticket: INIT,
-            departed: Vec::new(),
+            disconnected: Vec::new(),
         };
         peers.admit(INIT, creator);
         peers
@@ -71,22 +74,23 @@ impl Peers {
 
     fn admit(&mut self, ticket: Ticket, socket: UnixStream) {
         let is_bounded = socket
-            .set_read_timeout(Some(PATIENCE))
-            .and(socket.set_write_timeout(Some(PATIENCE)))
+            .set_read_timeout(Some(TIMEOUT))
+            .and(socket.set_write_timeout(Some(TIMEOUT)))
             .is_ok();
         self.connected.insert(ticket, Peer { socket, awaits: None });
         if !is_bounded {
-            self.dismiss(ticket);
+            self.disconnect(ticket);
         }
     }
 
     /// The peer's next request, unless it has gone.
-    pub fn hear(&mut self, ticket: Ticket) -> Option<(Request, Vec<OwnedFd>)> {
-        let heard = socket::receive_with(&self.connected.get(&ticket)?.socket).unwrap_or_default();
-        if heard.is_none() {
-            self.dismiss(ticket);
+    pub fn receive(&mut self, ticket: Ticket) -> Option<(Request, Vec<OwnedFd>)> {
+        let received =
+            socket::receive_with(&self.connected.get(&ticket)?.socket).unwrap_or_default();
+        if received.is_none() {
+            self.disconnect(ticket);
         }
-        heard
+        received
     }
 
     pub fn reply(&mut self, ticket: Ticket, reply: &Reply) {
@@ -99,7 +103,7 @@ impl Peers {
             .get(&ticket)
             .is_some_and(|peer| socket::send_with(&peer.socket, reply, fds).is_err())
         {
-            self.dismiss(ticket);
+            self.disconnect(ticket);
         }
     }
 
@@ -107,7 +111,7 @@ impl Peers {
         self.connected.retain(|_, peer| socket::send(&peer.socket, reply).is_ok());
     }
 
-    pub fn make_await(&mut self, ticket: Ticket, event: Event) {
+    pub fn subscribe(&mut self, ticket: Ticket, event: Event) {
         self.connected.entry(ticket).and_modify(|peer| peer.awaits = Some(event));
     }
 
@@ -119,12 +123,12 @@ impl Peers {
         waiting.collect::<Vec<_>>().into_iter().for_each(|ticket| self.reply(ticket, &Reply::Done));
     }
 
-    pub fn dismiss(&mut self, ticket: Ticket) {
-        self.departed.extend(self.connected.remove(&ticket).map(|_| ticket));
+    pub fn disconnect(&mut self, ticket: Ticket) {
+        self.disconnected.extend(self.connected.remove(&ticket).map(|_| ticket));
     }
 
     /// Those who have gone since this was last called.
-    pub fn take_departed(&mut self) -> Vec<Ticket> {
-        std::mem::take(&mut self.departed)
+    pub fn take_disconnected(&mut self) -> Vec<Ticket> {
+        std::mem::take(&mut self.disconnected)
     }
 }

@@ -1,4 +1,4 @@
-//! The host's side of a process's standard streams, terminal and preserved descriptors.
+//! Opens the host's side of a process's standard streams, terminal and preserved descriptors.
 
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -15,8 +15,8 @@ use rustix::termios::{self, OptionalActions, Termios};
 const MAX_PRESERVED: u32 = 128;
 pub(super) const OUT_OF_DESCRIPTORS: &str = "the monitor is out of descriptors; end some execs";
 
-/// One descriptor of ours for each of the process's. With a terminal, the first is read and the
-/// second written.
+/// The host's descriptors that a guest process's streams are relayed to, one for each of the
+/// process's own. With a terminal, the first is read and the second written.
 #[derive(Debug)]
 pub struct Streams(Vec<(Descriptor, OwnedFd)>);
 

@@ -11,7 +11,7 @@ const MIB: u64 = 1 << 20;
 const MIN_MEMORY_MIB: u32 = 192;
 /// No limit makes a VM larger than this many times the host's memory.
 const MAX_OVERCOMMIT: u32 = 2;
-/// On the host, a process limit counts our threads and a stand-in for each exec. This leaves room.
+/// On the host, a process limit counts our threads and a proxy for each exec. This leaves room.
 const MIN_HOST_PIDS: i64 = 512;
 
 pub fn shape(resources: &LinuxResources, settings: &Settings, host: &impl Host) -> Result<Shape> {

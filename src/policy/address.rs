@@ -1,10 +1,11 @@
-//! Ranges of addresses, and which of them are not the public internet.
+//! Defines ranges of addresses, and says which of them are not the public internet.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Result, ensure};
 
-/// IPv4 lies in its mapped place, so that both spellings of an address are in the same ranges.
+/// A range of IP addresses with a common prefix, as CIDR writes it. IPv4 lies in its mapped place,
+/// so that both spellings of an address are in the same ranges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Range {
     first: u128,

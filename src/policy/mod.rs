@@ -1,6 +1,6 @@
-//! What a profile lets a sandbox reach, and where its secrets may go. No I/O.
+//! Decides what a profile lets a sandbox reach, and where its secrets may go. It does no I/O.
 //!
-//! `docs/policy.md` is the manual. The broker's gate enforces what is decided here.
+//! `docs/policy.md` is the manual. The broker's firewall enforces what is decided here.
 
 mod address;
 mod effect;
@@ -24,6 +24,7 @@ pub use rule::{Protocol, Rule, WEB_PORTS};
 pub use rule_change::RuleChange;
 pub use rules::{Decision, RuleSet, Rules, Target};
 
+/// The network settings of a profile: its rules, secrets, proxy and lifetime.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     pub rules: Rules,
@@ -60,7 +61,8 @@ impl Policy {
     }
 }
 
-/// Where a secret comes from and may go. Only the keeper and the broker ever have its value.
+/// Says where a secret comes from and which hosts it may go to. Only the secret reader and the
+/// broker ever have its value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Secret {
     /// The guest's variable.
@@ -84,6 +86,7 @@ impl Secret {
     }
 }
 
+/// The file or the command that gives a secret's value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SecretSource {
     File(PathBuf),

@@ -1,4 +1,4 @@
-//! The one spelling of a host that rules, routing and secrets all use.
+//! Parses hosts into the one spelling that rules, routing and secrets all use.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -12,7 +12,8 @@ const MAX_LABEL_LEN: usize = 63;
 /// What Docker and Podman call the host.
 const HOST_ALIASES: [&str; 2] = ["host.docker.internal", "host.containers.internal"];
 
-/// Lower-case ASCII labels with no final dot, which no resolver could take for an address.
+/// A DNS name in canonical form: lower-case ASCII labels with no final dot, which no resolver could
+/// take for an address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct HostName(String);
 
@@ -83,6 +84,7 @@ impl fmt::Display for HostName {
     }
 }
 
+/// A host, given by its name or by its IP address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Host {
     Name(HostName),

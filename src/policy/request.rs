@@ -1,4 +1,4 @@
-//! Rules by HTTP method and path.
+//! Matches rules by HTTP method and path.
 //!
 //! Servers differ in how they read a path. So `allow` takes the narrowest reading, and `deny` the
 //! widest.
@@ -11,6 +11,7 @@ use super::Effect;
 const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY CONNECT PRI \
                        PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT";
 
+/// An HTTP request's method and path, as rules compare them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
     method: String,
@@ -55,7 +56,7 @@ fn readings(path: &str) -> [String; 3] {
     [path.into(), segments(path).collect::<Vec<_>>().join("/"), merged].map(|it| it.to_lowercase())
 }
 
-/// The requests that a rule is about.
+/// The part of a rule that matches HTTP requests by method and path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Filter {
     /// Empty for all.

@@ -1,4 +1,4 @@
-//! One entry of `allow` or `deny`: `[METHODS ][SCHEME://]HOSTS[:PORTS][/PATH]`.
+//! Parses and matches one entry of `allow` or `deny`: `[METHODS ][SCHEME://]HOSTS[:PORTS][/PATH]`.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -16,6 +16,7 @@ use super::{Effect, Host, HostName, Request};
 pub const WEB_PORTS: [u16; 2] = [80, 443];
 const MAX_LEN: usize = 1024;
 
+/// The transport protocol that a rule or some traffic uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Protocol {
     Tcp,
@@ -23,6 +24,8 @@ pub enum Protocol {
     Ping,
 }
 
+/// The hosts that a rule is about: all, one name, the names below a domain, or a range of
+/// addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Hosts {
     Any,
@@ -31,6 +34,7 @@ pub(super) enum Hosts {
     Range(Range),
 }
 
+/// One entry of `allow` or `deny`, which matches traffic by host, protocol, port and HTTP request.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rule {

@@ -1,4 +1,4 @@
-//! What `agentvm allow` and `deny` do to a profile's rules.
+//! Applies what `agentvm allow` and `deny` do to a profile's rules.
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,7 @@ use super::{Decision, Effect, Protocol, Rule, Rules, Target};
 /// All of them go to the broker in one message.
 const MAX_CHANGES: usize = 4096;
 
+/// A rule that the owner has added to one container, with `agentvm allow` or `agentvm deny`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RuleChange {
     pub effect: Effect,
@@ -40,7 +41,7 @@ impl Rules {
     }
 
     /// Fails if `change`, which is among `changes`, would not do what it says.
-    pub fn check(
+    pub fn check_change(
         &self,
         change: &RuleChange,
         changes: &[RuleChange],
@@ -56,13 +57,13 @@ impl Rules {
             let port = port.unwrap_or(if protocol == Protocol::Tcp { 443 } else { 0 });
             let target = Target::new(protocol, &host, port);
             if let Decision::Denied(denial) = self.with_changes(changes).decide(target) {
-                let mend = match self.decide(target) {
+                let fix = match self.decide(target) {
                     Decision::Denied(_) => {
                         "take that out of the profile, and restart the container"
                     }
                     _ => "allow that very rule to lift it",
                 };
-                bail!("deny has \"{denial}\", which wins over allow; {mend}");
+                bail!("deny has \"{denial}\", which wins over allow; {fix}");
             }
         }
         Ok(())

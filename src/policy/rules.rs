@@ -1,4 +1,5 @@
-//! A profile's rules, indexed so that a decision costs the same however many there are.
+//! Matches traffic against a profile's rules, which are indexed so that a decision costs the same
+//! however many there are.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
@@ -11,7 +12,7 @@ use super::{Effect, Host, HostName, Protocol, Request, Rule};
 /// Where rootless Podman's pasta puts the host.
 const PASTA_HOST: Ipv4Addr = Ipv4Addr::new(169, 254, 1, 2);
 
-/// What is known of where some traffic is going.
+/// The destination of some traffic, as far as it is known, for rules to be matched against.
 #[derive(Clone, Copy, Debug)]
 pub struct Target<'a> {
     pub protocol: Protocol,
@@ -29,6 +30,7 @@ impl<'a> Target<'a> {
     }
 }
 
+/// What the rules say about a [`Target`], with the rule that decided it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision<'a> {
     Allowed(&'a Rule),
@@ -62,6 +64,7 @@ impl fmt::Display for Decision<'_> {
     }
 }
 
+/// A list of rules, indexed by the hosts that they are about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RuleSet {
     any: Vec<Rule>,
@@ -122,6 +125,7 @@ impl FromIterator<Rule> for RuleSet {
     }
 }
 
+/// A profile's `allow` and `deny` lists. A denial wins.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rules {
     pub allow: RuleSet,

@@ -1,4 +1,4 @@
-//! Decisions as pure logic. Nothing is sent to any of these addresses.
+//! Tests decisions as pure logic. Nothing is sent to any of these addresses.
 
 use proptest::prelude::*;
 

@@ -69,9 +69,9 @@ fn a_closed_port_is_reported_with_the_datagram_that_met_it() {
     for ((own, peer), unreachable) in FAMILIES.into_iter().zip([[3, 3], [1, 4]]) {
         let (own, peer) = (at(own, 40000), at(peer, 9));
         guest.send_udp(ETH0, own, peer, b"anyone?");
-        let complaint = guest.receive();
-        assert_eq!((complaint.source, &complaint.payload[..2]), (peer.ip(), &unreachable[..]));
-        assert!(complaint.payload.ends_with(&udp(own, peer, &[])));
+        let icmp_error = guest.receive();
+        assert_eq!((icmp_error.source, &icmp_error.payload[..2]), (peer.ip(), &unreachable[..]));
+        assert!(icmp_error.payload.ends_with(&udp(own, peer, &[])));
     }
 }
 

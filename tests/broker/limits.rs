@@ -12,7 +12,8 @@ use crate::guest::{Guest, Stream, at, ip_packet, udp};
 use crate::namespace::Namespaces;
 use crate::tcp::{connected, pattern};
 
-const SMALL: Limits = Limits { connections: 2, claims: 2, borrowed_ports: 2, buffered_bytes: 1000 };
+const SMALL: Limits =
+    Limits { connections: 2, claims: 2, ephemeral_ports: 2, buffered_bytes: 1000 };
 
 #[test]
 fn at_the_limit_new_connections_are_refused_and_old_ones_go_on() {
@@ -83,7 +84,7 @@ fn ports_are_limited_too() {
     guest.release(0);
     assert_eq!(receive(&server).1.port(), 2000);
     let table = std::fs::read_to_string("/proc/thread-self/net/udp").unwrap();
-    assert_eq!(table.lines().count(), 1 + 1 + SMALL.borrowed_ports, "{table}");
+    assert_eq!(table.lines().count(), 1 + 1 + SMALL.ephemeral_ports, "{table}");
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn udp_and_ping_leave_only_by_rules_of_their_own() {
     }
 }
 
-/// A gate with a secret for `api.test`, and one server for that name and for `other.test`.
+/// A firewall with a secret for `api.test`, and one server for that name and for `other.test`.
 struct Site {
     firewall: Firewall,
     /// Trusts the sandbox's CA alone.

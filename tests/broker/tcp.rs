@@ -54,8 +54,8 @@ fn a_closed_port_is_refused_and_a_missing_route_is_reported() {
         assert!(Stream::connect(&guest, ETH0, at(own, 40000), at(peer, 81)).is_none());
     }
     Stream::knock(&guest, ETH0, at("192.0.2.2", 40000), at("203.0.113.1", 80));
-    let complaint = guest.receive();
-    assert_eq!((complaint.protocol, &complaint.payload[..2]), (IpProtocol::Icmp, &[3, 0][..]));
+    let icmp_error = guest.receive();
+    assert_eq!((icmp_error.protocol, &icmp_error.payload[..2]), (IpProtocol::Icmp, &[3, 0][..]));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `exec` and its stand-in.
+//! `exec` and its exec proxy.
 
 use std::fs;
 use std::process::Stdio;

@@ -19,7 +19,7 @@ enum Role {
     Machine,
     Qemu,
     Broker,
-    StandIn,
+    ExecProxy,
 }
 
 #[derive(Debug, PartialEq)]
@@ -137,7 +137,7 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
             (words(["etc", "firmware", "lib", "lib64", "ram", "usr", top]), "/ram", Set::empty())
         }
         Role::Broker => (String::new(), "", Set::NET_BIND_SERVICE),
-        Role::StandIn => (String::new(), "", Set::empty()),
+        Role::ExecProxy => (String::new(), "", Set::empty()),
     };
     let server = [("view", 1), ("own-descriptors", 1), ("watcher", 1), ("timerfd", 1), ("pipe", 3)];
     let kinds: &[&[(&str, usize)]] = match (role, is_kvm) {
@@ -155,7 +155,7 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
         }
         (Role::Qemu, _) => &[&[("ram", 1), ("wake-up", 1), ("pipe", 5), ("socket", 4)]],
         (Role::Broker, _) => &[&[("null", 2), ("pipe", 1), ("eventpoll", 1), ("socket", 6)]],
-        (Role::StandIn, _) => &[&[("null", 3), ("signalfd", 1), ("socket", 1)]],
+        (Role::ExecProxy, _) => &[&[("null", 3), ("signalfd", 1), ("socket", 1)]],
     };
     let mut descriptors = BTreeMap::new();
     for (kind, count) in kinds.concat().iter().chain(more) {
@@ -163,7 +163,7 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
     }
     let [none, kept] = [0, capabilities.bits()].map(|bits| format!("{bits:016x}"));
     Jail {
-        namespaces: if role == Role::StandIn { "mnt" } else { SANDBOXS_NAMESPACES }.into(),
+        namespaces: if role == Role::ExecProxy { "mnt" } else { SANDBOXS_NAMESPACES }.into(),
         root,
         writable_mounts: writable_mounts.into(),
         privileges: [format!("{none} {none} {kept} {kept} {kept} 1 2")].into(),
@@ -178,9 +178,9 @@ fn assert_jailed(bundle: &Bundle, holder: Role, more: &[(&str, usize)]) {
         fs::read_to_string(&bundle.config).unwrap().parse().unwrap();
     let is_kvm = config["backend"].as_str() == Some("kvm");
     let all = roles(bundle);
-    let mut crew = vec![Role::Monitor, Role::Machine, Role::Qemu, Role::Broker];
-    crew.retain(|&role| role != Role::Qemu || !is_kvm);
-    assert_eq!(all.iter().map(|it| it.0).collect::<Vec<_>>(), crew);
+    let mut roles = vec![Role::Monitor, Role::Machine, Role::Qemu, Role::Broker];
+    roles.retain(|&role| role != Role::Qemu || !is_kvm);
+    assert_eq!(all.iter().map(|it| it.0).collect::<Vec<_>>(), roles);
 
     for kind in NAMESPACES {
         let distinct: BTreeSet<_> = all.iter().map(|it| namespace(it.1, kind)).collect();
@@ -206,7 +206,7 @@ fn every_host_process_is_jailed() {
     assert!(exec.stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap().success());
     let pid = fs::read_to_string(bundle.path("pid")).unwrap().parse().unwrap();
     eventually_is(&"2".into(), || field(&format!("/proc/{pid}/status"), "Seccomp"));
-    assert_eq!(Jail::of(&bundle, Role::StandIn, pid), expected(Role::StandIn, pid, false, &[]));
+    assert_eq!(Jail::of(&bundle, Role::ExecProxy, pid), expected(Role::ExecProxy, pid, false, &[]));
 }
 
 #[test]

@@ -47,8 +47,8 @@ def killed_process(life: Life, role: str, phase: str) -> None:
 def killed_stand_in(life: Life, phase: str) -> None:
     life.reach("exec")
     execed = life.exec("exec tail -f /dev/null")
-    wait_until("there is a stand-in", lambda: "stand-in" in life.processes())
-    victim = life.processes()["stand-in"]
+    wait_until("there is an exec proxy", lambda: "exec proxy" in life.processes())
+    victim = life.processes()["exec proxy"]
     if phase == "resume":
         life.complete("pause")
     command = life.begin(phase)

@@ -21,7 +21,7 @@ class Process:
     def role(self) -> str:
         pids, name = self.field("NSpid:"), self.field("Name:")[0]
         if len(pids) == 1:
-            return "stand-in"
+            return "exec proxy"
         if pids[-1] == "1":
             return "monitor"
         return "qemu" if name.startswith("qemu") else "broker" if name.endswith("broker") else "machine"

@@ -44,8 +44,8 @@ def rarer_work(sandbox: Sandbox, n: int) -> None:
             assert sandbox.call("exec", then=["no-such-program"]).finish().status != 0
         case 2:
             sleeper = sandbox.exec("exec sleep 86400")
-            wait_until("the exec has a stand-in", lambda: "stand-in" in sandbox.processes())
-            sandbox.processes()["stand-in"].kill()
+            wait_until("the exec has a proxy", lambda: "exec proxy" in sandbox.processes())
+            sandbox.processes()["exec proxy"].kill()
             assert sleeper.finish().status == 137
         case 4:
             sandbox.call("pause").succeed()

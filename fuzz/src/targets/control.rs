@@ -48,7 +48,7 @@ fn converse(input: &[u8]) -> Result<usize, Error> {
             8 => drop(local.shutdown(std::net::Shutdown::Both)),
             9 => relay.hold(slot == 0),
             10 => relay.catch_up(0),
-            _ => relay.meet_new_peer(|kept| kept != id),
+            _ => relay.reset_for_new_peer(|kept| kept != id),
         }
         guest.write_all(&sent).unwrap();
         relay.wait(&[], Some(Instant::now()))?;

@@ -1,4 +1,4 @@
-//! The guest's DNS query, and what the name server answers the gateway.
+//! The guest's DNS query, and what the name server answers the inspector.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, UdpSocket};

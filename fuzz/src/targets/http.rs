@@ -1,4 +1,4 @@
-//! A connection through the gateway: the guest's TLS hello or HTTP, and the server's response.
+//! A connection through the inspector: the guest's TLS hello or HTTP, and the server's response.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -102,7 +102,7 @@ impl Server {
             Some(_) => back.into(),
             None => vec![byte],
         };
-        // The gateway may have hung up.
+        // The inspector may have hung up.
         let _ = self.socket.write_all(&response.iter().flat_map(expand).collect::<Vec<_>>());
         let _ = self.socket.shutdown(Shutdown::Write);
         self.has_answered = true;

@@ -17,7 +17,7 @@ use crate::namespace::{ETH0, FAMILIES};
 
 /// Small, so that an input can reach them.
 const LIMITS: Limits =
-    Limits { connections: 4, claims: 4, borrowed_ports: 4, buffered_bytes: 128 << 10 };
+    Limits { connections: 4, claims: 4, ephemeral_ports: 4, buffered_bytes: 128 << 10 };
 const PORTS: [u16; 5] = [22, 7, 53, 80, 1];
 const CONTROLS: [TcpControl; 5] =
     [TcpControl::None, TcpControl::Psh, TcpControl::Syn, TcpControl::Fin, TcpControl::Rst];

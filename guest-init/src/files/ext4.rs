@@ -11,7 +11,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-pub use damage::{Condition, append_backup, examine};
+pub use damage::{DiskState, append_backup, examine};
 
 pub const BLOCK: u32 = 4096;
 /// Of blocks and of inodes alike: as many as one bitmap block has bits.
@@ -31,14 +31,14 @@ const JOURNAL: u32 = 8;
 /// Also the number of inodes in use, since all before it are reserved.
 const LOST_AND_FOUND: u32 = 11;
 
-/// has_journal, ext_attr, dir_index, sparse_super2 (the superblock names the groups of its backups).
+/// has_journal, ext_attr, dir_index, sparse_super2 (the superblock names its backups' groups).
 const COMPATIBLE: u32 = 0x4 | 0x8 | 0x20 | 0x200;
 /// filetype, extent, flex_bg.
 const INCOMPATIBLE: u32 = 0x2 | 0x40 | 0x200;
 /// sparse_super, large_file, huge_file, dir_nlink, extra_isize.
 const READ_ONLY_COMPATIBLE: u32 = 0x1 | 0x2 | 0x8 | 0x20 | 0x40;
 
-/// The first block of each part.
+/// Says at which block each part of a new ext4 file system begins.
 struct Layout {
     groups: u32,
     block_bitmaps: u32,
@@ -86,10 +86,10 @@ impl Layout {
     }
 }
 
-/// A structure of little-endian fields, zero where none is set.
-struct Record(Vec<u8>);
+/// Builds one of ext4's on-disk structures from little-endian fields. It is zero where none is set.
+struct OnDiskStruct(Vec<u8>);
 
-impl Record {
+impl OnDiskStruct {
     fn new(len: u32) -> Self {
         Self(vec![0; len as usize])
     }
@@ -140,7 +140,7 @@ pub fn format(disk: &File, groups: u32) -> io::Result<()> {
         disk.write_all_at(&inode.0, offset(layout.tables) + u64::from((number - 1) * INODE_SIZE))?;
     }
     disk.sync_data()?;
-    write(0, &[Record::new(1024).0, superblock(&layout, &unique, 0).0].concat())?;
+    write(0, &[OnDiskStruct::new(1024).0, superblock(&layout, &unique, 0).0].concat())?;
     disk.sync_data()
 }
 
@@ -148,10 +148,10 @@ fn offset(block: u32) -> u64 {
     u64::from(block) * u64::from(BLOCK)
 }
 
-fn superblock(layout: &Layout, unique: &[u8; 32], group: u32) -> Record {
+fn superblock(layout: &Layout, unique: &[u8; 32], group: u32) -> OnDiskStruct {
     let count = layout.groups * PER_GROUP;
     let (uuid, hash_seed) = unique.split_at(16);
-    Record::new(1024)
+    OnDiskStruct::new(1024)
         .word(0x00, count) // inodes
         .word(0x04, count) // blocks
         .word(0x0c, (0..layout.groups).map(|group| layout.free_blocks_in(group)).sum())
@@ -185,9 +185,9 @@ fn superblock(layout: &Layout, unique: &[u8; 32], group: u32) -> Record {
         .word(0x250, layout.backups()[1])
 }
 
-fn descriptor(layout: &Layout, group: u32) -> Record {
+fn descriptor(layout: &Layout, group: u32) -> OnDiskStruct {
     let (used_inodes, directories) = if group == 0 { (LOST_AND_FOUND, 2) } else { (0, 0) };
-    Record::new(DESCRIPTOR_SIZE)
+    OnDiskStruct::new(DESCRIPTOR_SIZE)
         .word(0x0, layout.block_bitmaps + group)
         .word(0x4, layout.inode_bitmaps + group)
         .word(0x8, layout.tables + group * TABLE_BLOCKS)
@@ -197,8 +197,8 @@ fn descriptor(layout: &Layout, group: u32) -> Record {
 }
 
 /// An inode whose data is one extent.
-fn inode(mode: u32, links: u32, start: u32, blocks: u32) -> Record {
-    Record::new(INODE_SIZE)
+fn inode(mode: u32, links: u32, start: u32, blocks: u32) -> OnDiskStruct {
+    OnDiskStruct::new(INODE_SIZE)
         .half(0x00, mode)
         .word(0x04, blocks * BLOCK)
         .half(0x1a, links)
@@ -219,7 +219,8 @@ fn directory(entries: &[(u32, &str)]) -> Vec<u8> {
     for (index, &(inode, name)) in entries.iter().enumerate() {
         let name_len = name.bytes().map(|_| 1).sum::<u32>();
         let len = if index + 1 == entries.len() { left } else { 8 + name_len.next_multiple_of(4) };
-        let entry = Record::new(len).word(0, inode).half(4, len).half(6, IS_DIRECTORY | name_len);
+        let entry =
+            OnDiskStruct::new(len).word(0, inode).half(4, len).half(6, IS_DIRECTORY | name_len);
         block.extend(entry.bytes(8, name.as_bytes()).0);
         left -= len;
     }
@@ -227,11 +228,11 @@ fn directory(entries: &[(u32, &str)]) -> Vec<u8> {
 }
 
 /// The journal's fields are big-endian.
-fn journal_header(uuid: &[u8]) -> Record {
+fn journal_header(uuid: &[u8]) -> OnDiskStruct {
     // Magic, kind (superblock, version 2), unused, block size, length, first block, first sequence.
     let words = [JOURNAL_MAGIC, 4, 0, BLOCK, JOURNAL_BLOCKS, 1, 1].map(u32::to_be_bytes);
     let users = 1u32.to_be_bytes();
-    Record::new(1024).bytes(0, words.as_flattened()).bytes(0x30, uuid).bytes(0x40, &users)
+    OnDiskStruct::new(1024).bytes(0, words.as_flattened()).bytes(0x30, uuid).bytes(0x40, &users)
 }
 
 /// A bitmap whose first `count` bits are set.

@@ -1,4 +1,5 @@
-//! The guest's half of the file server. Our kernel patch does the work; this says when.
+//! Makes the host's changes to files visible in the guest. Our kernel patch does the work; this
+//! says when.
 
 mod ext4;
 pub mod storage;

@@ -1,4 +1,4 @@
-//! A disk for a container engine that runs inside the sandbox.
+//! Provides a disk for a container engine that runs inside the sandbox.
 //!
 //! overlayfs cannot keep upper layers on virtio-fs. So a mount at an engine's storage path holds
 //! one sparse file, and the container sees the ext4 inside it. Freed blocks become holes again.
@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::mount::MountAttrFlags;
 use rustix::thread::CapabilitySet;
 
-use super::ext4::{self, Condition};
+use super::ext4::{self, DiskState};
 
 const STORAGE_PATHS: [&str; 6] = [
     "/var/lib/buildkit",
@@ -37,7 +37,7 @@ const LOOP_AUTOCLEAR: u32 = 4;
 /// Keeps the disk's blocks from being cached twice in the guest.
 const LOOP_DIRECT_IO: u32 = 16;
 
-/// Linux's `loop_config`.
+/// Linux's `loop_config`, which attaches a file to a loop device.
 #[repr(C)]
 struct LoopConfig {
     file: i32,
@@ -90,11 +90,11 @@ fn open_disk(directory: &OwnedFd, destination: &Path) -> Result<Option<File>> {
     }
     let place = destination.display();
     match ext4::examine(&disk, DISK_GROUPS).with_context(|| format!("read {DISK}"))? {
-        Condition::Formatted => {}
-        Condition::Blank => {
+        DiskState::Formatted => {}
+        DiskState::Blank => {
             ext4::format(&disk, DISK_GROUPS).with_context(|| format!("format {DISK}"))?;
         }
-        Condition::Damaged { backup } => {
+        DiskState::Damaged { backup } => {
             let fault = format!("the engine disk for {place} has lost its superblock");
             let appended = || ext4::append_backup(&disk, DISK_GROUPS).context(fault.clone());
             let Some(block) = backup.map_or_else(appended, |block| Ok(Some(block)))? else {

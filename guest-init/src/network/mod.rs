@@ -1,5 +1,6 @@
-//! The guest's half of the network. Packets and ports pass between the kernel's agentvm driver and
-//! the broker without us; what is left is to apply the broker's links, addresses and routes.
+//! Sets up the guest's half of the network. Packets and ports pass between the kernel's agentvm
+//! driver and the broker without us; what is left is to apply the broker's links, addresses and
+//! routes.
 //!
 //! That is a system call now and then, so the supervisor makes it, and no process is spent on it.
 
@@ -24,8 +25,10 @@ use self::unix_sockets::UnixSockets;
 pub use self::unix_sockets::path as unix_socket_path;
 
 /// What a request gets when the kernel has done the same unasked, as with an address's own route.
-const ALREADY_SO: [Errno; 4] = [Errno::EXIST, Errno::SRCH, Errno::NODEV, Errno::ADDRNOTAVAIL];
+const HARMLESS_ERRORS: [Errno; 4] = [Errno::EXIST, Errno::SRCH, Errno::NODEV, Errno::ADDRNOTAVAIL];
 
+/// Owns the container's network namespace in the guest, and applies the broker's links, addresses
+/// and routes to it.
 pub struct Network {
     /// The container's. The virtio device stays in ours.
     namespace: OwnedFd,
@@ -65,7 +68,7 @@ impl Network {
     }
 
     /// Begins to listen to a broker, which knows nothing of any before it.
-    pub fn meet_broker(&mut self, relay: &mut Relay) -> Result<()> {
+    pub fn connect_broker(&mut self, relay: &mut Relay) -> Result<()> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         relay.open_duplex(StreamId::NETWORK, Endpoint::new(theirs)?)?;
@@ -83,12 +86,12 @@ impl Network {
         Ok(())
     }
 
-    /// When this is readable, call [`Network::hear_broker`].
+    /// When this is readable, call [`Network::on_broker_request`].
     pub fn service(&self) -> Option<&UnixStream> {
         self.service.as_ref()
     }
 
-    pub fn hear_broker(&mut self) -> Result<()> {
+    pub fn on_broker_request(&mut self) -> Result<()> {
         let Some(mut service) = self.service.as_ref() else { return Ok(()) };
         let has_ended = service.read_to_end(&mut self.received).is_ok();
         ensure!(
@@ -116,7 +119,7 @@ impl Network {
         {
             let [.., a, b, c, d] = answer;
             let errno = -i32::from_ne_bytes([a, b, c, d]);
-            if errno > 0 && !ALREADY_SO.map(Errno::raw_os_error).contains(&errno) {
+            if errno > 0 && !HARMLESS_ERRORS.map(Errno::raw_os_error).contains(&errno) {
                 outcome = outcome.and(Err(Errno::from_raw_os_error(errno)));
             }
         }

@@ -31,7 +31,7 @@ pub fn reset() {
         for entry in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
             let target = fs::read_link(entry.path()).unwrap_or_default();
             if target.to_str().is_some_and(|target| orphans.contains(target))
-                && let Some(socket) = borrow(pid, &entry)
+                && let Some(socket) = copy_descriptor(pid, &entry)
             {
                 disconnect(&socket);
             }
@@ -52,7 +52,7 @@ fn orphans(tables: &str) -> HashSet<String> {
     alone.map(|(_, inode)| format!("socket:[{inode}]")).collect()
 }
 
-fn borrow(pid: i32, descriptor: &fs::DirEntry) -> Option<OwnedFd> {
+fn copy_descriptor(pid: i32, descriptor: &fs::DirEntry) -> Option<OwnedFd> {
     let process = rustix::process::pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
     let number = descriptor.file_name().to_str()?.parse().ok()?;
     rustix::process::pidfd_getfd(process, number, PidfdGetfdFlags::empty()).ok()

@@ -1,4 +1,4 @@
-//! The host's Unix sockets that the container has mounted.
+//! Relays connections to the host's Unix sockets that the container has mounted.
 //!
 //! A socket of ours is mounted in the place of each. A process carries its connections to the
 //! broker, as TCP in our own network namespace, where the container cannot see them.
@@ -30,10 +30,11 @@ pub fn path(number: u16) -> PathBuf {
     format!("/socket-{number}").into()
 }
 
+/// The process that relays the container's connections to mounted Unix sockets.
 pub struct UnixSockets {
     process: Child,
     /// Closed to say that the container has ended.
-    lifeline: PipeWriter,
+    end_signal: PipeWriter,
 }
 
 impl UnixSockets {
@@ -48,7 +49,7 @@ impl UnixSockets {
         if listeners.is_empty() {
             return Ok(None);
         }
-        let (ended, lifeline) = io::pipe()?;
+        let (ended, end_signal) = io::pipe()?;
         let process = agentvm_sys::process::fork(|| {
             let keep = listeners.iter().map(|(_, listener)| listener.as_raw_fd());
             agentvm_sys::fd::close_all_except(
@@ -57,12 +58,12 @@ impl UnixSockets {
             serve(&listeners, &ended)?;
             Ok(0)
         })?;
-        Ok(Some(Self { process, lifeline }))
+        Ok(Some(Self { process, end_signal }))
     }
 
     /// Waits for what the container has written to be passed on.
     pub fn finish(self) -> io::Result<()> {
-        drop(self.lifeline);
+        drop(self.end_signal);
         self.process.ends_within(FINISH_LIMIT).map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! UDP and ping: a host socket for each port that the guest uses.
+//! Carries the guest's UDP and pings, over a host socket for each port that the guest uses.
 
 mod port;
 mod socket;
@@ -20,11 +20,13 @@ const MAX_DATAGRAM_LEN: usize = 65535;
 /// When the table is full, a port that has been quiet for this long gives way to a new one.
 const QUIET: Duration = Duration::from_secs(1);
 
+/// The table of the guest's UDP ports and ping identifiers, which passes each datagram to the right
+/// one.
 pub struct Datagrams {
     ports: HashMap<Id, Port>,
     by_number: BTreeSet<(u16, Id)>,
-    loans: usize,
-    max_loans: usize,
+    leases: usize,
+    max_leases: usize,
     /// Empty until the first datagram arrives.
     buffer: Vec<u8>,
 }
@@ -34,8 +36,8 @@ impl Datagrams {
         Self {
             ports: HashMap::new(),
             by_number: BTreeSet::new(),
-            loans: 0,
-            max_loans: limits.borrowed_ports,
+            leases: 0,
+            max_leases: limits.ephemeral_ports,
             buffer: Vec::new(),
         }
     }
@@ -49,7 +51,7 @@ impl Datagrams {
     pub fn bind(&mut self, cx: &mut Context, claim: &PortMessage) -> Result<Token> {
         // The guest could bind, so whatever sent from this port before has closed.
         let binding = claim.binding();
-        let is_stale = |port: &Port| port.loan.is_some() && binding.covers(port.binding.address);
+        let is_stale = |port: &Port| port.lease.is_some() && binding.covers(port.binding.address);
         while let Some(id) = self.find(IpProtocol::Udp, claim.port.get(), is_stale) {
             self.close(cx, id);
         }
@@ -60,7 +62,7 @@ impl Datagrams {
     pub fn close(&mut self, cx: &mut Context, id: Id) {
         let Some(port) = self.ports.remove(&id) else { return };
         self.by_number.remove(&(port.binding.address.port(), id));
-        self.loans -= usize::from(port.loan.is_some());
+        self.leases -= usize::from(port.lease.is_some());
         if port.has_turn {
             cx.cancel_turn(Token::Port(id));
         }
@@ -71,13 +73,13 @@ impl Datagrams {
         let Some((flow, payload)) = parse(packet) else { return };
         if let Some(firewall) = &mut cx.firewall {
             let is_own = cx.topology.link_of(flow.peer.ip()).is_some();
-            if !firewall.screen(&mut cx.outbox, packet, (flow, payload), is_own) {
+            if !firewall.filter_datagram(&mut cx.outbox, packet, (flow, payload), is_own) {
                 return;
             }
         }
         let covers = |port: &Port| port.binding.covers(flow.guest);
         let id = self.find(packet.protocol, flow.guest.port(), covers);
-        let id = id.or_else(|| self.borrow(cx, packet.protocol, flow).ok());
+        let id = id.or_else(|| self.open_ephemeral(cx, packet.protocol, flow).ok());
         if let Some(port) = id.and_then(|id| self.ports.get_mut(&id)) {
             port.send(cx, flow, packet.hop_limit, payload);
         }
@@ -88,13 +90,14 @@ impl Datagrams {
         ids.find(|id| self.ports[id].protocol == protocol && test(&self.ports[id]))
     }
 
-    fn borrow(&mut self, cx: &mut Context, protocol: IpProtocol, flow: Flow) -> Result<Id> {
-        if self.loans >= self.max_loans {
-            let uses = self.ports.iter().filter_map(|(&id, port)| Some((port.loan?.last_used, id)));
+    fn open_ephemeral(&mut self, cx: &mut Context, protocol: IpProtocol, flow: Flow) -> Result<Id> {
+        if self.leases >= self.max_leases {
+            let uses =
+                self.ports.iter().filter_map(|(&id, port)| Some((port.lease?.last_used, id)));
             let quietest = uses.min().filter(|&(last_used, _)| cx.now - last_used >= QUIET);
             self.close(cx, quietest.ok_or(Errno::NOBUFS)?.1);
         }
-        let port = Port::borrowed(cx, protocol, flow)?;
+        let port = Port::ephemeral(cx, protocol, flow)?;
         self.insert(cx, port)
     }
 
@@ -102,7 +105,7 @@ impl Datagrams {
         let id = cx.new_id();
         cx.watch(&port.socket, Token::Port(id), EventFlags::IN | EventFlags::ET)?;
         self.by_number.insert((port.binding.address.port(), id));
-        self.loans += usize::from(port.loan.is_some());
+        self.leases += usize::from(port.lease.is_some());
         self.ports.insert(id, port);
         Ok(id)
     }
@@ -124,7 +127,7 @@ impl Datagrams {
     }
 
     pub fn on_alarm(&mut self, cx: &mut Context) {
-        let ends = self.ports.iter().filter_map(|(&id, port)| Some((id, port.loan?.end())));
+        let ends = self.ports.iter().filter_map(|(&id, port)| Some((id, port.lease?.end())));
         for (id, end) in ends.collect::<Vec<_>>() {
             if end <= cx.now { self.close(cx, id) } else { cx.wake_by(end) }
         }

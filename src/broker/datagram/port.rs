@@ -1,4 +1,4 @@
-//! One host socket that stands for a UDP port, or a ping identifier, of the guest's.
+//! Relays the datagrams of one of the guest's UDP ports or ping identifiers.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{SocketType, ipproto};
 use smoltcp::wire::{IpProtocol, Ipv4Packet};
 
-use super::socket::{Arrival, DatagramSocket};
+use super::socket::{DatagramSocket, Received};
 use crate::broker::context::Context;
 use crate::broker::frame::{Binding, Link, PortMessage};
 use crate::broker::packet::{DNS_PORT, Flow, icmp_for, udp_header};
@@ -23,26 +23,28 @@ pub fn echo_types(protocol: IpProtocol) -> (u8, u8) {
     if protocol == IpProtocol::Icmp { (8, 0) } else { (128, 129) }
 }
 
-/// The guest does not announce a port that it only sends from, so ours lasts while it is used.
+/// Says when an idle ephemeral port is closed. The guest does not announce a port that it only
+/// sends from, so the host's socket lasts for as long as it is used.
 #[derive(Clone, Copy, Debug)]
-pub struct Loan {
+pub struct Lease {
     pub last_used: Instant,
     lifetime: Duration,
     link: Link,
 }
 
-impl Loan {
+impl Lease {
     pub fn end(&self) -> Instant {
         self.last_used + self.lifetime
     }
 }
 
+/// The host socket that sends and receives for one of the guest's UDP ports or ping identifiers.
 pub struct Port {
     pub socket: DatagramSocket,
     pub protocol: IpProtocol,
     /// For ping, the identifier stands for the port.
     pub binding: Binding,
-    pub loan: Option<Loan>,
+    pub lease: Option<Lease>,
     /// Whether it is in the queue of senders.
     pub has_turn: bool,
     /// A raw socket sees all ICMP, and not just the replies to its own pings.
@@ -56,13 +58,13 @@ impl Port {
             socket: DatagramSocket::new(socket)?,
             protocol: IpProtocol::Udp,
             binding: claim.binding(),
-            loan: None,
+            lease: None,
             has_turn: false,
             is_raw: false,
         })
     }
 
-    pub fn borrowed(cx: &Context, protocol: IpProtocol, flow: Flow) -> Result<Self> {
+    pub fn ephemeral(cx: &Context, protocol: IpProtocol, flow: Flow) -> Result<Self> {
         let ip_protocol = match protocol {
             IpProtocol::Icmp => ipproto::ICMP,
             IpProtocol::Icmpv6 => ipproto::ICMPV6,
@@ -81,19 +83,19 @@ impl Port {
             socket: DatagramSocket::new(socket)?,
             protocol,
             binding: Binding { address: flow.guest, dual_stack: false },
-            loan: Some(Loan { last_used: cx.now, lifetime: QUERY_LIFETIME, link: flow.link }),
+            lease: Some(Lease { last_used: cx.now, lifetime: QUERY_LIFETIME, link: flow.link }),
             has_turn: false,
             is_raw,
         })
     }
 
     pub fn send(&mut self, cx: &mut Context, flow: Flow, hop_limit: u8, payload: &[u8]) {
-        if let Some(loan) = &mut self.loan {
+        if let Some(lease) = &mut self.lease {
             if self.protocol == IpProtocol::Udp && flow.peer.port() != DNS_PORT {
-                loan.lifetime = UDP_LIFETIME;
+                lease.lifetime = UDP_LIFETIME;
             }
-            (loan.last_used, loan.link) = (cx.now, flow.link);
-            cx.wake_by(loan.end());
+            (lease.last_used, lease.link) = (cx.now, flow.link);
+            cx.wake_by(lease.end());
         }
         let source = flow.guest.ip();
         let must_name_source =
@@ -102,38 +104,39 @@ impl Port {
         self.socket.send(flow, must_name_source.then_some(source), payload);
     }
 
-    /// Passes one datagram or complaint to the guest. Returns false if there was none.
+    /// Passes one datagram or ICMP error to the guest. Returns false if there was none.
     pub fn take_turn(&mut self, cx: &mut Context, buffer: &mut [u8]) -> bool {
-        let Some(arrival) = self.socket.receive(buffer) else { return false };
-        self.deliver(cx, &arrival, &buffer[..arrival.len.min(buffer.len())]);
+        let Some(received) = self.socket.receive(buffer) else { return false };
+        self.deliver(cx, &received, &buffer[..received.len.min(buffer.len())]);
         true
     }
 
-    fn deliver(&mut self, cx: &mut Context, arrival: &Arrival, bytes: &[u8]) -> Option<()> {
+    fn deliver(&mut self, cx: &mut Context, received: &Received, bytes: &[u8]) -> Option<()> {
         let mut guest = self.binding.address;
         if guest.ip().is_unspecified() {
-            guest = SocketAddr::new(arrival.local?, guest.port());
+            guest = SocketAddr::new(received.local?, guest.port());
         }
-        let sender = arrival.complaint.map_or(arrival.peer.ip(), |complaint| complaint.from);
+        let sender = received.icmp_error.map_or(received.peer.ip(), |icmp_error| icmp_error.from);
         let link = cx.topology.link_between(guest.ip(), sender);
-        let link = link.or(self.loan.map(|loan| loan.link)).filter(|_| !sender.is_unspecified())?;
-        let flow = Flow { link, guest, peer: arrival.peer };
+        let link =
+            link.or(self.lease.map(|lease| lease.link)).filter(|_| !sender.is_unspecified())?;
+        let flow = Flow { link, guest, peer: received.peer };
 
-        match (arrival.complaint, self.protocol) {
-            (Some(complaint), protocol) => {
+        match (received.icmp_error, self.protocol) {
+            (Some(icmp_error), protocol) => {
                 let first_bytes = match protocol {
                     IpProtocol::Udp => udp_header(guest, flow.peer, 0)?,
                     _ => self.echo_header(bytes, echo_types(protocol).0)?.0,
                 };
-                complaint.send(&mut cx.outbox, link, flow.to_peer(protocol), &first_bytes);
+                icmp_error.send(&mut cx.outbox, link, flow.to_peer(protocol), &first_bytes);
             }
             (None, IpProtocol::Udp) => {
                 let header = udp_header(flow.peer, guest, bytes.len())?;
                 flow.to_guest(IpProtocol::Udp).send(&mut cx.outbox, link, header, bytes);
-                cx.firewall
-                    .iter_mut()
-                    .for_each(|firewall| firewall.hear(flow, bytes.len(), self.loan.is_none()));
-                self.loan.as_mut()?.last_used = cx.now;
+                cx.firewall.iter_mut().for_each(|firewall| {
+                    firewall.note_inbound(flow, bytes.len(), self.lease.is_none())
+                });
+                self.lease.as_mut()?.last_used = cx.now;
             }
             (None, protocol) => {
                 let has_ip_header = self.is_raw && guest.is_ipv4();

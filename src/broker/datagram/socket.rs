@@ -1,4 +1,4 @@
-//! A datagram socket that tells which of our addresses was used, and what ICMP came back.
+//! Sends and receives datagrams together with their local address and ICMP errors.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
@@ -11,18 +11,20 @@ use nix::sys::socket::{
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, sockopt};
 
-use crate::broker::packet::{Complaint, Flow, as_ipv6};
+use crate::broker::packet::{Flow, IcmpError, as_ipv6};
 use crate::broker::sockets;
 
-/// What a socket has received.
-pub struct Arrival {
+/// Describes a datagram or an ICMP error that a socket has received.
+pub struct Received {
     pub len: usize,
-    /// The sender; for a complaint, whom we had sent to.
+    /// The sender; for an ICMP error, whom we had sent to.
     pub peer: SocketAddr,
     pub local: Option<IpAddr>,
-    pub complaint: Option<Complaint>,
+    pub icmp_error: Option<IcmpError>,
 }
 
+/// A UDP or ICMP socket that also reports which of our addresses was used, and what ICMP errors
+/// came back.
 pub struct DatagramSocket {
     fd: OwnedFd,
     is_ipv6: bool,
@@ -71,10 +73,10 @@ impl DatagramSocket {
         let _ = send().or_else(|_| send());
     }
 
-    pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
+    pub fn receive(&self, buffer: &mut [u8]) -> Option<Received> {
         let mut receive = |flags| self.receive_with(buffer, flags);
         match receive(MsgFlags::empty()) {
-            Ok(arrival) => arrival,
+            Ok(received) => received,
             Err(nix::Error::EAGAIN) => receive(MsgFlags::MSG_ERRQUEUE).ok()?,
             Err(_) => {
                 receive(MsgFlags::MSG_ERRQUEUE).or_else(|_| receive(MsgFlags::empty())).ok()?
@@ -82,32 +84,33 @@ impl DatagramSocket {
         }
     }
 
-    fn receive_with(&self, buffer: &mut [u8], flags: MsgFlags) -> nix::Result<Option<Arrival>> {
+    fn receive_with(&self, buffer: &mut [u8], flags: MsgFlags) -> nix::Result<Option<Received>> {
         let mut control =
             nix::cmsg_space!(libc::in6_pktinfo, libc::sock_extended_err, libc::sockaddr_in6);
         let mut parts = [IoSliceMut::new(buffer)];
         let message =
             recvmsg::<SockaddrStorage>(self.fd.as_raw_fd(), &mut parts, Some(&mut control), flags)?;
         let Some(peer) = message.address.as_ref().and_then(plain) else { return Ok(None) };
-        let mut arrival = Arrival { len: message.bytes, peer, local: None, complaint: None };
+        let mut received = Received { len: message.bytes, peer, local: None, icmp_error: None };
         for item in message.cmsgs()? {
             match item {
                 ControlMessageOwned::Ipv4PacketInfo(info) => {
-                    arrival.local = Some(ipv4(info.ipi_addr));
+                    received.local = Some(ipv4(info.ipi_addr));
                 }
                 ControlMessageOwned::Ipv6PacketInfo(info) => {
-                    arrival.local = Some(ipv6(info.ipi6_addr));
+                    received.local = Some(ipv6(info.ipi6_addr));
                 }
                 ControlMessageOwned::Ipv4RecvErr(error, from) => {
-                    arrival.complaint = Some(complaint(error, from.map(|at| ipv4(at.sin_addr))));
+                    received.icmp_error = Some(icmp_error(error, from.map(|at| ipv4(at.sin_addr))));
                 }
                 ControlMessageOwned::Ipv6RecvErr(error, from) => {
-                    arrival.complaint = Some(complaint(error, from.map(|at| ipv6(at.sin6_addr))));
+                    received.icmp_error =
+                        Some(icmp_error(error, from.map(|at| ipv6(at.sin6_addr))));
                 }
                 _ => {}
             }
         }
-        Ok(Some(arrival))
+        Ok(Some(received))
     }
 }
 
@@ -118,9 +121,9 @@ impl AsFd for DatagramSocket {
 }
 
 /// An error that arose here, and not from ICMP, is from the unspecified address.
-fn complaint(error: libc::sock_extended_err, from: Option<IpAddr>) -> Complaint {
+fn icmp_error(error: libc::sock_extended_err, from: Option<IpAddr>) -> IcmpError {
     let from = from.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-    Complaint { from, kind: error.ee_type, code: error.ee_code, detail: error.ee_info }
+    IcmpError { from, kind: error.ee_type, code: error.ee_code, detail: error.ee_info }
 }
 
 fn ipv4(address: libc::in_addr) -> IpAddr {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use crate::audit::{Entry, Outcome, TrafficKind};
 use crate::policy::{Host, HostName, Protocol, Target, WEB_PORTS};
 
-/// Some traffic of the guest's.
+/// A connection, datagram or HTTP request that the guest tries to send, as the rules see it.
 #[derive(Clone, Debug)]
 pub struct Attempt {
     pub kind: TrafficKind,
@@ -20,7 +20,7 @@ impl Attempt {
         self.name.clone().map_or(Host::Address(self.peer.ip()), Host::Name)
     }
 
-    pub fn nameless(&self) -> Self {
+    pub fn without_name(&self) -> Self {
         Self { name: None, ..self.clone() }
     }
 
@@ -45,6 +45,7 @@ impl Attempt {
     }
 }
 
+/// Says whether an [`Attempt`] may pass and why, as the audit log records it.
 #[derive(Clone, Debug, Default)]
 pub struct Verdict {
     pub outcome: Outcome,

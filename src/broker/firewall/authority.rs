@@ -1,4 +1,4 @@
-//! The CA that is made for one sandbox, and the certificates that it gives intercepted hosts.
+//! Makes a sandbox's own CA, and the certificates for the hosts that are intercepted.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -20,6 +20,7 @@ use crate::policy::Host;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_HOSTS: usize = 256;
 
+/// A sandbox's certificate authority (CA), which signs a certificate for each intercepted host.
 pub struct Authority {
     key: KeyPair,
     hosts: Mutex<HashMap<Host, (SystemTime, Arc<ServerConfig>)>>,

@@ -1,4 +1,4 @@
-//! What the firewall is started with, and the jail that the broker needs to run it.
+//! Defines what the firewall is started with, and the jail that the broker needs to run it.
 
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, RawFd};
@@ -25,7 +25,8 @@ const SYSCALLS: &[c_long] = &[
     libc::SYS_writev,
 ];
 
-/// All that the command gives the broker for a profile. It holds no secret.
+/// The rules, files and sockets that the firewall needs to enforce a profile. The command prepares
+/// it, and it holds no secret.
 #[derive(Debug)]
 pub struct FirewallConfig {
     pub profile: String,
@@ -34,18 +35,19 @@ pub struct FirewallConfig {
     pub changes: Vec<RuleChange>,
     /// The engine's fixed names.
     pub hosts: Vec<(String, IpAddr)>,
-    /// For the servers that the gateway dials.
+    /// For the servers that the inspector dials.
     pub roots: Vec<CertificateDer<'static>>,
     pub log: Log,
     pub counters: TrafficCounters,
     /// Where [`FirewallRequest`](super::control::FirewallRequest)s come.
     pub commands: UnixListener,
-    /// Where [`SecretMessage`](super::control::SecretMessage)s come, if the profile intercepts anything.
+    /// Where [`SecretMessage`](super::control::SecretMessage)s come, if the profile intercepts
+    /// anything.
     pub secret_reader: Option<UnixStream>,
 }
 
 impl FirewallConfig {
-    /// [`jail::seal`], with what the gate needs as well.
+    /// [`jail::seal`], with what the firewall needs as well.
     pub(in crate::broker) fn seal(
         &self,
         mut descriptors: Vec<RawFd>,

@@ -1,4 +1,7 @@
-//! What commands and the keeper tell the gate. Neither the monitor nor the machine is on the way.
+//! Defines the messages that commands and the secret reader send to the firewall. Neither the
+//! monitor nor the machine is on the way.
+//!
+//! A broker outlives an upgrade of the binary, so their names on the wire must not change.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -11,7 +14,7 @@ use tokio::net::UnixStream;
 
 use crate::policy::RuleChange;
 
-/// From a command, which is answered with a [`FirewallReply`].
+/// What a command asks of a running firewall. It is answered with a [`FirewallReply`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FirewallRequest {
     /// Comes once, when the engine has finished the container's network.
@@ -23,9 +26,11 @@ pub enum FirewallRequest {
     SetRuleChanges { changes: Vec<RuleChange>, fresh: usize },
 }
 
+/// Tells a command that its request succeeded, or why it failed.
 pub type FirewallReply = Result<(), String>;
 
-/// How names become addresses. None of it is from a file that the guest could have written.
+/// The name servers and search domains that the firewall resolves names with. None of it is from a
+/// file that the guest could have written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DnsConfig {
     /// The engine's, or else the host's.
@@ -35,7 +40,8 @@ pub struct DnsConfig {
     pub gateway: Option<IpAddr>,
 }
 
-/// From the keeper, which is never answered.
+/// Brings a secret's value or the CA's key from the secret reader to the firewall. It is never
+/// answered.
 #[derive(Serialize, Deserialize)]
 pub enum SecretMessage {
     /// `None` once it can no longer be read.

@@ -1,4 +1,4 @@
-//! UDP and ping at the gate. DNS is answered here, whichever server it was sent to.
+//! Applies the rules to UDP and ping.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use super::judge::Judge;
+use super::evaluator::RuleEvaluator;
 use crate::audit::{TrafficCounter, TrafficKind};
 use crate::broker::packet::Flow;
 use crate::policy::Rules;
@@ -18,23 +18,25 @@ const LOG_INTERVAL: Duration = Duration::from_secs(30);
 /// For how long the guest may answer a peer that has sent to a port which it has bound.
 const ANSWER_TIME: Duration = Duration::from_secs(180);
 
-pub struct Standings {
-    judge: Arc<Judge>,
+/// Decides which UDP datagrams and pings may leave. It caches the verdict on each peer, and lets
+/// the guest answer a peer that sent first.
+pub struct DatagramFilter {
+    evaluator: Arc<RuleEvaluator>,
     rules: watch::Receiver<Rules>,
-    /// When each peer was last logged, with its meter if it is allowed. A ping's port is 0.
+    /// When each peer was last logged, with its counter if it is allowed. A ping's port is 0.
     peers: HashMap<(bool, SocketAddr), (Instant, Option<TrafficCounter>)>,
     /// By the guest's port and the caller's address.
     callers: HashMap<(u16, SocketAddr), Instant>,
 }
 
-impl Standings {
-    pub fn new(judge: Arc<Judge>) -> Self {
-        Self { rules: judge.watch(), peers: HashMap::new(), callers: HashMap::new(), judge }
+impl DatagramFilter {
+    pub fn new(evaluator: Arc<RuleEvaluator>) -> Self {
+        Self { rules: evaluator.watch(), peers: HashMap::new(), callers: HashMap::new(), evaluator }
     }
 
     /// Whether a datagram of `len` bytes may leave. One that does is counted.
     pub fn admit(&mut self, is_udp: bool, flow: Flow, len: usize, is_own: bool) -> bool {
-        let Self { judge, rules, peers, callers } = self;
+        let Self { evaluator, rules, peers, callers } = self;
         if rules.has_changed().unwrap_or(true) || peers.len() >= MAX_PEERS {
             rules.mark_unchanged();
             peers.clear();
@@ -44,9 +46,9 @@ impl Standings {
             counter.add(len, 0);
             return true;
         }
-        let attempt =
-            judge.identify(if is_udp { TrafficKind::Udp } else { TrafficKind::Ping }, flow.peer);
-        let verdict = judge.weigh_at(&attempt, is_own);
+        let attempt = evaluator
+            .identify(if is_udp { TrafficKind::Udp } else { TrafficKind::Ping }, flow.peer);
+        let verdict = evaluator.evaluate_direct(&attempt, is_own);
         let called = callers.get(&(flow.guest.port(), flow.peer)).filter(|_| is_udp);
         if called.is_some_and(|at| at.elapsed() < ANSWER_TIME) && !verdict.is_by_deny_rule() {
             return true;
@@ -54,16 +56,16 @@ impl Standings {
         if !verdict.passes() && known.is_some() {
             return false;
         }
-        let is_logged = judge.record(&attempt, &verdict).is_ok();
+        let is_logged = evaluator.record(&attempt, &verdict).is_ok();
         let counter =
-            (is_logged && verdict.passes()).then(|| judge.counter(&attempt).ok()).flatten();
+            (is_logged && verdict.passes()).then(|| evaluator.counter(&attempt).ok()).flatten();
         let passes = counter.as_ref().inspect(|counter| counter.add(len, 0)).is_some();
         peers.insert((is_udp, flow.peer), (Instant::now(), counter));
         passes
     }
 
     /// A UDP datagram has come for the guest. `is_bound` says that it listens on that port.
-    pub fn hear(&mut self, flow: Flow, len: usize, is_bound: bool) {
+    pub fn note_inbound(&mut self, flow: Flow, len: usize, is_bound: bool) {
         let Self { peers, callers, .. } = self;
         if let Some((_, Some(counter))) = peers.get(&(true, flow.peer)) {
             counter.add(0, len);

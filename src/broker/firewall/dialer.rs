@@ -1,4 +1,4 @@
-//! The gateway's own connections: to a server, or to it through the company's proxy.
+//! Makes the inspector's own connections: to a server, or to it through the profile's proxy.
 
 use std::io;
 use std::net::SocketAddr;
@@ -19,27 +19,31 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use super::allowed::AllowedConnection;
 use super::attempt::Attempt;
 use super::crypto;
 use super::dns::Resolver;
-use super::judge::Judge;
-use super::pass::Pass;
+use super::evaluator::RuleEvaluator;
 use crate::broker::sockets;
 use crate::policy::{Host, Proxy};
 
 const MAX_CONNECTIONS: usize = 2048;
-const ADDRESS_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES: usize = 4;
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The guest's own probes end at the broker.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 
+/// Any asynchronous byte stream that can be both read and written.
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+/// A connection of any kind: plain, TLS or tunnelled.
 pub type Stream = Box<dyn Duplex>;
 
+/// Connects to the hosts that the rules have allowed, directly or through the proxy, and speaks TLS
+/// to them.
 pub struct Dialer {
-    judge: Arc<Judge>,
+    evaluator: Arc<RuleEvaluator>,
     resolver: Arc<Resolver>,
     http1: TlsConnector,
     /// Offers both.
@@ -49,7 +53,7 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(
-        judge: Arc<Judge>,
+        evaluator: Arc<RuleEvaluator>,
         resolver: Arc<Resolver>,
         certificates: Vec<CertificateDer<'static>>,
     ) -> Result<Self> {
@@ -64,7 +68,7 @@ impl Dialer {
             TlsConnector::from(Arc::new(config))
         };
         Ok(Self {
-            judge,
+            evaluator,
             resolver,
             http1: offering(&["http/1.1"]),
             http2: offering(&["h2", "http/1.1"]),
@@ -81,37 +85,37 @@ impl Dialer {
     ) -> Result<(Stream, bool)> {
         let connector = if offer_http2 { &self.http2 } else { &self.http1 };
         let handshake = connector.connect(ServerName::try_from(host.to_string())?, server);
-        let server = timeout(HANDSHAKE_PATIENCE, handshake).await?.map_err(|error| {
-            let is_stranger = error.to_string().contains("UnknownIssuer");
+        let server = timeout(HANDSHAKE_TIMEOUT, handshake).await?.map_err(|error| {
+            let is_unknown_issuer = error.to_string().contains("UnknownIssuer");
             anyhow!(
                 "{error}{}",
-                if is_stranger { "; name its CA in the profile's ca_file" } else { "" }
+                if is_unknown_issuer { "; name its CA in the profile's ca_file" } else { "" }
             )
         })?;
         let is_http2 = server.get_ref().1.alpn_protocol() == Some(b"h2");
         let (reader, writer) = tokio::io::split(server);
-        Ok((Box::new(tokio::io::join(Forgiving(reader), writer)), is_http2))
+        Ok((Box::new(tokio::io::join(EofTolerant(reader), writer)), is_http2))
     }
 
     /// A stream to the host of an attempt that has been allowed. `is_inspected` says that each
-    /// request on it will be judged.
+    /// request on it will be evaluated.
     pub async fn dial(&self, attempt: &Attempt, is_inspected: bool) -> Result<Stream> {
         let first_hop = self.dial_first_hop(attempt, is_inspected).await?;
-        let Some(proxy) = self.judge.proxy_for(attempt) else { return Ok(first_hop) };
-        timeout(HANDSHAKE_PATIENCE, ask_for_tunnel(first_hop, proxy, attempt)).await?
+        let Some(proxy) = self.evaluator.proxy_for(attempt) else { return Ok(first_hop) };
+        timeout(HANDSHAKE_TIMEOUT, ask_for_tunnel(first_hop, proxy, attempt)).await?
     }
 
     /// To the proxy if there is one for this host, and otherwise to the host.
     pub async fn dial_first_hop(&self, attempt: &Attempt, is_inspected: bool) -> Result<Stream> {
         let permit = Arc::clone(&self.room).try_acquire_owned();
         let permit = permit.ok().context("the sandbox has too many connections")?;
-        let pass = Pass::new(&self.judge, attempt, is_inspected)?;
-        let proxy = self.judge.proxy_for(attempt);
+        let allowed = AllowedConnection::new(&self.evaluator, attempt, is_inspected)?;
+        let proxy = self.evaluator.proxy_for(attempt);
         let socket = match proxy {
             Some(proxy) => self.connect_to_proxy(proxy).await.context("connect to the proxy")?,
             None => self.connect_to_host(attempt).await?,
         };
-        let stream: Stream = Box::new(Metered { socket, pass, _permit: permit });
+        let stream: Stream = Box::new(CountedSocket { socket, allowed, _permit: permit });
         match proxy.filter(|proxy| proxy.is_encrypted) {
             Some(proxy) => Ok(self.secure(stream, &proxy.host, false).await?.0),
             None => Ok(stream),
@@ -125,14 +129,15 @@ impl Dialer {
             Ok(socket) => return Ok(socket),
             Err(error) => error,
         };
-        let Some(name) = attempt.name.as_ref().filter(|it| self.judge.weigh_lookup(it).passes())
+        let Some(name) =
+            attempt.name.as_ref().filter(|it| self.evaluator.evaluate_lookup(it).passes())
         else {
             return Err(error);
         };
         let others = self.resolver.addresses(name).await.into_iter();
         for address in others.filter(|&address| address != attempt.peer.ip()).take(MAX_ADDRESSES) {
             let other = Attempt { peer: (address, attempt.peer.port()).into(), ..attempt.clone() };
-            if self.judge.weigh(&other).passes()
+            if self.evaluator.evaluate(&other).passes()
                 && let Ok(socket) = connect(other.peer).await
             {
                 return Ok(socket);
@@ -143,7 +148,7 @@ impl Dialer {
 
     async fn connect_to_proxy(&self, proxy: &Proxy) -> Result<TcpStream> {
         let addresses = match &proxy.host {
-            Host::Name(name) => self.resolver.true_addresses(name).await,
+            Host::Name(name) => self.resolver.real_addresses(name).await,
             &Host::Address(address) => vec![address],
         };
         let mut outcome = Err(anyhow!("{} has no address", proxy.host));
@@ -158,7 +163,7 @@ impl Dialer {
 }
 
 async fn connect(peer: SocketAddr) -> Result<TcpStream> {
-    let socket = timeout(ADDRESS_PATIENCE, TcpStream::connect(peer)).await??;
+    let socket = timeout(CONNECT_TIMEOUT, TcpStream::connect(peer)).await??;
     socket.set_nodelay(true)?;
     sockets::keep_alive(&socket, KEEP_ALIVE)?;
     Ok(socket)
@@ -179,11 +184,11 @@ async fn ask_for_tunnel(stream: Stream, proxy: &Proxy, attempt: &Attempt) -> Res
     Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
 }
 
-/// Many servers close without TLS's farewell. Clients take that for the end, and leave it to HTTP
-/// to notice a body that is too short.
-struct Forgiving<R>(R);
+/// Reads a TLS stream, and takes a close without `close_notify` for an ordinary end. Many servers
+/// close so. Clients accept that, and leave it to HTTP to notice a body that is too short.
+struct EofTolerant<R>(R);
 
-impl<R: AsyncRead + Unpin> AsyncRead for Forgiving<R> {
+impl<R: AsyncRead + Unpin> AsyncRead for EofTolerant<R> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut TaskContext<'_>,
@@ -196,16 +201,16 @@ impl<R: AsyncRead + Unpin> AsyncRead for Forgiving<R> {
     }
 }
 
-/// A socket whose bytes are counted, and which passes none once the rules have turned against it.
-struct Metered {
+/// A TCP socket that counts its bytes, and passes none once the rules no longer allow it.
+struct CountedSocket {
     socket: TcpStream,
-    pass: Pass,
+    allowed: AllowedConnection,
     _permit: OwnedSemaphorePermit,
 }
 
-impl Metered {
+impl CountedSocket {
     fn check(&mut self) -> io::Result<()> {
-        if self.pass.is_revoked() {
+        if self.allowed.is_revoked() {
             Err(io::Error::other("the rules no longer allow it"))
         } else {
             Ok(())
@@ -213,7 +218,7 @@ impl Metered {
     }
 }
 
-impl AsyncRead for Metered {
+impl AsyncRead for CountedSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut TaskContext<'_>,
@@ -222,12 +227,12 @@ impl AsyncRead for Metered {
         self.check()?;
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
-        self.pass.counter.add(0, buffer.filled().len() - before);
+        self.allowed.counter.add(0, buffer.filled().len() - before);
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Metered {
+impl AsyncWrite for CountedSocket {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut TaskContext<'_>,
@@ -243,7 +248,7 @@ impl AsyncWrite for Metered {
     ) -> Poll<io::Result<usize>> {
         self.check()?;
         let len = ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, parts))?;
-        self.pass.counter.add(len, 0);
+        self.allowed.counter.add(len, 0);
         Poll::Ready(Ok(len))
     }
 

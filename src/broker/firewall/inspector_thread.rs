@@ -1,4 +1,4 @@
-//! The gate's second thread, which speaks DNS, TLS and HTTP.
+//! Runs the inspector: the broker's second thread, which speaks DNS, TLS and HTTP.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -18,22 +18,25 @@ use super::authority::Authority;
 use super::control::{self, FirewallReply, FirewallRequest, SecretMessage};
 use super::dialer::Dialer;
 use super::dns::{self, Resolver};
-use super::inspector::Gateway;
-use super::judge::Judge;
+use super::evaluator::RuleEvaluator;
+use super::inspector::Inspector;
+use super::secret_store::SecretStore;
 use super::stream;
-use super::vault::Vault;
 use crate::broker::packet::{DNS_PORT, Flow};
 
 /// For the last bytes of a guest that has gone to reach the server.
 const LINGER: Duration = Duration::from_secs(30);
 
+/// A connection or a DNS query that the event loop passes to the inspector thread. Its permit
+/// bounds how many there are.
 pub enum Job {
     Connection { guest: blocking::UnixStream, peer: SocketAddr, permit: OwnedSemaphorePermit },
     Query { flow: Flow, message: Vec<u8>, permit: OwnedSemaphorePermit },
 }
 
+/// What the inspector thread is started with.
 pub struct InspectorConfig {
-    pub judge: Arc<Judge>,
+    pub evaluator: Arc<RuleEvaluator>,
     pub resolver: Resolver,
     pub roots: Vec<CertificateDer<'static>>,
     pub commands: blocking::UnixListener,
@@ -43,12 +46,12 @@ pub struct InspectorConfig {
 
 /// `answer` sends a DNS message to the guest.
 pub fn spawn(
-    parts: InspectorConfig,
+    config: InspectorConfig,
     answer: impl Fn(Flow, Vec<u8>) + Clone + Send + 'static,
 ) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    std::thread::Builder::new().name("agentvm-gateway".into()).spawn(move || {
-        if let Err(error) = runtime.block_on(serve(parts, answer)) {
+    std::thread::Builder::new().name("agentvm-inspect".into()).spawn(move || {
+        if let Err(error) = runtime.block_on(serve(config, answer)) {
             eprintln!("the network broker failed: {}", one_line(&error));
             agentvm_sys::process::exit(1);
         }
@@ -57,45 +60,49 @@ pub fn spawn(
 }
 
 async fn serve(
-    InspectorConfig { judge, resolver, roots, commands, secret_reader, mut inbox }: InspectorConfig,
+    config: InspectorConfig,
     answer: impl Fn(Flow, Vec<u8>) + Clone + Send + 'static,
 ) -> Result<()> {
+    let InspectorConfig { evaluator, resolver, roots, commands, secret_reader, mut inbox } = config;
     let resolver = Arc::new(resolver);
-    let gateway = Arc::new(Gateway {
-        dialer: Dialer::new(Arc::clone(&judge), Arc::clone(&resolver), roots)?,
+    let inspector = Arc::new(Inspector {
+        dialer: Dialer::new(Arc::clone(&evaluator), Arc::clone(&resolver), roots)?,
         resolver,
-        vault: Vault::default(),
+        secret_store: SecretStore::default(),
         authority: OnceLock::new(),
-        judge,
+        evaluator,
     });
     if let Some(secret_reader) = secret_reader {
         secret_reader.set_nonblocking(true)?;
         let mut secret_reader = UnixStream::from_std(secret_reader)?;
-        while gateway.authority.get().is_none() {
-            take_delivery(&gateway, &mut secret_reader).await.context("hear from the keeper")?;
+        while inspector.authority.get().is_none() {
+            receive_secret(&inspector, &mut secret_reader)
+                .await
+                .context("receive from the secret reader")?;
         }
-        let gateway = Arc::clone(&gateway);
+        let inspector = Arc::clone(&inspector);
         tokio::spawn(async move {
-            while take_delivery(&gateway, &mut secret_reader).await.is_ok() {}
+            while receive_secret(&inspector, &mut secret_reader).await.is_ok() {}
             // Nobody would tell us that a key has been withdrawn.
-            gateway.vault.withdraw_all();
+            inspector.secret_store.withdraw_all();
         });
     }
     commands.set_nonblocking(true)?;
-    tokio::spawn(take_orders(Arc::clone(&gateway), UnixListener::from_std(commands)?));
+    tokio::spawn(serve_commands(Arc::clone(&inspector), UnixListener::from_std(commands)?));
 
     while let Some(job) = inbox.recv().await {
-        let (gateway, answer) = (Arc::clone(&gateway), answer.clone());
+        let (inspector, answer) = (Arc::clone(&inspector), answer.clone());
         match job {
             Job::Query { flow, message, permit } => tokio::spawn(async move {
-                if let Some(reply) = dns::answer(&gateway.resolver, &message, dns::UDP_LEN).await {
+                if let Some(reply) = dns::answer(&inspector.resolver, &message, dns::UDP_LEN).await
+                {
                     answer(flow, reply);
                 }
                 drop(permit);
             }),
             // A connection that fails is closed, which is all that the guest can be told.
             Job::Connection { guest, peer, permit } => tokio::spawn(async move {
-                let _ = serve_connection(gateway, guest, peer).await;
+                let _ = serve_connection(inspector, guest, peer).await;
                 drop(permit);
             }),
         };
@@ -105,16 +112,16 @@ async fn serve(
 
 /// A silent server must not keep a place for a guest that has gone.
 async fn serve_connection(
-    gateway: Arc<Gateway>,
+    inspector: Arc<Inspector>,
     guest: blocking::UnixStream,
     peer: SocketAddr,
 ) -> Result<()> {
     let watched = guest.try_clone()?;
     let guest = UnixStream::from_std(guest)?;
     if peer.port() == DNS_PORT {
-        return dns::serve(&gateway.resolver, guest).await;
+        return dns::serve(&inspector.resolver, guest).await;
     }
-    let abandonment = async {
+    let guest_gone = async {
         // Asked for no event, poll reports only a hang-up in both directions.
         while !fd::ready_within(watched.as_fd(), PollFlags::empty(), Duration::ZERO)? {
             tokio::time::sleep(LINGER).await;
@@ -123,41 +130,43 @@ async fn serve_connection(
         Ok(())
     };
     tokio::select! {
-        outcome = stream::serve(gateway, guest, peer) => outcome,
-        outcome = abandonment => outcome,
+        outcome = stream::serve(inspector, guest, peer) => outcome,
+        outcome = guest_gone => outcome,
     }
 }
 
-async fn take_delivery(gateway: &Gateway, secret_reader: &mut UnixStream) -> Result<()> {
+async fn receive_secret(inspector: &Inspector, secret_reader: &mut UnixStream) -> Result<()> {
     match control::receive(secret_reader).await? {
-        SecretMessage::Secret { name, value } => gateway.vault.store(name, value),
-        SecretMessage::Authority(key) => drop(gateway.authority.set(Authority::from_key(&key)?)),
+        SecretMessage::Secret { name, value } => inspector.secret_store.store(name, value),
+        SecretMessage::Authority(key) => drop(inspector.authority.set(Authority::from_key(&key)?)),
     }
     Ok(())
 }
 
-async fn take_orders(gateway: Arc<Gateway>, commands: UnixListener) {
+async fn serve_commands(inspector: Arc<Inspector>, commands: UnixListener) {
     loop {
         let Ok((mut command, _)) = commands.accept().await else {
             // Out of descriptors, until some connection ends.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        if let Ok(order) = control::receive(&mut command).await {
-            let reply: FirewallReply = obey(&gateway, order).map_err(|error| one_line(&error));
+        if let Ok(request) = control::receive(&mut command).await {
+            let reply: FirewallReply =
+                handle_request(&inspector, request).map_err(|error| one_line(&error));
             let _ = control::send(&mut command, &reply).await;
         }
     }
 }
 
-fn obey(gateway: &Gateway, order: FirewallRequest) -> Result<()> {
-    match order {
-        FirewallRequest::SetDns(naming) => gateway.resolver.configure(naming),
+fn handle_request(inspector: &Inspector, request: FirewallRequest) -> Result<()> {
+    match request {
+        FirewallRequest::SetDns(config) => inspector.resolver.configure(config),
         FirewallRequest::SetRuleChanges { changes, fresh } => {
+            let evaluator = &inspector.evaluator;
             for change in changes.iter().rev().take(fresh) {
-                gateway.judge.policy.rules.check(change, &changes, gateway.judge.has_authority)?;
+                evaluator.policy.rules.check_change(change, &changes, evaluator.has_authority)?;
             }
-            gateway.judge.amend(&changes);
+            evaluator.set_rule_changes(&changes);
         }
     }
     Ok(())

@@ -18,28 +18,29 @@ const MASK: u8 = b'*';
 /// A shorter encoding would turn up in innocent data.
 const MIN_ENCODED_LEN: usize = 8;
 /// A body that ends with this much of a secret's beginning is taken to have been cut off.
-const MIN_STUMP_LEN: usize = 4;
+const MIN_TRUNCATED_LEN: usize = 4;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
-/// The secrets, in each spelling that an echo commonly has.
+/// Finds and overwrites the secrets in a buffer, in each encoding that a server commonly echoes
+/// them in.
 #[derive(Default)]
-pub struct Needles(Vec<Finder<'static>>);
+pub struct SecretPatterns(Vec<Finder<'static>>);
 
-impl Needles {
+impl SecretPatterns {
     pub fn new<'a>(secrets: impl Iterator<Item = &'a str>) -> Self {
         let all: BTreeSet<String> = secrets.flat_map(spellings).collect();
         Self(all.iter().map(|spelling| Finder::new(spelling).into_owned()).collect())
     }
 
     pub fn occur_in(&self, bytes: &[u8]) -> bool {
-        self.0.iter().any(|needle| needle.find(bytes).is_some())
+        self.0.iter().any(|pattern| pattern.find(bytes).is_some())
     }
 
     pub fn mask(&self, bytes: Bytes) -> Bytes {
         let mut copy: Option<Vec<u8>> = None;
-        for needle in &self.0 {
-            for at in needle.find_iter(&bytes) {
-                copy.get_or_insert_with(|| bytes.to_vec())[at..][..needle.needle().len()]
+        for pattern in &self.0 {
+            for at in pattern.find_iter(&bytes) {
+                copy.get_or_insert_with(|| bytes.to_vec())[at..][..pattern.needle().len()]
                     .fill(MASK);
             }
         }
@@ -48,12 +49,13 @@ impl Needles {
 
     pub fn mask_headers(&self, headers: &mut HeaderMap) {
         let is_in_name = |name: &str| {
-            let lower = |needle: &Finder<'_>| needle.needle().to_ascii_lowercase();
-            let mut fitting = self.0.iter().filter(|needle| needle.needle().len() <= name.len());
-            fitting.any(|needle| memchr::memmem::find(name.as_bytes(), &lower(needle)).is_some())
+            let lower = |pattern: &Finder<'_>| pattern.needle().to_ascii_lowercase();
+            let mut fitting = self.0.iter().filter(|pattern| pattern.needle().len() <= name.len());
+            fitting.any(|pattern| memchr::memmem::find(name.as_bytes(), &lower(pattern)).is_some())
         };
-        let doomed: Vec<_> = headers.keys().filter(|it| is_in_name(it.as_str())).cloned().collect();
-        doomed.iter().for_each(|name| drop(headers.remove(name)));
+        let to_remove: Vec<_> =
+            headers.keys().filter(|it| is_in_name(it.as_str())).cloned().collect();
+        to_remove.iter().for_each(|name| drop(headers.remove(name)));
         for value in headers.values_mut().filter(|value| self.occur_in(value.as_bytes())) {
             let masked = self.mask(Bytes::copy_from_slice(value.as_bytes()));
             *value =
@@ -61,14 +63,14 @@ impl Needles {
         }
     }
 
-    /// The length of the longest end of `bytes` that a needle begins with.
+    /// The length of the longest end of `bytes` that a pattern begins with.
     fn overhang(&self, bytes: &[u8]) -> usize {
-        let of = |needle: &[u8]| {
-            let tail = &bytes[bytes.len().saturating_sub(needle.len() - 1)..];
-            let mut starts = memchr::memchr_iter(needle[0], tail);
-            starts.find(|&at| needle.starts_with(&tail[at..])).map(|at| tail.len() - at)
+        let of = |pattern: &[u8]| {
+            let tail = &bytes[bytes.len().saturating_sub(pattern.len() - 1)..];
+            let mut starts = memchr::memchr_iter(pattern[0], tail);
+            starts.find(|&at| pattern.starts_with(&tail[at..])).map(|at| tail.len() - at)
         };
-        self.0.iter().filter_map(|needle| of(needle.needle())).max().unwrap_or(0)
+        self.0.iter().filter_map(|pattern| of(pattern.needle())).max().unwrap_or(0)
     }
 }
 
@@ -90,46 +92,53 @@ fn spellings(secret: &str) -> Vec<String> {
     all
 }
 
-/// Masks a stream. It holds bytes back only while they could be the beginning of a secret.
+/// Masks the secrets in a stream that arrives in pieces. It holds bytes back only while they could
+/// be the beginning of a secret.
 pub struct Masker {
-    pub needles: Arc<Needles>,
+    pub patterns: Arc<SecretPatterns>,
     held: Bytes,
 }
 
 impl Masker {
-    pub fn new(needles: Arc<Needles>) -> Self {
-        Self { needles, held: Bytes::new() }
+    pub fn new(patterns: Arc<SecretPatterns>) -> Self {
+        Self { patterns, held: Bytes::new() }
     }
 
     pub fn push(&mut self, chunk: Bytes) -> Bytes {
         let joined =
             if self.held.is_empty() { chunk } else { [&self.held[..], &chunk].concat().into() };
-        let mut masked = self.needles.mask(joined);
-        self.held = masked.split_off(masked.len() - self.needles.overhang(&masked));
+        let mut masked = self.patterns.mask(joined);
+        self.held = masked.split_off(masked.len() - self.patterns.overhang(&masked));
         masked
     }
 
     pub fn finish(&mut self) -> Bytes {
         let held = std::mem::take(&mut self.held);
-        if held.len() < MIN_STUMP_LEN { held } else { vec![MASK; held.len()].into() }
+        if held.len() < MIN_TRUNCATED_LEN { held } else { vec![MASK; held.len()].into() }
     }
 }
 
-/// A response's body. If it fails, what was held back is lost with it.
-pub struct Masked {
+/// An HTTP response's body with the secrets in it masked. If the body fails, what was held back is
+/// lost with it.
+pub struct MaskedBody {
     body: Incoming,
     masker: Masker,
     has_ended: bool,
     trailers: Option<HeaderMap>,
 }
 
-impl Masked {
-    pub fn new(body: Incoming, needles: Arc<Needles>) -> Self {
-        Self { has_ended: body.is_end_stream(), body, masker: Masker::new(needles), trailers: None }
+impl MaskedBody {
+    pub fn new(body: Incoming, patterns: Arc<SecretPatterns>) -> Self {
+        Self {
+            has_ended: body.is_end_stream(),
+            body,
+            masker: Masker::new(patterns),
+            trailers: None,
+        }
     }
 }
 
-impl Body for Masked {
+impl Body for MaskedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -144,7 +153,7 @@ impl Body for Masked {
                 Some(Ok(data)) => masker.push(data),
                 last => {
                     *trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
-                    trailers.iter_mut().for_each(|trailers| masker.needles.mask_headers(trailers));
+                    trailers.iter_mut().for_each(|trailers| masker.patterns.mask_headers(trailers));
                     *has_ended = true;
                     masker.finish()
                 }
@@ -171,7 +180,7 @@ mod tests {
     const KEY: &str = "sk-ab/sk-abc+123";
 
     fn masker() -> Masker {
-        Masker::new(Arc::new(Needles::new([KEY].into_iter())))
+        Masker::new(Arc::new(SecretPatterns::new([KEY].into_iter())))
     }
 
     #[test]
@@ -186,7 +195,7 @@ mod tests {
     }
 
     #[test]
-    fn an_event_is_not_held_back_and_a_stump_is_not_let_out() {
+    fn an_event_is_not_held_back_and_a_truncated_secret_is_not_let_out() {
         let mut masker = masker();
         assert_eq!(masker.push("data: sk-\n\n".into()), "data: sk-\n\n");
         assert_eq!(masker.push("key: sk-ab/sk".into()), "key: ");

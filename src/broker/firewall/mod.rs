@@ -1,9 +1,10 @@
-//! Enforces a profile. Without one, none of this runs.
+//! Enforces a profile's network rules. Without a profile, none of this runs.
 //!
-//! The [`Firewall`] stands at the two places where traffic leaves the event loop, and decides what an
-//! address can decide. Whatever takes a name, a request or a secret goes to the gateway, a second
-//! thread that reads the guest's bytes and dials for it.
+//! The [`Firewall`] stands at the two places where traffic leaves the event loop, and decides what
+//! an address can decide. Whatever takes a name, a request or a secret goes to the inspector, a
+//! second thread that reads the guest's bytes and dials for it.
 
+mod allowed;
 mod attempt;
 pub mod authority;
 mod config;
@@ -12,15 +13,14 @@ mod crypto;
 mod datagrams;
 mod dialer;
 mod dns;
+mod evaluator;
 mod http;
 mod inspector;
 mod inspector_thread;
-mod judge;
 mod mask;
-mod pass;
+mod secret_store;
 mod sniff;
 mod stream;
-mod vault;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -33,15 +33,15 @@ use rustix::net::{AddressFamily, SocketType};
 use smoltcp::wire::IpProtocol;
 use tokio::sync::Semaphore;
 
+pub use self::allowed::AllowedConnection;
 use self::attempt::Attempt;
 pub use self::config::FirewallConfig;
-use self::datagrams::Standings;
+use self::datagrams::DatagramFilter;
+use self::evaluator::RuleEvaluator;
 use self::inspector_thread::{InspectorConfig, Job};
-use self::judge::Judge;
-pub use self::pass::Pass;
 use super::frame::LOOPBACK;
 use super::nic::Outbox;
-use super::packet::{Complaint, DNS_PORT, Flow, Packet, udp_header};
+use super::packet::{DNS_PORT, Flow, IcmpError, Packet, udp_header};
 use super::sockets;
 use crate::audit::{Outcome, TrafficKind};
 use crate::policy::{WEB_PORTS, is_internal};
@@ -52,20 +52,22 @@ const MAX_CONNECTIONS: usize = 1024;
 const MAX_QUERIES: usize = 256;
 const MAX_QUERY_LEN: usize = 1232;
 
+/// Decides whether each connection and datagram of the guest's may leave, and passes to the
+/// inspector those that an address cannot decide.
 pub struct Firewall {
-    judge: Arc<Judge>,
+    evaluator: Arc<RuleEvaluator>,
     jobs: tokio::sync::mpsc::UnboundedSender<Job>,
     /// These bound the jobs.
     connections: Arc<Semaphore>,
     queries: Arc<Semaphore>,
     answers: mpsc::Receiver<(Flow, Vec<u8>)>,
     /// Readable when there are answers.
-    bell: Arc<OwnedFd>,
-    standings: Standings,
+    answers_ready: Arc<OwnedFd>,
+    datagrams: DatagramFilter,
 }
 
 impl Firewall {
-    /// Starts the gateway's thread.
+    /// Starts the inspector's thread.
     pub fn start(config: FirewallConfig) -> Result<Self> {
         let FirewallConfig {
             profile,
@@ -78,22 +80,22 @@ impl Firewall {
             commands,
             secret_reader,
         } = config;
-        let judge = Arc::new(Judge::new(profile, policy, log, counters));
-        judge.amend(&changes);
+        let evaluator = Arc::new(RuleEvaluator::new(profile, policy, log, counters));
+        evaluator.set_rule_changes(&changes);
         let (jobs, inbox) = tokio::sync::mpsc::unbounded_channel();
         let (outbox, answers) = mpsc::channel();
-        let bell = Arc::new(rustix::event::eventfd(0, EventfdFlags::NONBLOCK)?);
+        let answers_ready = Arc::new(rustix::event::eventfd(0, EventfdFlags::NONBLOCK)?);
         let answer = {
-            let bell = Arc::clone(&bell);
+            let answers_ready = Arc::clone(&answers_ready);
             move |flow, message| {
                 // Both fail only once the event loop has gone.
                 let _ = outbox.send((flow, message));
-                let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+                let _ = rustix::io::write(&answers_ready, &1u64.to_ne_bytes());
             }
         };
-        let resolver = dns::Resolver::new(Arc::clone(&judge), hosts);
+        let resolver = dns::Resolver::new(Arc::clone(&evaluator), hosts);
         let parts = InspectorConfig {
-            judge: Arc::clone(&judge),
+            evaluator: Arc::clone(&evaluator),
             resolver,
             roots,
             commands,
@@ -102,63 +104,71 @@ impl Firewall {
         };
         inspector_thread::spawn(parts, answer)?;
         Ok(Self {
-            standings: Standings::new(Arc::clone(&judge)),
-            judge,
+            datagrams: DatagramFilter::new(Arc::clone(&evaluator)),
+            evaluator,
             jobs,
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             queries: Arc::new(Semaphore::new(MAX_QUERIES)),
             answers,
-            bell,
+            answers_ready,
         })
     }
 
-    pub fn bell(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    pub fn answers_ready(&self) -> BorrowedFd<'_> {
+        self.answers_ready.as_fd()
     }
 
-    /// The socket for a new connection: to its peer, with a pass, or else to the gateway.
+    /// The socket for a new connection: straight to its peer, or else to the inspector.
     /// `is_own` says that the peer's address is one of the namespace's.
-    pub fn dial(&self, flow: Flow, is_own: bool) -> Result<(OwnedFd, Option<Pass>), Errno> {
-        let (judge, peer) = (&self.judge, flow.peer);
+    pub fn dial(
+        &self,
+        flow: Flow,
+        is_own: bool,
+    ) -> Result<(OwnedFd, Option<AllowedConnection>), Errno> {
+        let (evaluator, peer) = (&self.evaluator, flow.peer);
         if peer.port() == DNS_PORT {
-            return self.hand_over(peer);
+            return self.send_to_inspector(peer);
         }
-        let attempt = judge.identify(TrafficKind::Tcp, peer);
-        let verdict = judge.weigh_at(&attempt, is_own);
-        if verdict.outcome == Outcome::Allow && !self.must_look_inside(&attempt) {
-            let pass =
-                judge.record(&attempt, &verdict).and_then(|()| Pass::new(judge, &attempt, false));
-            let pass = pass.map_err(|_| Errno::CONNREFUSED)?;
-            return Ok((sockets::dial(flow)?, Some(pass)));
+        let attempt = evaluator.identify(TrafficKind::Tcp, peer);
+        let verdict = evaluator.evaluate_direct(&attempt, is_own);
+        if verdict.outcome == Outcome::Allow && !self.needs_inspection(&attempt) {
+            let allowed = evaluator
+                .record(&attempt, &verdict)
+                .and_then(|()| AllowedConnection::new(evaluator, &attempt, false));
+            let allowed = allowed.map_err(|_| Errno::CONNREFUSED)?;
+            return Ok((sockets::dial(flow)?, Some(allowed)));
         }
         // A closed port of the container's own must stay a refusal.
         if verdict.passes() || !is_own && HTTP_PORTS.contains(&peer.port()) {
-            return self.hand_over(peer);
+            return self.send_to_inspector(peer);
         }
-        let _ = judge.record(&attempt, &verdict);
+        let _ = evaluator.record(&attempt, &verdict);
         Err(Errno::CONNREFUSED)
     }
 
     /// Whether the name or the requests in an allowed connection could still change its fate.
-    fn must_look_inside(&self, attempt: &Attempt) -> bool {
-        let (judge, peer) = (&self.judge, attempt.peer);
-        if judge.intercepts(attempt) || judge.proxy_for(attempt).is_some() {
+    fn needs_inspection(&self, attempt: &Attempt) -> bool {
+        let (evaluator, peer) = (&self.evaluator, attempt.peer);
+        if evaluator.intercepts(attempt) || evaluator.proxy_for(attempt).is_some() {
             return true;
         }
-        let denies_names = judge.rules().deny.has_names();
+        let denies_names = evaluator.rules().deny.has_names();
         // No stranger shares a service's address.
         let is_service = attempt.name.as_ref().is_some_and(|name| name.is_local());
         if is_service && (is_internal(peer.ip()) || !denies_names) {
             return false;
         }
         let names_matter = match WEB_PORTS.contains(&peer.port()) {
-            true => denies_names || judge.has_authority,
+            true => denies_names || evaluator.has_authority,
             false => denies_names && !is_internal(peer.ip()),
         };
-        names_matter || judge.weigh(&attempt.nameless()).outcome != Outcome::Allow
+        names_matter || evaluator.evaluate(&attempt.without_name()).outcome != Outcome::Allow
     }
 
-    fn hand_over(&self, peer: SocketAddr) -> Result<(OwnedFd, Option<Pass>), Errno> {
+    fn send_to_inspector(
+        &self,
+        peer: SocketAddr,
+    ) -> Result<(OwnedFd, Option<AllowedConnection>), Errno> {
         let permit = Arc::clone(&self.connections).try_acquire_owned();
         let permit = permit.map_err(|_| Errno::CONNREFUSED)?;
         let (ours, theirs) =
@@ -169,7 +179,7 @@ impl Firewall {
     }
 
     /// Whether a datagram may be sent. If not, it has been answered or refused.
-    pub fn screen(
+    pub fn filter_datagram(
         &mut self,
         outbox: &mut Outbox,
         packet: &Packet<'_>,
@@ -185,7 +195,7 @@ impl Firewall {
             }
             return false;
         }
-        let passes = self.standings.admit(is_udp, flow, payload.len(), is_own);
+        let passes = self.datagrams.admit(is_udp, flow, payload.len(), is_own);
         if !passes {
             // Prohibited; or on the loopback, that nothing listens there.
             let (kind, code) = match (flow.peer.is_ipv4(), flow.link == LOOPBACK) {
@@ -194,21 +204,21 @@ impl Firewall {
                 (false, false) => (1, 1),
                 (false, true) => (1, 4),
             };
-            let complaint = Complaint { from: flow.peer.ip(), kind, code, detail: 0 };
-            complaint.send(outbox, flow.link, flow.to_peer(packet.protocol), &packet.payload[..8]);
+            let icmp_error = IcmpError { from: flow.peer.ip(), kind, code, detail: 0 };
+            icmp_error.send(outbox, flow.link, flow.to_peer(packet.protocol), &packet.payload[..8]);
         }
         passes
     }
 
     /// Notes a UDP datagram that has come for the guest. `is_bound` says that the guest listens on
     /// that port.
-    pub fn hear(&mut self, flow: Flow, len: usize, is_bound: bool) {
-        self.standings.hear(flow, len, is_bound);
+    pub fn note_inbound(&mut self, flow: Flow, len: usize, is_bound: bool) {
+        self.datagrams.note_inbound(flow, len, is_bound);
     }
 
-    /// Passes the gateway's DNS answers to the guest.
-    pub fn on_bell(&mut self, outbox: &mut Outbox) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+    /// Passes the inspector's DNS answers to the guest.
+    pub fn on_dns_answers(&mut self, outbox: &mut Outbox) {
+        let _ = rustix::io::read(&self.answers_ready, &mut [0; 8]);
         for (flow, message) in self.answers.try_iter() {
             if let Some(header) = udp_header(flow.peer, flow.guest, message.len()) {
                 flow.to_guest(IpProtocol::Udp).send(outbox, flow.link, header, &message);

@@ -1,4 +1,5 @@
-//! One connection of the guest's, from its first bytes to a refusal, a tunnel or interception.
+//! Serves one inspected connection: reads its first bytes, and then refuses, tunnels or intercepts
+//! it.
 
 use std::io::Cursor;
 use std::net::SocketAddr;
@@ -14,8 +15,8 @@ use tokio_rustls::TlsAcceptor;
 use super::attempt::{Attempt, Verdict};
 use super::dialer::Stream;
 use super::http::{self, Security};
-use super::inspector::Gateway;
-use super::sniff::{self, Opening};
+use super::inspector::Inspector;
+use super::sniff::{self, SniffedProtocol};
 use crate::audit::TrafficKind;
 use crate::policy::{Host, WEB_PORTS};
 
@@ -23,56 +24,60 @@ use crate::policy::{Host, WEB_PORTS};
 const GREETING_PORTS: [u16; 8] = [21, 22, 25, 110, 143, 587, 3306, 4222];
 /// On other ports, a guest that is silent for this long is taken to wait for the server.
 const SILENCE: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// For a connection that only a name could still save.
-const SHORT_PATIENCE: Duration = Duration::from_secs(5);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 const TLS_ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
-/// How much of an opening or a greeting is read at once.
+/// How much of the guest's first bytes, or of a server's greeting, is read at once.
 const READ_LEN: usize = 2048;
 const BUFFER_LEN: usize = 64 << 10;
 
-pub async fn serve(gateway: Arc<Gateway>, mut guest: UnixStream, peer: SocketAddr) -> Result<()> {
-    let judge = &gateway.judge;
-    let (unnamed, verdict) = gateway.examine_unnamed(TrafficKind::Tcp, peer, None, false);
+pub async fn serve(
+    inspector: Arc<Inspector>,
+    mut guest: UnixStream,
+    peer: SocketAddr,
+) -> Result<()> {
+    let evaluator = &inspector.evaluator;
+    let (unnamed, verdict) = inspector.evaluate_unnamed(TrafficKind::Tcp, peer, None, false);
     let (mut first, mut early) = (Vec::with_capacity(READ_LEN), None);
 
     let silence = if GREETING_PORTS.contains(&peer.port()) { Duration::ZERO } else { SILENCE };
     if verdict.passes()
         && !WEB_PORTS.contains(&peer.port())
-        && !judge.intercepts(&unnamed)
+        && !evaluator.intercepts(&unnamed)
         && matches!(timeout(silence, guest.read_buf(&mut first)).await, Err(_) | Ok(Ok(0)))
     {
-        judge.record(&unnamed, &verdict)?;
-        let mut server = gateway.dialer.dial(&unnamed, false).await?;
+        evaluator.record(&unnamed, &verdict)?;
+        let mut server = inspector.dialer.dial(&unnamed, false).await?;
         if !guest_speaks_first(&mut guest, &mut first, &mut server).await? {
             return tunnel(guest, &[], server).await;
         }
         early = Some(server);
     }
 
-    let may_pass = judge.weigh(&unnamed).passes();
-    let patience = if may_pass { PATIENCE } else { SHORT_PATIENCE };
-    let opening = timeout(patience, read_opening(&mut guest, &mut first)).await;
-    let (kind, claim) = match opening.ok().flatten() {
-        Some(Opening::Tls(name)) => (TrafficKind::Tls, name.map(Host::Name)),
-        Some(opening @ (Opening::Http1 | Opening::Http2)) => {
+    let may_pass = evaluator.evaluate(&unnamed).passes();
+    let time_limit = if may_pass { TIMEOUT } else { SHORT_TIMEOUT };
+    let protocol = timeout(time_limit, read_protocol(&mut guest, &mut first)).await;
+    let (kind, claim) = match protocol.ok().flatten() {
+        Some(SniffedProtocol::Tls(name)) => (TrafficKind::Tls, name.map(Host::Name)),
+        Some(protocol @ (SniffedProtocol::Http1 | SniffedProtocol::Http2)) => {
             drop(early);
-            let (guest, is_http2) = (replay(first, guest), opening == Opening::Http2);
-            return http::serve(gateway, guest, peer, Security::None, is_http2).await;
+            let (guest, is_http2) = (replay(first, guest), protocol == SniffedProtocol::Http2);
+            return http::serve(inspector, guest, peer, Security::None, is_http2).await;
         }
-        Some(Opening::Other) => match early {
+        Some(SniffedProtocol::Other) => match early {
             Some(server) => return tunnel(guest, &first, server).await,
             None => (TrafficKind::Tcp, None),
         },
         None if first.is_empty() && may_pass => return Ok(()),
-        None if first.is_empty() => return judge.record(&unnamed, &verdict),
-        None | Some(Opening::Garbled) => {
-            return judge.record(&unnamed, &Verdict::refusal("its TLS or HTTP is malformed"));
+        None if first.is_empty() => return evaluator.record(&unnamed, &verdict),
+        None | Some(SniffedProtocol::Malformed) => {
+            return evaluator.record(&unnamed, &Verdict::refusal("its TLS or HTTP is malformed"));
         }
     };
     drop(early);
 
-    settle(gateway, guest, first, peer, kind, claim).await
+    serve_non_http(inspector, guest, first, peer, kind, claim).await
 }
 
 /// Waits for either end to speak. The server's greeting is passed on, but the guest's bytes stay in
@@ -95,27 +100,27 @@ async fn guest_speaks_first(
 }
 
 /// Intercepts, tunnels or refuses a connection that is not plain HTTP.
-async fn settle(
-    gateway: Arc<Gateway>,
+async fn serve_non_http(
+    inspector: Arc<Inspector>,
     mut guest: UnixStream,
     first: Vec<u8>,
     peer: SocketAddr,
     kind: TrafficKind,
     claim: Option<Host>,
 ) -> Result<()> {
-    let judge = &gateway.judge;
-    let (attempt, mut verdict) = gateway.examine(kind, claim.as_ref(), peer, None).await;
-    let is_intercepted = verdict.passes() && judge.intercepts(&attempt);
+    let evaluator = &inspector.evaluator;
+    let (attempt, mut verdict) = inspector.evaluate_claim(kind, claim.as_ref(), peer, None).await;
+    let is_intercepted = verdict.passes() && evaluator.intercepts(&attempt);
     if is_intercepted && kind == TrafficKind::Tls {
         let host = claim.unwrap_or(Host::Address(peer.ip()));
-        return intercept(gateway, replay(first, guest), &attempt, host).await;
+        return intercept(inspector, replay(first, guest), &attempt, host).await;
     }
     if is_intercepted {
         verdict = Verdict::refusal("only HTTP may go to a host with a secret or a request rule");
     }
-    judge.record(&attempt, &verdict)?;
+    evaluator.record(&attempt, &verdict)?;
     if verdict.passes() {
-        return tunnel(guest, &first, gateway.dialer.dial(&attempt, false).await?).await;
+        return tunnel(guest, &first, inspector.dialer.dial(&attempt, false).await?).await;
     }
     if kind == TrafficKind::Tls {
         guest.write_all(&TLS_ACCESS_DENIED).await?;
@@ -125,30 +130,31 @@ async fn settle(
 
 /// Answers the guest's TLS as `host`, and serves the requests inside it.
 async fn intercept(
-    gateway: Arc<Gateway>,
+    inspector: Arc<Inspector>,
     guest: Stream,
     attempt: &Attempt,
     host: Host,
 ) -> Result<()> {
-    let authority = gateway.authority.get().context("this sandbox has no CA")?;
+    let authority = inspector.authority.get().context("this sandbox has no CA")?;
     let acceptor = TlsAcceptor::from(authority.impersonate(&host)?);
-    match timeout(PATIENCE, acceptor.accept(guest)).await? {
+    match timeout(TIMEOUT, acceptor.accept(guest)).await? {
         Ok(guest) => {
             let is_http2 = guest.get_ref().1.alpn_protocol() == Some(b"h2");
-            http::serve(gateway, Box::new(guest), attempt.peer, Security::Tls(host), is_http2).await
+            http::serve(inspector, Box::new(guest), attempt.peer, Security::Tls(host), is_http2)
+                .await
         }
         Err(error) => {
             let reason = format!("the client may not trust the sandbox's CA: {error}");
-            gateway.judge.record(attempt, &Verdict::refusal(reason))
+            inspector.evaluator.record(attempt, &Verdict::refusal(reason))
         }
     }
 }
 
 /// `None` if the connection ends first.
-async fn read_opening(guest: &mut UnixStream, first: &mut Vec<u8>) -> Option<Opening> {
+async fn read_protocol(guest: &mut UnixStream, first: &mut Vec<u8>) -> Option<SniffedProtocol> {
     loop {
-        if let Some(opening) = sniff::classify(first) {
-            return Some(opening);
+        if let Some(protocol) = sniff::classify(first) {
+            return Some(protocol);
         }
         first.reserve(READ_LEN);
         guest.read_buf(first).await.ok().filter(|&len| len > 0)?;

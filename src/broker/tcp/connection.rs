@@ -1,4 +1,4 @@
-//! One TCP connection with the guest, joined to one stream socket on the host.
+//! Runs the state machine of one TCP connection with the guest.
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -25,18 +25,20 @@ const HANDSHAKE_RETRIES: u32 = 9;
 /// One opens the window, and three duplicates make the guest resend without waiting.
 const ACKS_TO_RESTART_SENDER: usize = 4;
 
+/// How far a connection has come, from its handshake to its close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
     /// The guest's SYN waits until the host's connection is made or refused.
-    Dialing,
+    Connecting,
     /// We have sent a SYN-ACK.
-    Answering,
+    SynAckSent,
     /// We have sent a SYN, for a connection accepted on the host.
-    Calling,
+    SynSent,
     Open,
     Closed,
 }
 
+/// Joins one TCP connection with the guest to one stream socket on the host.
 pub struct Connection {
     pub flow: Flow,
     /// Whether it is in the queue of senders.
@@ -64,15 +66,15 @@ fn initial_seq() -> Seq {
 
 impl Connection {
     /// For a guest's `syn`, while `socket` connects.
-    pub fn dialing(cx: &Context, flow: Flow, socket: OwnedFd, syn: Segment) -> Self {
-        let mut connection = Self::new(cx, flow, socket, Phase::Dialing);
+    pub fn outbound(cx: &Context, flow: Flow, socket: OwnedFd, syn: Segment) -> Self {
+        let mut connection = Self::new(cx, flow, socket, Phase::Connecting);
         connection.synchronize(syn);
         connection
     }
 
     /// For a `socket` that the host has accepted.
-    pub fn calling(cx: &mut Context, flow: Flow, socket: OwnedFd) -> Self {
-        let mut connection = Self::new(cx, flow, socket, Phase::Calling);
+    pub fn inbound(cx: &mut Context, flow: Flow, socket: OwnedFd) -> Self {
+        let mut connection = Self::new(cx, flow, socket, Phase::SynSent);
         connection.send_syn(cx);
         connection
     }
@@ -127,25 +129,25 @@ impl Connection {
     pub fn on_segment(&mut self, cx: &mut Context, budget: &Budget, segment: Segment, data: &[u8]) {
         let acks_our_syn = segment.ack == Some(self.down.next);
         match (self.phase, segment.control) {
-            (Phase::Calling, Control::Rst) if acks_our_syn => self.abandon(),
-            (Phase::Calling, Control::Rst) => {}
-            (Phase::Calling, Control::Syn) if acks_our_syn => {
+            (Phase::SynSent, Control::Rst) if acks_our_syn => self.abandon(),
+            (Phase::SynSent, Control::Rst) => {}
+            (Phase::SynSent, Control::Syn) if acks_our_syn => {
                 self.synchronize(segment);
                 self.down.acknowledge(self.down.next, segment.window.into(), false);
                 self.open(cx);
                 self.owes_ack = true;
             }
             // An earlier connection lingers in the guest, until this reset.
-            (Phase::Calling, _) => {
+            (Phase::SynSent, _) => {
                 segment.refuse(&mut cx.outbox, self.flow);
                 self.send_syn(cx);
             }
             (_, Control::Rst) if self.is_in_window(segment.seq) => self.abandon(),
-            (Phase::Answering, Control::Syn) => self.send_syn(cx),
+            (Phase::SynAckSent, Control::Syn) => self.send_syn(cx),
             (Phase::Open, Control::Syn) => self.owes_ack = true,
-            (Phase::Dialing | Phase::Closed, _) | (_, Control::Rst) => {}
-            (Phase::Answering, _) if !acks_our_syn => segment.refuse(&mut cx.outbox, self.flow),
-            (Phase::Answering, _) => {
+            (Phase::Connecting | Phase::Closed, _) | (_, Control::Rst) => {}
+            (Phase::SynAckSent, _) if !acks_our_syn => segment.refuse(&mut cx.outbox, self.flow),
+            (Phase::SynAckSent, _) => {
                 self.open(cx);
                 self.exchange(cx, budget, segment, data);
             }
@@ -169,11 +171,11 @@ impl Connection {
         let is_last = segment.control == Control::Fin;
         let is_bare = data.is_empty() && !is_last;
         let window = usize::from(segment.window) << self.guest_window_scale().unwrap_or(0);
-        let news = self.down.acknowledge(ack, window, is_bare);
-        if news.progress {
+        let outcome = self.down.acknowledge(ack, window, is_bare);
+        if outcome.progress {
             self.begin_waiting(cx);
         }
-        if news.loss {
+        if outcome.loss {
             self.resend(cx);
         }
 
@@ -205,11 +207,11 @@ impl Connection {
         let failure = failure.flatten();
         self.is_readable |= events.intersects(EventFlags::IN | EventFlags::HUP | EventFlags::ERR);
 
-        if self.phase == Phase::Dialing {
+        if self.phase == Phase::Connecting {
             match (failure, self.syn) {
                 // A peer that accepted and then hung up may have said something first.
                 (None | Some(Errno::CONNRESET | Errno::PIPE), _) | (_, None) => {
-                    self.phase = Phase::Answering;
+                    self.phase = Phase::SynAckSent;
                     self.begin_waiting(cx);
                     self.send_syn(cx);
                 }
@@ -273,15 +275,15 @@ impl Connection {
 
     /// When to send something again, or to probe, if the guest stays silent.
     pub fn deadline(&self) -> Option<Instant> {
-        let patience = match self.phase {
-            Phase::Dialing | Phase::Closed => return None,
+        let time_limit = match self.phase {
+            Phase::Connecting | Phase::Closed => return None,
             // A guest forgets a closed socket without a word, and then only a probe finds out.
             Phase::Open if self.down.is_settled() && !self.has_more_for_guest() => {
                 self.up.is_finished().then_some(LONGEST_TIMEOUT)?
             }
             _ => (FIRST_TIMEOUT * (1 << self.retries.min(8))).min(LONGEST_TIMEOUT),
         };
-        Some(self.waiting_since + patience)
+        Some(self.waiting_since + time_limit)
     }
 
     pub fn on_deadline(&mut self, cx: &mut Context) {

@@ -1,4 +1,4 @@
-//! A connection's bytes from the host to the guest. Pure bookkeeping.
+//! Keeps account of a connection's bytes from the host to the guest. It does no I/O.
 //!
 //! They stay in the socket until the guest has room, and are then kept until it acknowledges them.
 //! The NIC loses nothing, so there is no congestion control; but the guest itself may drop packets.
@@ -17,13 +17,15 @@ const DUPLICATES_THAT_MEAN_LOSS: u8 = 3;
 /// What a segment carries: some bytes, or else the end of the stream.
 pub type Content = Option<Rc<Chunk>>;
 
-/// What an acknowledgment has shown.
+/// Says whether a TCP acknowledgment showed progress, and whether it showed a lost segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct News {
+pub struct AckOutcome {
     pub progress: bool,
     pub loss: bool,
 }
 
+/// The sending half of a TCP connection with the guest: its window, and the segments that are not
+/// yet acknowledged.
 pub struct Downstream {
     pub next: Seq,
     acknowledged: Seq,
@@ -82,9 +84,9 @@ impl Downstream {
     }
 
     /// `is_bare` says that the segment carried nothing else.
-    pub fn acknowledge(&mut self, ack: Seq, window: usize, is_bare: bool) -> News {
+    pub fn acknowledge(&mut self, ack: Seq, window: usize, is_bare: bool) -> AckOutcome {
         let (Some(taken), Some(_)) = (ack.since(self.acknowledged), self.next.since(ack)) else {
-            return News::default();
+            return AckOutcome::default();
         };
         let is_duplicate = taken == 0 && is_bare && window == self.window && !self.is_settled();
         let progress = taken > 0 || window > self.window;
@@ -96,7 +98,7 @@ impl Downstream {
 
         if taken > 0 {
             self.duplicates = 0;
-            return News {
+            return AckOutcome {
                 progress,
                 loss: self.recovery_point.is_some_and(|at| ack.is_before(at)),
             };
@@ -105,9 +107,9 @@ impl Downstream {
         let loss = is_duplicate && self.duplicates == DUPLICATES_THAT_MEAN_LOSS;
         if loss && self.recovery_point.is_none() {
             self.begin_recovery();
-            return News { progress, loss };
+            return AckOutcome { progress, loss };
         }
-        News { progress, loss: false }
+        AckOutcome { progress, loss: false }
     }
 
     /// Until all that is now in flight has arrived, each acknowledgment will point at a gap.

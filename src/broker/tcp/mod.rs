@@ -1,4 +1,4 @@
-//! TCP: the guest's listeners, and its connections in both directions.
+//! Carries the guest's TCP: its listeners, and its connections in both directions.
 //!
 //! The host's kernel does the real TCP, and its sockets are the buffers. Towards the guest we
 //! speak just enough to move bytes in and out of them, so an idle connection holds no buffer.
@@ -21,7 +21,7 @@ use rustix::net::{SocketType, sockopt};
 use self::connection::Connection;
 use self::segment::Segment;
 use super::context::{Context, Id, Token};
-use super::firewall::Pass;
+use super::firewall::AllowedConnection;
 use super::frame::{Binding, LOOPBACK, PortMessage, UNIX_SOCKETS};
 use super::limits::{Budget, Limits};
 use super::packet::{Flow, Packet};
@@ -31,24 +31,28 @@ const BACKLOG: i32 = 4096;
 const ACCEPTS_PER_EVENT: usize = 16;
 const CONNECTION_EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags::ET);
 
-/// A flow without its link: the guest may answer on another than it was called on.
+/// Identifies a connection by its two ends, and by whether it leads to a Unix socket. The link is
+/// left out, because the guest may answer on another than it was called on.
 type Key = (SocketAddr, SocketAddr, bool);
 
 fn key(flow: Flow) -> Key {
     (flow.guest, flow.peer, flow.link == UNIX_SOCKETS)
 }
 
+/// A host socket that listens on behalf of one of the guest's.
 struct Listener {
     socket: OwnedFd,
     binding: Binding,
 }
 
+/// The table of the guest's TCP listeners and connections, which passes each segment and socket
+/// event to the right one.
 pub struct Tcp {
     listeners: HashMap<Id, Listener>,
     connections: HashMap<Id, Connection>,
     by_flow: HashMap<Key, Id>,
-    /// Of the connections that the gate has let straight out.
-    passes: HashMap<Id, Pass>,
+    /// The firewall's state for the connections that it has let straight out.
+    allowed: HashMap<Id, AllowedConnection>,
     /// Acknowledgments wait for the end of the loop's round, to be merged or to ride on data.
     owing_acks: Vec<Id>,
     unix_sockets: PathBuf,
@@ -63,7 +67,7 @@ impl Tcp {
             listeners: HashMap::new(),
             connections: HashMap::new(),
             by_flow: HashMap::new(),
-            passes: HashMap::new(),
+            allowed: HashMap::new(),
             owing_acks: Vec::new(),
             unix_sockets,
             max_connections: limits.connections,
@@ -99,7 +103,7 @@ impl Tcp {
             });
             match flow.filter(|_| self.has_room()).map(|flow| (flow, watch(cx, &socket))) {
                 Some((flow, Ok(id))) => {
-                    let connection = Connection::calling(cx, flow, socket);
+                    let connection = Connection::inbound(cx, flow, socket);
                     self.insert(cx, id, connection);
                 }
                 _ => sockets::reset_on_close(&socket),
@@ -132,7 +136,7 @@ impl Tcp {
         if !self.has_room() || flow.link == LOOPBACK && self.listeners.values().any(is_ours) {
             return Err(Errno::CONNREFUSED);
         }
-        let (socket, pass) = if flow.link == UNIX_SOCKETS {
+        let (socket, allowed) = if flow.link == UNIX_SOCKETS {
             let number = unix_socket_number(flow.peer.port()).ok_or(Errno::CONNREFUSED)?;
             (sockets::dial_unix(&self.unix_sockets.join(number.to_string()))?, None)
         } else if let Some(firewall) = &cx.firewall {
@@ -141,8 +145,8 @@ impl Tcp {
             (sockets::dial(flow)?, None)
         };
         let id = watch(cx, &socket)?;
-        self.passes.extend(pass.map(|pass| (id, pass)));
-        self.insert(cx, id, Connection::dialing(cx, flow, socket, syn));
+        self.allowed.extend(allowed.map(|allowed| (id, allowed)));
+        self.insert(cx, id, Connection::outbound(cx, flow, socket, syn));
         Ok(())
     }
 
@@ -215,9 +219,9 @@ impl Tcp {
     ) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let owed_ack = connection.owes_ack;
-        match self.passes.get_mut(&id) {
+        match self.allowed.get_mut(&id) {
             None => change(connection, cx),
-            Some(pass) => change_with_pass(pass, connection, cx, change),
+            Some(allowed) => change_allowed(allowed, connection, cx, change),
         }
         if connection.is_over() {
             return self.remove(cx, id);
@@ -237,7 +241,7 @@ impl Tcp {
     fn remove(&mut self, cx: &mut Context, id: Id) {
         let Some(mut connection) = self.connections.remove(&id) else { return };
         self.by_flow.remove(&key(connection.flow));
-        self.passes.remove(&id);
+        self.allowed.remove(&id);
         if connection.has_turn {
             cx.cancel_turn(Token::Connection(id));
         }
@@ -247,19 +251,19 @@ impl Tcp {
     }
 }
 
-fn change_with_pass(
-    pass: &mut Pass,
+fn change_allowed(
+    allowed: &mut AllowedConnection,
     connection: &mut Connection,
     cx: &mut Context,
     change: impl FnOnce(&mut Connection, &mut Context),
 ) {
-    if pass.is_revoked() {
+    if allowed.is_revoked() {
         return connection.reset(cx);
     }
     let before = connection.progress();
     change(connection, cx);
     let after = connection.progress();
-    pass.counter.add(after.0.since(before.0).unwrap_or(0), after.1.since(before.1).unwrap_or(0));
+    allowed.counter.add(after.0.since(before.0).unwrap_or(0), after.1.since(before.1).unwrap_or(0));
 }
 
 fn watch(cx: &mut Context, socket: &OwnedFd) -> Result<Id> {

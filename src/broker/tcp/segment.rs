@@ -1,4 +1,4 @@
-//! TCP segments, and arithmetic on their sequence numbers.
+//! Parses and builds TCP segments, and does arithmetic on their sequence numbers.
 
 use std::ops::Add;
 use std::rc::Rc;
@@ -12,14 +12,15 @@ pub use smoltcp::wire::TcpControl as Control;
 use crate::broker::frame::{Header, LOOPBACK};
 use crate::broker::limits::Chunk;
 use crate::broker::nic::Outbox;
-use crate::broker::packet::{Complaint, Flow, Packet};
+use crate::broker::packet::{Flow, IcmpError, Packet};
 
 /// What fits in one packet of either IP version.
 pub const MAX_PAYLOAD: u16 = u16::MAX - 40 - 20;
 /// The segment size of a peer that names none.
 pub const DEFAULT_SEGMENT_SIZE: u16 = 536;
 
-/// A sequence number. Unlike smoltcp's, no pair that a guest chooses makes its arithmetic panic.
+/// A TCP sequence number. Unlike smoltcp's, no pair that a guest chooses makes its arithmetic
+/// panic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Seq(pub i32);
 
@@ -47,7 +48,7 @@ impl Add<usize> for Seq {
     }
 }
 
-/// A segment's header.
+/// The fields of a TCP segment's header that the broker uses.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
     pub control: Control,
@@ -109,7 +110,7 @@ impl Segment {
         };
         let ports = [flow.guest.port().to_be_bytes(), flow.peer.port().to_be_bytes()];
         let first_bytes = [ports.as_flattened(), &self.seq.0.to_be_bytes()].concat();
-        let unreachable = Complaint { from: flow.peer.ip(), kind, code, detail: 0 };
+        let unreachable = IcmpError { from: flow.peer.ip(), kind, code, detail: 0 };
         unreachable.send(outbox, flow.link, flow.to_peer(IpProtocol::Tcp), &first_bytes);
     }
 
@@ -135,15 +136,15 @@ impl Segment {
             timestamp: None,
             payload: &[],
         };
-        let envelope = flow.to_guest(IpProtocol::Tcp);
-        let (source, destination) = (envelope.source.into(), envelope.destination.into());
+        let ip_header = flow.to_guest(IpProtocol::Tcp);
+        let (source, destination) = (ip_header.source.into(), ip_header.destination.into());
         let len = fields.header_len() + data.as_ref().map_or(0, |data| data.len());
-        let Some(ip) = envelope.header(len) else { return };
+        let Some(ip) = ip_header.to_bytes(len) else { return };
 
         let mut space = [0; 60];
         let mut tcp = TcpPacket::new_unchecked(&mut space[..fields.header_len()]);
         fields.emit(&mut tcp, &source, &destination, &ChecksumCapabilities::ignored());
-        tcp.set_checksum(envelope.pseudo_header_sum(len));
+        tcp.set_checksum(ip_header.pseudo_header_sum(len));
         let header = Header::new(Header::PACKET, flow.link, segment_size);
         outbox.push(header, &[&ip, tcp.into_inner()], data);
     }

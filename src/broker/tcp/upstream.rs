@@ -1,4 +1,4 @@
-//! A connection's bytes from the guest to the host.
+//! Moves a connection's bytes from the guest to the host.
 //!
 //! They go straight from the frame into the socket. Only what a full socket refuses is kept.
 
@@ -14,6 +14,7 @@ use crate::broker::limits::{Budget, Chunk};
 /// How far the guest may run ahead of the socket.
 pub const WINDOW: usize = 512 << 10;
 
+/// Says whether the receiving half of a connection takes more bytes from the guest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
     #[default]
@@ -26,6 +27,8 @@ enum State {
     Finished,
 }
 
+/// The receiving half of a TCP connection with the guest, which writes its bytes to the host's
+/// socket.
 #[derive(Default)]
 pub struct Upstream {
     /// What we acknowledge.

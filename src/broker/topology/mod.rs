@@ -1,4 +1,5 @@
-//! A namespace's links, addresses and routes, and the requests that make the guest's match.
+//! Reads a namespace's links, addresses and routes, and makes the netlink requests that copy them
+//! to the guest.
 
 mod netlink;
 
@@ -27,6 +28,7 @@ const EXCLUSIVE: u16 = 0x200;
 const CREATE: u16 = 0x400;
 const APPEND: u16 = 0x800;
 
+/// The fixed part of a netlink message about a link: Linux's `ifinfomsg`.
 #[derive(Default, FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 struct LinkHeader {
@@ -36,6 +38,7 @@ struct LinkHeader {
     changed_flags: u32,
 }
 
+/// The fixed part of a netlink message about an address: Linux's `ifaddrmsg`.
 #[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 struct AddressHeader {
@@ -46,6 +49,7 @@ struct AddressHeader {
     link: Link,
 }
 
+/// The fixed part of a netlink message about a route: Linux's `rtmsg`.
 #[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 struct RouteHeader {
@@ -67,6 +71,7 @@ struct Entry {
     body: Vec<u8>,
 }
 
+/// The links, addresses and routes that a network namespace had when it was read.
 #[derive(Debug, Default)]
 pub struct Topology {
     links: Vec<Entry>,

@@ -1,4 +1,4 @@
-//! The little of rtnetlink that copying a namespace takes.
+//! Speaks the small part of rtnetlink that copying a namespace takes.
 //!
 //! Messages are copied, less the attributes that we do not know, so a newer host cannot confuse us.
 
@@ -18,6 +18,7 @@ const GROUPS: u32 = 0x001 | 0x010 | 0x040 | 0x100 | 0x400;
 /// The kernel fills no more than this at once.
 const DUMP_BUFFER_LEN: usize = 32 << 10;
 
+/// Begins every netlink message: Linux's `nlmsghdr`.
 #[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 struct MessageHeader {
@@ -47,6 +48,7 @@ pub fn body<'a>(fixed: &[u8], attributes: impl IntoIterator<Item = (u16, &'a [u8
     body
 }
 
+/// Iterates over the attributes of a netlink message, as pairs of type and value.
 #[derive(Clone, Copy)]
 pub struct Attributes<'a>(pub &'a [u8]);
 
@@ -75,9 +77,10 @@ impl<'a> Iterator for Attributes<'a> {
     }
 }
 
-/// The network namespace that was ours when this was opened. It is readable after a change.
+/// The netlink sockets that list and watch one network namespace: the one that was ours when they
+/// were opened. It is readable after a change.
 pub struct Namespace {
-    questions: OwnedFd,
+    requests: OwnedFd,
     changes: OwnedFd,
 }
 
@@ -86,31 +89,33 @@ impl Namespace {
         let flags = SocketFlags::CLOEXEC;
         let open =
             || rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None);
-        let namespace = Self { questions: open()?, changes: open()? };
+        let namespace = Self { requests: open()?, changes: open()? };
         rustix::net::bind(&namespace.changes, &SocketAddrNetlink::new(0, GROUPS))?;
         Ok(namespace)
     }
 
     pub fn descriptors(&self) -> [RawFd; 2] {
-        [self.questions.as_raw_fd(), self.changes.as_raw_fd()]
+        [self.requests.as_raw_fd(), self.changes.as_raw_fd()]
     }
 
     /// Whether anything has changed since the last call.
     pub fn has_changed(&self) -> bool {
-        let news = || rustix::net::recv(&self.changes, &mut [0_u8; 0], RecvFlags::DONTWAIT);
-        // ENOBUFS, which says that we missed some, is news too.
-        let is_news = |news: &Result<_, _>| matches!(news, Ok(_) | Err(rustix::io::Errno::NOBUFS));
-        std::iter::repeat_with(news).take(1024).take_while(is_news).count() > 0
+        let next_change = || rustix::net::recv(&self.changes, &mut [0_u8; 0], RecvFlags::DONTWAIT);
+        // ENOBUFS, which says that we missed some, counts as a change too.
+        let is_change = |next_change: &Result<_, _>| {
+            matches!(next_change, Ok(_) | Err(rustix::io::Errno::NOBUFS))
+        };
+        std::iter::repeat_with(next_change).take(1024).take_while(is_change).count() > 0
     }
 
     /// Shows `visit` the body of each link, address or route.
     pub fn dump(&self, kind: u16, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
-        rustix::net::send(&self.questions, &request(kind, DUMP, &[0; 4]), SendFlags::empty())?;
+        rustix::net::send(&self.requests, &request(kind, DUMP, &[0; 4]), SendFlags::empty())?;
         let mut buffer = Vec::with_capacity(DUMP_BUFFER_LEN);
         loop {
             buffer.clear();
             let space = rustix::buffer::spare_capacity(&mut buffer);
-            rustix::net::recv(&self.questions, space, RecvFlags::empty())?;
+            rustix::net::recv(&self.requests, space, RecvFlags::empty())?;
             let mut rest = &buffer[..];
             while let Ok((header, _)) = MessageHeader::read_from_prefix(rest) {
                 let len = header.len as usize;

@@ -1,31 +1,31 @@
-//! What the monitor does about each message from the guest.
+//! Handles each message from the guest.
 
 use agentvm_protocol::{GuestMessage, HostMessage, INIT, Ticket, VERSION, wall_clock};
 use anyhow::{Result, ensure};
 
 use super::Monitor;
 use crate::monitor::Reply;
+use crate::monitor::channel::Phase;
 use crate::monitor::failure::clip_reason;
-use crate::monitor::link::Phase;
 use crate::monitor::peers::Event;
 
 impl Monitor {
-    pub(super) fn hear_guest(&mut self, message: GuestMessage) -> Result<()> {
+    pub(super) fn on_guest_message(&mut self, message: GuestMessage) -> Result<()> {
         match message {
             GuestMessage::Hello { version } => {
-                ensure!(self.link.phase() == Phase::Unmet, "the guest has started again");
+                ensure!(self.channel.phase() == Phase::Unattached, "the guest has started again");
                 ensure!(version == VERSION, "the guest speaks version {version} of the protocol");
-                self.link.attach()?;
+                self.channel.attach()?;
             }
-            GuestMessage::Quiesced => self.link.hear_quiesced(),
-            GuestMessage::Done { ticket } => self.hear_done(ticket)?,
+            GuestMessage::Quiesced => self.channel.on_quiesced(),
+            GuestMessage::Done { ticket } => self.on_done(ticket)?,
             GuestMessage::Failed { ticket, reason } => {
                 self.processes.cancel(ticket);
                 self.peers.reply(ticket, &Reply::Failed(clip_reason(reason)));
             }
             GuestMessage::Stats { ticket, files } => self.peers.reply(ticket, &Reply::Stats(files)),
             GuestMessage::Exited { process, code } => {
-                self.processes.ended(process, code, &mut self.link.relay)
+                self.processes.ended(process, code, &mut self.channel.relay)
             }
             GuestMessage::OutOfMemory => {
                 self.has_run_out_of_memory = true;
@@ -40,18 +40,19 @@ impl Monitor {
         Ok(())
     }
 
-    fn hear_done(&mut self, ticket: Ticket) -> Result<()> {
+    fn on_done(&mut self, ticket: Ticket) -> Result<()> {
         let is_first = !std::mem::replace(&mut self.has_answered, true);
-        let has_arrived = self.adopter.take_if(|adopter| *adopter == ticket).is_some();
+        let has_arrived =
+            self.adopting_peer.take_if(|adopting_peer| *adopting_peer == ticket).is_some();
         if is_first || has_arrived {
-            self.link.send(HostMessage::Clock(wall_clock()))?;
+            self.channel.send(HostMessage::Clock(wall_clock()))?;
         }
         if has_arrived {
             let all = [vec![INIT], self.processes.running_execs()].concat();
             all.into_iter().try_for_each(|process| self.resize(process))?;
         }
         if is_first || self.processes.is_requested(ticket) {
-            self.processes.started(ticket, &mut self.link.relay)?;
+            self.processes.started(ticket, &mut self.channel.relay)?;
             // The engine may have resized the terminal before anyone listened.
             self.resize(ticket)?;
         }

@@ -1,4 +1,4 @@
-//! The monitor's event loop.
+//! Runs the monitor's event loop.
 
 mod guest;
 mod requests;
@@ -13,11 +13,11 @@ use agentvm_sys::signal::Signals;
 use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
 
+use super::channel::{GuestChannel, Phase};
 use super::failure::{BROKEN, KILLED};
-use super::link::{Link, Phase};
+use super::guest_processes::GuestProcesses;
 use super::peers::{Event, Peers};
-use super::processes::Processes;
-use super::steps::Steps;
+use super::timeline::StepLimiter;
 use super::{HostProcesses, MachineSockets, MonitorConfig, Reply, StartMode, Streams};
 
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
@@ -30,48 +30,50 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
         relay.open_duplex(id, Endpoint::new(socket)?)?;
     }
     let mut monitor = Monitor {
-        link: Link::new(relay),
+        channel: GuestChannel::new(relay),
         signals: config.signals,
         host_processes: config.host_processes,
         peers: Peers::new(config.listener, config.creator),
-        processes: Processes::default(),
+        processes: GuestProcesses::default(),
         broker_reconnect: config.broker_reconnect,
         machine_sockets: None,
-        adopter: None,
+        adopting_peer: None,
         kill_deadline: None,
         has_answered: false,
-        steps: Steps::default(),
+        steps: StepLimiter::default(),
         has_run_out_of_memory: false,
         expiry: config.lifetime.map(|lifetime| Instant::now() + lifetime),
     };
     let code = match monitor.open(config.start_mode, config.streams).and_then(|()| monitor.run()) {
         Ok(code) => code,
-        Err(error) => return Ok(monitor.report_breakage(&error)),
+        Err(error) => return Ok(monitor.report_failure(&error)),
     };
     if code == KILLED
         && monitor.has_run_out_of_memory
         && let Some(oom_trigger) = config.oom_trigger
     {
-        oom_trigger.provoke(&monitor.host_processes);
+        oom_trigger.trigger(&monitor.host_processes);
     }
     Ok(code)
 }
 
+/// The state of the monitor's event loop, which relays between the guest, the engine and commands
+/// until the container ends.
 struct Monitor {
-    link: Link,
+    channel: GuestChannel,
     signals: Signals,
     host_processes: HostProcesses,
     peers: Peers,
-    processes: Processes,
+    processes: GuestProcesses,
     broker_reconnect: UnixStream,
     /// Present while there is no machine.
     machine_sockets: Option<MachineSockets>,
     /// The command whose machine has yet to show that its guest runs.
-    adopter: Option<Ticket>,
+    adopting_peer: Option<Ticket>,
     kill_deadline: Option<Instant>,
     /// Whether the guest has said that the container exists.
     has_answered: bool,
-    steps: Steps,
+    steps: StepLimiter,
     has_run_out_of_memory: bool,
     expiry: Option<Instant>,
 }
@@ -81,17 +83,17 @@ impl Monitor {
         self.processes.request(INIT, streams)?;
         match start_mode {
             StartMode::Create { container, is_booting } => {
-                self.link.send(HostMessage::Create(container))?;
-                if is_booting { Ok(()) } else { self.link.attach() }
+                self.channel.send(HostMessage::Create(container))?;
+                if is_booting { Ok(()) } else { self.channel.attach() }
             }
             StartMode::Restore => {
-                self.link.attach()?;
+                self.channel.attach()?;
                 // Any answer shows that the restored guest runs.
-                self.link.send(HostMessage::Update { ticket: INIT, limits: BTreeMap::new() })?;
-                self.processes.started(INIT, &mut self.link.relay)
+                self.channel.send(HostMessage::Update { ticket: INIT, limits: BTreeMap::new() })?;
+                self.processes.started(INIT, &mut self.channel.relay)
             }
             StartMode::AwaitMachine => {
-                self.processes.started(INIT, &mut self.link.relay)?;
+                self.processes.started(INIT, &mut self.channel.relay)?;
                 self.has_answered = true;
                 self.end_machine(&[])?;
                 self.peers.reply(INIT, &Reply::Done);
@@ -104,19 +106,21 @@ impl Monitor {
     fn run(&mut self) -> Result<u8> {
         loop {
             let outcome = self.run_machine();
-            let (Err(error), Some(adopter)) = (&outcome, self.adopter) else { return outcome };
+            let (Err(error), Some(adopting_peer)) = (&outcome, self.adopting_peer) else {
+                return outcome;
+            };
             let (reason, _) = self.host_processes.explain(error);
             self.end_machine(&self.processes.running_execs())?;
-            self.peers.reply(adopter, &Reply::Failed(reason));
+            self.peers.reply(adopting_peer, &Reply::Failed(reason));
         }
     }
 
     fn run_machine(&mut self) -> Result<u8> {
         loop {
-            while let Some(message) = self.link.relay.receive()? {
-                self.hear_guest(message)?;
+            while let Some(message) = self.channel.relay.receive()? {
+                self.on_guest_message(message)?;
             }
-            if let Some(code) = self.settle() {
+            if let Some(code) = self.notify_peers() {
                 return Ok(code);
             }
             self.wait()?;
@@ -124,24 +128,24 @@ impl Monitor {
     }
 
     /// Tells peers what they wait for, and returns the exit code if the container is over.
-    fn settle(&mut self) -> Option<u8> {
+    fn notify_peers(&mut self) -> Option<u8> {
         if self.expiry.take_if(|expiry| Instant::now() >= *expiry).is_some() {
-            self.say_why_it_ends("its profile's lifetime is over");
+            self.write_end_reason("its profile's lifetime is over");
             // The deadline that this sets holds even if the guest cannot be told.
             let _ = self.signal(INIT, libc::SIGKILL);
         }
-        if self.link.phase() == Phase::Quiesced {
+        if self.channel.phase() == Phase::Quiesced {
             self.peers.announce(Event::Quiesced);
         }
-        while let Some((ticket, code)) = self.processes.take_finished(&self.link.relay) {
+        while let Some((ticket, code)) = self.processes.take_finished(&self.channel.relay) {
             if ticket == INIT {
                 return Some(code);
             }
             self.peers.reply(ticket, &Reply::Exited(code));
-            // Or a signal that the stand-in is just passing on would go to the first process.
-            self.peers.dismiss(ticket);
+            // Or a signal that the exec proxy is just passing on would go to the first process.
+            self.peers.disconnect(ticket);
         }
-        for ticket in self.peers.take_departed() {
+        for ticket in self.peers.take_disconnected() {
             if ticket == INIT {
                 // Nobody is left to start a container that its command has not seen created.
                 self.processes.cancel(INIT);
@@ -160,24 +164,25 @@ impl Monitor {
         let own = [self.signals.as_fd(), self.peers.listener(), self.host_processes.log.as_fd()];
         let fds = own.into_iter().chain(sockets).chain(self.host_processes.pidfds());
         let fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let mut ready = self.link.relay.wait(&fds, self.kill_deadline.or(self.expiry))?.into_iter();
+        let mut ready =
+            self.channel.relay.wait(&fds, self.kill_deadline.or(self.expiry))?.into_iter();
 
         let [is_signalled, has_caller, has_logged] = [(); 3].map(|()| ready.next() == Some(true));
-        let speakers: Vec<Ticket> =
+        let readable: Vec<Ticket> =
             tickets.into_iter().filter(|_| ready.next() == Some(true)).collect();
         ensure!(!ready.any(|has_ended| has_ended), "one of its processes ended");
         if is_signalled {
             self.forward_signals()?;
         }
         if has_caller && let Some(peer) = self.peers.accept() {
-            self.hear_without_room(peer);
+            self.on_request_without_descriptors(peer);
         }
         if has_logged {
-            self.host_processes.log.listen();
-            ensure!(!self.host_processes.log.tell_of_panic(), "the guest's kernel has panicked");
+            self.host_processes.log.read();
+            ensure!(!self.host_processes.log.shows_panic(), "the guest's kernel has panicked");
         }
-        for peer in speakers {
-            self.hear_peer(peer);
+        for peer in readable {
+            self.on_peer_request(peer);
         }
         Ok(())
     }
@@ -193,16 +198,16 @@ impl Monitor {
     }
 
     fn end_machine(&mut self, kept_execs: &[Ticket]) -> Result<()> {
-        self.host_processes.dismiss_machine();
-        self.link.part();
+        self.host_processes.kill_machine();
+        self.channel.detach();
         for ticket in self.processes.drop_execs_but(kept_execs) {
             self.peers.reply(ticket, &Reply::Exited(KILLED));
-            self.peers.dismiss(ticket);
+            self.peers.disconnect(ticket);
         }
-        self.link.relay.meet_new_peer(|stream| self.processes.contains(stream.owner));
+        self.channel.relay.reset_for_new_peer(|stream| self.processes.contains(stream.owner));
         self.machine_sockets =
-            Some(MachineSockets::open(&mut self.link.relay, &self.broker_reconnect)?);
-        (self.adopter, self.has_run_out_of_memory) = (None, false);
+            Some(MachineSockets::open(&mut self.channel.relay, &self.broker_reconnect)?);
+        (self.adopting_peer, self.has_run_out_of_memory) = (None, false);
         Ok(())
     }
 
@@ -213,30 +218,30 @@ impl Monitor {
         if (process, number) == (INIT, libc::SIGKILL) {
             self.kill_deadline.get_or_insert(Instant::now() + KILL_GRACE);
             // A quiesced guest has nothing left to flush, and may not be running.
-            if self.link.phase() == Phase::Quiesced || self.machine_sockets.is_some() {
-                self.processes.ended(INIT, KILLED, &mut self.link.relay);
+            if self.channel.phase() == Phase::Quiesced || self.machine_sockets.is_some() {
+                self.processes.ended(INIT, KILLED, &mut self.channel.relay);
             }
         }
-        self.link.send(HostMessage::Signal { process, number })
+        self.channel.send(HostMessage::Signal { process, number })
     }
 
     fn resize(&mut self, process: Ticket) -> Result<()> {
-        let size = self.processes.window_size(process, &self.link.relay);
-        size.map_or(Ok(()), |size| self.link.send(HostMessage::Resize { process, size }))
+        let size = self.processes.window_size(process, &self.channel.relay);
+        size.map_or(Ok(()), |size| self.channel.send(HostMessage::Resize { process, size }))
     }
 
     /// Says why the sandbox failed, to whoever waits and in the container's own log.
-    fn report_breakage(&mut self, error: &anyhow::Error) -> u8 {
+    fn report_failure(&mut self, error: &anyhow::Error) -> u8 {
         let (reason, code) = self.host_processes.explain(error);
-        self.say_why_it_ends(&reason);
+        self.write_end_reason(&reason);
         self.peers.reply_to_all(&Reply::Broken(format!(
             "the sandbox ended: {reason}; run `agentvm doctor`"
         )));
         code
     }
 
-    fn say_why_it_ends(&self, reason: &str) {
-        let output = |slot| self.link.relay.descriptors(StreamId { owner: INIT, slot }).last();
+    fn write_end_reason(&self, reason: &str) {
+        let output = |slot| self.channel.relay.descriptors(StreamId { owner: INIT, slot }).last();
         if let Some(stderr) = (0..3).rev().find_map(output) {
             let _ = rustix::io::write(
                 stderr,

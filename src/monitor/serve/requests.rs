@@ -1,52 +1,52 @@
-//! What the monitor does about each request from a command or a stand-in.
+//! Handles each request from a command or an exec proxy.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 
 use agentvm_protocol::spec::Process;
-use agentvm_protocol::{HostMessage, INIT, Revival, Ticket, wall_clock};
+use agentvm_protocol::{HostMessage, INIT, ResumeOptions, Ticket, wall_clock};
 use agentvm_sys::errors;
 use agentvm_sys::process::Child;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::process::Pid;
 
 use super::Monitor;
-use crate::monitor::link::Phase;
+use crate::monitor::channel::Phase;
 use crate::monitor::peers::Event;
 use crate::monitor::{HostProcesses, Reply, Request, Streams, streams};
 
 impl Monitor {
-    pub(super) fn hear_peer(&mut self, peer: Ticket) {
-        if let Some((request, fds)) = self.peers.hear(peer)
-            && let Err(error) = self.obey(peer, request, fds)
+    pub(super) fn on_peer_request(&mut self, peer: Ticket) {
+        if let Some((request, fds)) = self.peers.receive(peer)
+            && let Err(error) = self.handle_request(peer, request, fds)
         {
             self.peers.reply(peer, &Reply::Failed(errors::one_line(&error)));
         }
     }
 
     /// With no descriptor left, the container can still be killed or resumed.
-    pub(super) fn hear_without_room(&mut self, peer: Ticket) {
-        let outcome = match self.peers.hear(peer) {
+    pub(super) fn on_request_without_descriptors(&mut self, peer: Ticket) {
+        let outcome = match self.peers.receive(peer) {
             Some((it @ (Request::Signal(_) | Request::SignalAll(_) | Request::Attach), fds)) => {
-                self.obey(peer, it, fds)
+                self.handle_request(peer, it, fds)
             }
             _ => Err(anyhow!(streams::OUT_OF_DESCRIPTORS)),
         };
         if let Err(error) = outcome {
             self.peers.reply(peer, &Reply::Failed(errors::one_line(&error)));
         }
-        self.peers.dismiss(peer);
+        self.peers.disconnect(peer);
     }
 
-    fn obey(&mut self, peer: Ticket, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
-        let is_attached = self.link.phase() == Phase::Attached;
+    fn handle_request(&mut self, peer: Ticket, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
+        let is_attached = self.channel.phase() == Phase::Attached;
         match request {
             Request::Exec(_) | Request::Quiesce | Request::Attach
                 if self.machine_sockets.is_some() =>
             {
                 bail!("a rewind of the container has not finished; run `agentvm rewind` again")
             }
-            Request::Start => self.link.send(HostMessage::Start { ticket: peer })?,
+            Request::Start => self.channel.send(HostMessage::Start { ticket: peer })?,
             Request::Exec(process) => self.exec(peer, process, fds)?,
             Request::Signal(number) if self.processes.contains(peer) => {
                 self.signal(peer, number)?
@@ -54,32 +54,37 @@ impl Monitor {
             Request::Signal(number) | Request::SignalAll(number @ libc::SIGKILL) => {
                 self.signal(INIT, number)?
             }
-            Request::SignalAll(number) => self.link.send(HostMessage::SignalAll { number })?,
+            Request::SignalAll(number) => self.channel.send(HostMessage::SignalAll { number })?,
             Request::Quiesce => {
-                self.link.quiesce()?;
-                self.peers.make_await(peer, Event::Quiesced);
+                self.channel.quiesce()?;
+                self.peers.subscribe(peer, Event::Quiesced);
             }
             Request::Attach => {
-                self.link.attach()?;
+                self.channel.attach()?;
                 if is_attached {
                     // Its machine has been paused all the same.
-                    self.link.send(HostMessage::Clock(wall_clock()))?;
+                    self.channel.send(HostMessage::Clock(wall_clock()))?;
                 }
                 self.peers.reply(peer, &Reply::Done);
             }
             Request::Update(limits) => {
-                self.link.send(HostMessage::Update { ticket: peer, limits })?;
+                self.channel.send(HostMessage::Update { ticket: peer, limits })?;
                 if !is_attached {
                     self.peers.reply(peer, &Reply::Done);
                 }
             }
-            Request::AwaitOutOfMemory => self.peers.make_await(peer, Event::OutOfMemory),
-            Request::Stats if is_attached => self.link.send(HostMessage::Stats { ticket: peer })?,
+            Request::AwaitOutOfMemory => self.peers.subscribe(peer, Event::OutOfMemory),
+            Request::Stats if is_attached => {
+                self.channel.send(HostMessage::Stats { ticket: peer })?
+            }
             Request::Stats => bail!("the container is paused"),
             Request::Execs => self.peers.reply(peer, &Reply::Execs(self.processes.running_execs())),
             Request::EndMachine(kept_execs) => {
                 self.end_machine(&kept_execs)?;
-                let machine_sockets = self.machine_sockets.as_ref().context("there is no berth")?;
+                let machine_sockets = self
+                    .machine_sockets
+                    .as_ref()
+                    .context("the monitor has no sockets for a new machine")?;
                 self.peers.reply_with(peer, &Reply::Done, &machine_sockets.as_fds());
             }
             Request::AdoptMachine { pids, hostname } => self.adopt(peer, &pids, hostname)?,
@@ -92,14 +97,15 @@ impl Monitor {
         let open = |&pid| Ok(Child::open(Pid::from_raw(pid).context("no such process")?)?);
         self.host_processes
             .add(HostProcesses::MACHINE, pids.iter().map(open).collect::<Result<Vec<_>>>()?);
-        (self.machine_sockets, self.adopter) = (None, Some(peer));
-        self.link.revive(Revival { execs: self.processes.running_execs(), hostname })?;
-        self.link.send(HostMessage::Update { ticket: peer, limits: BTreeMap::new() })
+        (self.machine_sockets, self.adopting_peer) = (None, Some(peer));
+        self.channel
+            .attach_restored(ResumeOptions { execs: self.processes.running_execs(), hostname })?;
+        self.channel.send(HostMessage::Update { ticket: peer, limits: BTreeMap::new() })
     }
 
     fn exec(&mut self, ticket: Ticket, process: Box<Process>, fds: Vec<OwnedFd>) -> Result<()> {
         self.processes.request(ticket, Streams::received(&process.descriptors, fds)?)?;
-        self.link
+        self.channel
             .send(HostMessage::Spawn { ticket, process })
             .inspect_err(|_| self.processes.cancel(ticket))
     }

@@ -8,8 +8,9 @@ use super::{
     BLOCK, JOURNAL_MAGIC, Layout, MAGIC, PER_GROUP, SUPERBLOCK_AT, UNFINISHED, offset, superblock,
 };
 
+/// Says whether a disk's file is blank, holds an ext4, or holds a damaged one.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum DiskState {
     /// Empty, or left by a [`format`](super::format) that was cut off.
     Blank,
     Formatted,
@@ -20,21 +21,21 @@ pub enum Condition {
 }
 
 /// `groups` is the size that the disk was formatted with.
-pub fn examine(disk: &File, groups: u32) -> io::Result<Condition> {
+pub fn examine(disk: &File, groups: u32) -> io::Result<DiskState> {
     let has_magic = |superblock: u64| holds(disk, superblock + 0x38, &MAGIC.to_le_bytes());
     if has_magic(SUPERBLOCK_AT)? {
-        return Ok(Condition::Formatted);
+        return Ok(DiskState::Formatted);
     }
     if disk.metadata()?.len() == 0 || holds(disk, 0, UNFINISHED)? {
-        return Ok(Condition::Blank);
+        return Ok(DiskState::Blank);
     }
     for group in Layout::new(groups).backups() {
         let at = offset(group * PER_GROUP);
         if has_magic(at)? && holds(disk, at + 0x5a, &group.to_le_bytes()[..2])? {
-            return Ok(Condition::Damaged { backup: Some(group * PER_GROUP) });
+            return Ok(DiskState::Damaged { backup: Some(group * PER_GROUP) });
         }
     }
-    Ok(Condition::Damaged { backup: None })
+    Ok(DiskState::Damaged { backup: None })
 }
 
 /// Makes a backup for a damaged disk that has none, as those of agentvm 0.1.0 do not, and returns

@@ -1,3 +1,5 @@
+//! Tests that new disks are valid, and that damaged ones can be repaired.
+
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
@@ -14,7 +16,7 @@ fn formatted() -> NamedTempFile {
     disk
 }
 
-fn condition(disk: &NamedTempFile) -> Condition {
+fn condition(disk: &NamedTempFile) -> DiskState {
     examine(disk.as_file(), GROUPS).unwrap()
 }
 
@@ -38,7 +40,7 @@ fn assert_repaired(disk: &NamedTempFile, backup: u32) {
     let (status, report) = run("e2fsck", &["-y", "-B4096", &format!("-b{backup}")], disk);
     assert_eq!(status, Some(1), "{report}");
     assert_sound(disk);
-    assert_eq!(condition(disk), Condition::Formatted);
+    assert_eq!(condition(disk), DiskState::Formatted);
     let (_, text) = run("debugfs", &["-R", "cat precious"], disk);
     assert_eq!(text, std::fs::read_to_string("/etc/passwd").unwrap());
 }
@@ -46,7 +48,7 @@ fn assert_repaired(disk: &NamedTempFile, backup: u32) {
 #[test]
 fn e2fsck_finds_nothing_wrong_and_the_file_is_sparse() {
     let disk = formatted();
-    assert_eq!(condition(&disk), Condition::Formatted);
+    assert_eq!(condition(&disk), DiskState::Formatted);
     assert!(disk.as_file().metadata().unwrap().blocks() * 512 < 1 << 20);
     assert_sound(&disk);
 }
@@ -58,7 +60,7 @@ fn e2fsck_recovers_the_files_from_either_backup() {
         let disk = formatted();
         run("debugfs", &["-w", "-R", "write /etc/passwd precious"], &disk);
         lost.iter().for_each(|&block| wipe(&disk, block));
-        assert_eq!(condition(&disk), Condition::Damaged { backup: Some(backup) });
+        assert_eq!(condition(&disk), DiskState::Damaged { backup: Some(backup) });
         assert_repaired(&disk, backup);
     }
 }
@@ -78,10 +80,10 @@ fn a_disk_with_no_backup_gets_one_past_its_end() {
 
 #[test]
 fn only_an_empty_or_unfinished_disk_is_blank() {
-    assert_eq!(condition(&NamedTempFile::new().unwrap()), Condition::Blank);
+    assert_eq!(condition(&NamedTempFile::new().unwrap()), DiskState::Blank);
     let disk = formatted();
     [0, PER_GROUP, (GROUPS - 1) * PER_GROUP].into_iter().for_each(|block| wipe(&disk, block));
-    assert_eq!(condition(&disk), Condition::Damaged { backup: None });
+    assert_eq!(condition(&disk), DiskState::Damaged { backup: None });
     disk.as_file().write_all_at(UNFINISHED, 0).unwrap();
-    assert_eq!(condition(&disk), Condition::Blank);
+    assert_eq!(condition(&disk), DiskState::Blank);
 }

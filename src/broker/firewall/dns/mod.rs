@@ -63,19 +63,19 @@ fn question(query: &[u8]) -> Option<Question<'static>> {
 
 /// A blocked name does not exist. Told that a query was refused, clients would try again.
 async fn look_up(resolver: &Resolver, question: &Question<'_>) -> (RCODE, Vec<RData<'static>>) {
-    let judge = &resolver.judge;
+    let evaluator = &resolver.evaluator;
     let Some(name) = HostName::from_labels(question.qname.as_bytes()) else {
         let labels = question.qname.as_bytes().map(|label| label.escape_ascii().to_string());
         let text = labels.collect::<Vec<_>>().join(".");
-        let _ = judge.record_lookup(text, Verdict::refusal("this is not a host's name"));
+        let _ = evaluator.record_lookup(text, Verdict::refusal("this is not a host's name"));
         return (RCODE::NameError, Vec::new());
     };
-    let mut verdict = judge.weigh_lookup(&name);
+    let mut verdict = evaluator.evaluate_lookup(&name);
     if name.as_str().ends_with(".arpa") || resolver.is_from_search_list(&name).await {
         verdict.suggestion = None;
     }
     let passes = verdict.passes();
-    match (judge.record_lookup(name.to_string(), verdict), passes, question.qtype) {
+    match (evaluator.record_lookup(name.to_string(), verdict), passes, question.qtype) {
         (_, false, _) => (RCODE::NameError, Vec::new()),
         (Err(_), ..) => (RCODE::ServerFailure, Vec::new()),
         (Ok(()), true, QTYPE::TYPE(kind)) if TYPES.contains(&kind) => {

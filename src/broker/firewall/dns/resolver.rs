@@ -1,4 +1,5 @@
-//! The broker's own lookups, which are the only link between a name and an address that it trusts.
+//! Looks up names for the guest. These lookups are the only link between a name and an address that
+//! the firewall trusts.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -14,24 +15,27 @@ use tokio::time::timeout;
 
 use super::tcp::{read_message, write_message};
 use crate::broker::firewall::control::DnsConfig;
-use crate::broker::firewall::judge::Judge;
+use crate::broker::firewall::evaluator::RuleEvaluator;
 use crate::policy::{Host, HostName};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const TRIES: usize = 2;
 const MAX_RECORDS: usize = 64;
 /// 198.18.0.0/15, which is set aside for tests of networks and routed nowhere.
-const STAND_INS: (Ipv4Addr, u32) = (Ipv4Addr::new(198, 18, 0, 0), 1 << 17);
+const SYNTHETIC_RANGE: (Ipv4Addr, u32) = (Ipv4Addr::new(198, 18, 0, 0), 1 << 17);
 
+/// The response code and the records of a DNS lookup.
 type Answer = (RCODE, Vec<RData<'static>>);
 
+/// Resolves allowed names, from the engine's hosts file or from its name servers.
 pub struct Resolver {
-    pub(super) judge: Arc<Judge>,
+    pub(super) evaluator: Arc<RuleEvaluator>,
     hosts: HashMap<HostName, Vec<IpAddr>>,
-    sources: SetOnce<Sources>,
+    settings: SetOnce<DnsSettings>,
 }
 
-struct Sources {
+/// The name servers, search domains and host address that the [`Resolver`] has been given.
+struct DnsSettings {
     servers: Vec<SocketAddr>,
     search: Vec<HostName>,
     /// What the engines' names for the host stand for, where the engine has not said.
@@ -39,33 +43,34 @@ struct Sources {
 }
 
 impl Resolver {
-    pub fn new(judge: Arc<Judge>, fixed: Vec<(String, IpAddr)>) -> Self {
+    pub fn new(evaluator: Arc<RuleEvaluator>, fixed: Vec<(String, IpAddr)>) -> Self {
         let mut hosts: HashMap<HostName, Vec<IpAddr>> = HashMap::new();
         for (name, address) in fixed {
             if let Ok(name) = name.parse::<HostName>() {
-                judge.pin(name.clone(), address);
+                evaluator.note_fixed(name.clone(), address);
                 hosts.entry(name).or_default().push(address);
             }
         }
-        Self { judge, hosts, sources: SetOnce::new() }
+        Self { evaluator, hosts, settings: SetOnce::new() }
     }
 
     pub fn configure(&self, DnsConfig { servers, search, gateway }: DnsConfig) {
         let search = search.iter().flat_map(|domain| domain.parse()).collect();
         let alias = self.hosts.iter().find(|(name, _)| name.is_host_alias());
         let host = alias.and_then(|(_, addresses)| addresses.first().copied()).or(gateway);
-        let _ = self.sources.set(Sources { servers, search, host });
+        let _ = self.settings.set(DnsSettings { servers, search, host });
     }
 
     /// Whether the guest's resolver has probably made it up, by adding a search domain.
     pub(super) async fn is_from_search_list(&self, name: &HostName) -> bool {
-        let search = &self.sources.wait().await.search;
+        let search = &self.settings.wait().await.search;
         name.parents().any(|parent| search.iter().any(|domain| domain.as_str() == parent))
     }
 
     /// Whether `address` is, or lately was, one of `name`'s.
     pub async fn finds(&self, name: &HostName, address: IpAddr) -> bool {
-        self.judge.names_at(address).contains(name) || self.addresses(name).await.contains(&address)
+        self.evaluator.names_at(address).contains(name)
+            || self.addresses(name).await.contains(&address)
     }
 
     /// As the guest is told them.
@@ -74,26 +79,33 @@ impl Resolver {
         v4.1.iter().chain(&v6.1).filter_map(address_in).collect()
     }
 
-    pub async fn true_addresses(&self, name: &HostName) -> Vec<IpAddr> {
+    pub async fn real_addresses(&self, name: &HostName) -> Vec<IpAddr> {
         let (v4, v6) = tokio::join!(self.resolve(name, TYPE::A), self.resolve(name, TYPE::AAAA));
         v4.1.iter().chain(&v6.1).filter_map(address_in).collect()
     }
 
     pub(super) async fn records(&self, name: &HostName, kind: TYPE) -> Answer {
-        let answer = match self.judge.policy.proxy_for(&Host::Name(name.clone())) {
+        let answer = match self.evaluator.policy.proxy_for(&Host::Name(name.clone())) {
             // Behind a proxy, outside names often do not resolve. It will be given the name.
             Some(_) if !self.hosts.contains_key(name) => {
-                let offset = crc32fast::hash(name.as_str().as_bytes()) % STAND_INS.1;
-                answer_with(&[Ipv4Addr::from_bits(STAND_INS.0.to_bits() + offset).into()], kind)
+                let offset = crc32fast::hash(name.as_str().as_bytes()) % SYNTHETIC_RANGE.1;
+                answer_with(
+                    &[Ipv4Addr::from_bits(SYNTHETIC_RANGE.0.to_bits() + offset).into()],
+                    kind,
+                )
             }
             _ => self.resolve(name, kind).await,
         };
-        answer.1.iter().filter_map(address_in).for_each(|address| self.judge.sight(name, address));
+        answer
+            .1
+            .iter()
+            .filter_map(address_in)
+            .for_each(|address| self.evaluator.note_resolved(name, address));
         answer
     }
 
     async fn resolve(&self, name: &HostName, kind: TYPE) -> Answer {
-        let Sources { servers, search, host } = self.sources.wait().await;
+        let DnsSettings { servers, search, host } = self.settings.wait().await;
         if let Some(addresses) = self.hosts.get(name) {
             return answer_with(addresses, kind);
         }
@@ -101,7 +113,7 @@ impl Resolver {
             return answer_with(&[host], kind);
         }
         if !name.is_local() {
-            let chosen = &self.judge.policy.dns;
+            let chosen = &self.evaluator.policy.dns;
             return ask_any(if chosen.is_empty() { servers } else { chosen }, name.as_str(), kind)
                 .await;
         }
@@ -135,7 +147,7 @@ fn answer_with(addresses: &[IpAddr], kind: TYPE) -> Answer {
 async fn ask_any(servers: &[SocketAddr], name: &str, kind: TYPE) -> Answer {
     for &server in servers.iter().cycle().take(TRIES * servers.len()) {
         if let Ok(Ok(answer @ (RCODE::NoError | RCODE::NameError, _))) =
-            timeout(PATIENCE, ask(server, name, kind)).await
+            timeout(TIMEOUT, ask(server, name, kind)).await
         {
             return answer;
         }

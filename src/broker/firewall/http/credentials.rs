@@ -9,14 +9,15 @@ use hyper::header::{HeaderName, HeaderValue};
 use crate::policy::Secret;
 
 /// A header with one of these in its name is taken for a credential.
-const TELLTALES: [&str; 8] =
+const CREDENTIAL_WORDS: [&str; 8] =
     ["auth", "cookie", "credential", "jwt", "key", "passw", "secret", "token"];
 const HARMLESS: [&str; 3] = ["idempotency-key", "sec-websocket-key", "x-idempotency-key"];
 /// What services ask for as the password when the token is the user's name.
 const FILLER_PASSWORDS: [&str; 5] = ["", "x", "X", "x-oauth-basic", "api_token"];
 
+/// Lists the secrets that [`swap`] put into a request, and the headers that it removed.
 #[derive(Debug)]
-pub struct Swap {
+pub struct SwapOutcome {
     /// The names of the secrets that were put in.
     pub sent: Vec<String>,
     pub removed: Vec<HeaderName>,
@@ -27,42 +28,46 @@ pub fn swap<'a>(
     headers: &mut HeaderMap,
     due: impl Iterator<Item = &'a Secret>,
     value_of: impl Fn(&str) -> Option<String>,
-) -> Result<Swap> {
-    let mut doomed: Vec<HeaderName> =
+) -> Result<SwapOutcome> {
+    let mut to_remove: Vec<HeaderName> =
         headers.keys().filter(|it| is_credential(it)).cloned().collect();
     let (mut swapped, mut names) = (HeaderMap::new(), Vec::new());
     for secret in due {
-        doomed.push(secret.header.clone());
+        to_remove.push(secret.header.clone());
         let mut values = headers.get_all(&secret.header).iter().flat_map(HeaderValue::to_str);
-        let Some(form) = values.find_map(|value| Form::of(value, &secret.placeholder)) else {
+        let Some(format) =
+            values.find_map(|value| CredentialFormat::of(value, &secret.placeholder))
+        else {
             continue;
         };
         let value = value_of(&secret.name).with_context(|| {
             format!("the secret {} can no longer be read on the host", secret.name)
         })?;
-        let mut value = HeaderValue::try_from(form.fill(&value))?;
+        let mut value = HeaderValue::try_from(format.fill(&value))?;
         value.set_sensitive(true);
         swapped.insert(secret.header.clone(), value);
         names.push(secret.name.clone());
     }
-    doomed.retain(|name| headers.remove(name).is_some() && !swapped.contains_key(name));
+    to_remove.retain(|name| headers.remove(name).is_some() && !swapped.contains_key(name));
     headers.extend(swapped);
-    Ok(Swap { sent: names, removed: doomed })
+    Ok(SwapOutcome { sent: names, removed: to_remove })
 }
 
 fn is_credential(name: &HeaderName) -> bool {
-    TELLTALES.iter().any(|word| name.as_str().contains(word)) && !HARMLESS.contains(&name.as_str())
+    CREDENTIAL_WORDS.iter().any(|word| name.as_str().contains(word))
+        && !HARMLESS.contains(&name.as_str())
 }
 
-/// How a header holds the placeholder. It has room for nothing else, such as the guest's own key.
-enum Form {
+/// Says how a header holds the placeholder: alone, after a scheme, or inside Basic authentication.
+/// It has room for nothing else, such as the guest's own key.
+enum CredentialFormat {
     Plain,
     Scheme(String),
     Password { user: String },
     User { password: String },
 }
 
-impl Form {
+impl CredentialFormat {
     fn of(value: &str, placeholder: &str) -> Option<Self> {
         let Some((scheme, rest)) = value.trim().split_once(' ') else {
             return (value.trim() == placeholder).then_some(Self::Plain);

@@ -1,4 +1,4 @@
-//! The headers that the gateway must not pass on as they are.
+//! Removes or rewrites the headers that the inspector must not pass on as they are.
 
 use hyper::HeaderMap;
 use hyper::header::{
@@ -17,7 +17,7 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-/// With these, some servers take a request for another than the one that was judged.
+/// With these, some servers take a request for another than the one that was evaluated.
 const OVERRIDES: [&str; 7] = [
     "forwarded",
     "x-forwarded-host",

@@ -1,9 +1,10 @@
-//! HTTP, in the clear or inside intercepted TLS. Each request is judged, and bodies stream.
+//! Serves the guest's HTTP, in the clear or inside intercepted TLS. Each request is evaluated and
+//! then forwarded or refused, and bodies stream.
 
 mod credentials;
 mod headers;
 mod pool;
-mod upload;
+mod request_body;
 mod websocket;
 
 use std::convert::Infallible;
@@ -21,47 +22,49 @@ use hyper::server::conn::{http1, http2};
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
-use self::credentials::Swap;
+use self::credentials::SwapOutcome;
 use self::pool::{BUFFER_LEN, Pool};
-use self::upload::Upload;
+use self::request_body::RequestBody;
 use super::attempt::{Attempt, Verdict};
 use super::dialer::Stream;
-use super::inspector::Gateway;
-use super::mask::{Masked, Needles};
+use super::inspector::Inspector;
+use super::mask::{MaskedBody, SecretPatterns};
 use crate::audit::TrafficKind;
 use crate::policy::Host;
 
 const MAX_LOGGED_HEADERS: usize = 4;
 const MAX_STREAMS: u32 = 100;
 
+/// The body of a response to the guest.
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
+/// Says whether the guest's HTTP arrived in the clear or inside TLS.
 pub enum Security {
     None,
     /// The guest believes that it is talking to this host.
     Tls(Host),
 }
 
-/// One connection of the guest's.
+/// Answers the HTTP requests on one of the guest's connections.
 struct Session {
-    gateway: Arc<Gateway>,
+    inspector: Arc<Inspector>,
     peer: SocketAddr,
     security: Security,
     pool: Pool,
 }
 
 pub async fn serve(
-    gateway: Arc<Gateway>,
+    inspector: Arc<Inspector>,
     guest: Stream,
     peer: SocketAddr,
     security: Security,
     is_http2: bool,
 ) -> Result<()> {
-    let pool = Pool::new(Arc::clone(&gateway), matches!(security, Security::Tls(_)), is_http2);
-    let session = Arc::new(Session { gateway, peer, security, pool });
+    let pool = Pool::new(Arc::clone(&inspector), matches!(security, Security::Tls(_)), is_http2);
+    let session = Arc::new(Session { inspector, peer, security, pool });
     let service = hyper::service::service_fn(move |request: Request<Incoming>| {
         let session = Arc::clone(&session);
-        async move { Ok::<_, Infallible>(session.answer(request.map(Upload::new)).await) }
+        async move { Ok::<_, Infallible>(session.answer(request.map(RequestBody::new)).await) }
     });
     if is_http2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -76,18 +79,18 @@ pub async fn serve(
 }
 
 impl Session {
-    async fn answer(&self, mut request: Request<Upload>) -> Response<Body> {
-        let judge = &self.gateway.judge;
-        let (attempt, mut verdict) = self.examine(&request).await;
-        let has_secrets = verdict.passes() && judge.has_secrets(&attempt);
+    async fn answer(&self, mut request: Request<RequestBody>) -> Response<Body> {
+        let evaluator = &self.inspector.evaluator;
+        let (attempt, mut verdict) = self.evaluate(&request).await;
+        let has_secrets = verdict.passes() && evaluator.has_secrets(&attempt);
         let mut withdrawn = None;
         if has_secrets {
             let is_encrypted = matches!(self.security, Security::Tls(_));
-            let (host, vault) = (attempt.host(), &self.gateway.vault);
-            let secrets = judge.policy.secrets.iter();
+            let (host, secret_store) = (attempt.host(), &self.inspector.secret_store);
+            let secrets = evaluator.policy.secrets.iter();
             let due = secrets.filter(|it| it.may_go_to(&host, self.peer.port(), is_encrypted));
-            match credentials::swap(request.headers_mut(), due, |name| vault.value(name)) {
-                Ok(Swap { sent, removed }) => {
+            match credentials::swap(request.headers_mut(), due, |name| secret_store.value(name)) {
+                Ok(SwapOutcome { sent, removed }) => {
                     verdict.secrets = sent;
                     // This is how an owner learns that a client uses another header.
                     for name in removed.iter().take(MAX_LOGGED_HEADERS) {
@@ -98,30 +101,30 @@ impl Session {
             }
         }
         if let Some(error) = withdrawn {
-            let _ = judge.record(&attempt, &Verdict::refusal(one_line(&error)));
+            let _ = evaluator.record(&attempt, &Verdict::refusal(one_line(&error)));
             return explain(StatusCode::SERVICE_UNAVAILABLE, &one_line(&error));
         }
-        let recorded = judge.record(&attempt, &verdict);
+        let recorded = evaluator.record(&attempt, &verdict);
         if !verdict.passes() {
             return self.refuse(&attempt, &verdict);
         }
-        let needles = has_secrets.then(|| self.gateway.vault.needles());
+        let patterns = has_secrets.then(|| self.inspector.secret_store.patterns());
         let response = async {
             recorded?;
-            self.forward(request, &attempt, needles.clone()).await
+            self.forward(request, &attempt, patterns.clone()).await
         };
         response.await.unwrap_or_else(|error| {
             let mut text =
                 format!("cannot pass this on to {}: {}", attempt.host(), one_line(&error));
             // An error may quote the server.
-            if needles.is_some_and(|needles| needles.occur_in(text.as_bytes())) {
+            if patterns.is_some_and(|patterns| patterns.occur_in(text.as_bytes())) {
                 text = format!("cannot pass this on to {}", attempt.host());
             }
             explain(StatusCode::BAD_GATEWAY, &text)
         })
     }
 
-    async fn examine(&self, request: &Request<Upload>) -> (Attempt, Verdict) {
+    async fn evaluate(&self, request: &Request<RequestBody>) -> (Attempt, Verdict) {
         let line = Some((request.method().to_string(), request.uri().path().to_owned()));
         let refuse = |claim: Option<&Host>, line, reason: String| {
             let name = claim.and_then(Host::name).cloned();
@@ -139,13 +142,13 @@ impl Session {
             (Ok(claim), Security::None) => claim,
         };
         let (attempt, verdict) =
-            self.gateway.examine(TrafficKind::Http, claim.as_ref(), self.peer, line).await;
+            self.inspector.evaluate_claim(TrafficKind::Http, claim.as_ref(), self.peer, line).await;
         if !verdict.passes() {
             return (attempt, verdict);
         }
         let reason = if request.method() == Method::CONNECT {
             "a tunnel would hide where it leads; name the proxy in the profile".into()
-        } else if self.gateway.judge.has_secrets(&attempt) && claim != Some(attempt.host()) {
+        } else if self.inspector.evaluator.has_secrets(&attempt) && claim != Some(attempt.host()) {
             format!("it must ask for {} by name", attempt.host())
         } else {
             return (attempt, verdict);
@@ -154,7 +157,7 @@ impl Session {
     }
 
     fn refuse(&self, attempt: &Attempt, verdict: &Verdict) -> Response<Body> {
-        let (profile, host) = (&self.gateway.judge.profile, attempt.host().bracketed());
+        let (profile, host) = (&self.inspector.evaluator.profile, attempt.host().bracketed());
         let (port, reason) = (self.peer.port(), &verdict.reason);
         let mut text =
             format!("the profile \"{profile}\" blocked this request to {host}:{port}: {reason}");
@@ -164,42 +167,42 @@ impl Session {
         explain(StatusCode::FORBIDDEN, &text)
     }
 
-    /// `needles` are what to mask in the response.
+    /// `patterns` are what to mask in the response.
     async fn forward(
         &self,
-        mut request: Request<Upload>,
+        mut request: Request<RequestBody>,
         attempt: &Attempt,
-        needles: Option<Arc<Needles>>,
+        patterns: Option<Arc<SecretPatterns>>,
     ) -> Result<Response<Body>> {
         let (version, is_head) = (request.version(), request.method() == Method::HEAD);
         let is_upgrade = headers::prepare_request(
             request.headers_mut(),
-            self.gateway.judge.intercepts(attempt),
-            needles.is_some(),
+            self.inspector.evaluator.intercepts(attempt),
+            patterns.is_some(),
         );
         let guest = is_upgrade.then(|| hyper::upgrade::on(&mut request));
         let mut response = self.pool.send(request, attempt).await?;
         *response.version_mut() = version;
 
         let is_upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-        if let Some(needles) = &needles {
+        if let Some(patterns) = &patterns {
             let has_body = !is_head && !response.body().is_end_stream();
             ensure!(
                 !(has_body || is_upgraded) || !headers::is_compressed(response.headers()),
                 "its response is compressed, so the secret could not be masked in it"
             );
-            needles.mask_headers(response.headers_mut());
+            patterns.mask_headers(response.headers_mut());
             response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
         }
         if is_upgraded {
             let guest = guest.context("it switched protocols unasked")?;
             let server = hyper::upgrade::on(&mut response);
-            tokio::spawn(websocket::relay(guest, server, needles.clone()));
+            tokio::spawn(websocket::relay(guest, server, patterns.clone()));
         } else {
             headers::drop_hop_by_hop(response.headers_mut());
         }
-        Ok(response.map(|body| match needles {
-            Some(needles) => Masked::new(body, needles).boxed_unsync(),
+        Ok(response.map(|body| match patterns {
+            Some(patterns) => MaskedBody::new(body, patterns).boxed_unsync(),
             None => body.boxed_unsync(),
         }))
     }

@@ -1,4 +1,4 @@
-//! The connections to the server that stand for one connection of the guest's.
+//! Sends the guest's HTTP requests on to their server.
 
 use std::sync::{Arc, Mutex};
 
@@ -10,22 +10,25 @@ use hyper::header::{COOKIE, HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{Request, Response, Uri, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
-use super::upload::Upload;
+use super::request_body::RequestBody;
 use crate::broker::firewall::attempt::Attempt;
-use crate::broker::firewall::inspector::Gateway;
+use crate::broker::firewall::inspector::Inspector;
 use crate::policy::{Host, Proxy};
 
 /// The most that an HTTP/1 connection buffers, on either side.
 pub const BUFFER_LEN: usize = 256 << 10;
 const STREAM_WINDOW: u32 = 1 << 20;
 
+/// The handle for sending requests on one connection to a server, in either version of HTTP.
 enum Sender {
-    Http1(http1::SendRequest<Upload>),
-    Http2(http2::SendRequest<Upload>),
+    Http1(http1::SendRequest<RequestBody>),
+    Http2(http2::SendRequest<RequestBody>),
 }
 
+/// Opens and reuses the connections to the server that carry the requests of one connection of the
+/// guest's.
 pub struct Pool {
-    gateway: Arc<Gateway>,
+    inspector: Arc<Inspector>,
     is_encrypted: bool,
     /// Whether the guest speaks it. If the server does not, each stream takes a connection.
     wants_http2: bool,
@@ -35,9 +38,9 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(gateway: Arc<Gateway>, is_encrypted: bool, wants_http2: bool) -> Self {
+    pub fn new(inspector: Arc<Inspector>, is_encrypted: bool, wants_http2: bool) -> Self {
         Self {
-            gateway,
+            inspector,
             is_encrypted,
             wants_http2,
             idle: Arc::default(),
@@ -47,7 +50,7 @@ impl Pool {
 
     pub async fn send(
         &self,
-        mut request: Request<Upload>,
+        mut request: Request<RequestBody>,
         attempt: &Attempt,
     ) -> Result<Response<Incoming>> {
         let (authority, host) = (authority_of(&request, attempt)?, attempt.host());
@@ -105,17 +108,20 @@ impl Pool {
 
     /// Proxies take plain HTTP/1 as it is, and many refuse a tunnel for it.
     fn relaying_proxy(&self, attempt: &Attempt) -> Option<&Proxy> {
-        self.gateway.judge.proxy_for(attempt).filter(|_| !self.is_encrypted && !self.wants_http2)
+        self.inspector
+            .evaluator
+            .proxy_for(attempt)
+            .filter(|_| !self.is_encrypted && !self.wants_http2)
     }
 
     async fn open(&self, attempt: &Attempt) -> Result<Sender> {
-        let gateway = &self.gateway;
+        let inspector = &self.inspector;
         let server = match self.relaying_proxy(attempt) {
-            Some(_) => gateway.dialer.dial_first_hop(attempt, true).await?,
-            None => gateway.dialer.dial(attempt, true).await?,
+            Some(_) => inspector.dialer.dial_first_hop(attempt, true).await?,
+            None => inspector.dialer.dial(attempt, true).await?,
         };
         let (server, is_http2) = match self.is_encrypted {
-            true => gateway.dialer.secure(server, &attempt.host(), self.wants_http2).await?,
+            true => inspector.dialer.secure(server, &attempt.host(), self.wants_http2).await?,
             false => (server, self.wants_http2),
         };
         if is_http2 {
@@ -140,7 +146,7 @@ impl Pool {
     /// Writes the request's target as the next hop wants it.
     fn address(
         &self,
-        request: &mut Request<Upload>,
+        request: &mut Request<RequestBody>,
         authority: &str,
         attempt: &Attempt,
         is_http2: bool,
@@ -152,7 +158,7 @@ impl Pool {
             (true, _) => {
                 Uri::builder().scheme(scheme).authority(authority).path_and_query(path).build()?
             }
-            // A proxy goes where this says, so it is the host and port that were judged.
+            // A proxy goes where this says, so it is the host and port that were evaluated.
             (false, Some(_)) => {
                 let place = match (attempt.host().bracketed(), attempt.peer.port()) {
                     (host, 80) => host,
@@ -182,7 +188,7 @@ impl Pool {
 }
 
 /// As the guest wrote it, since signatures cover it. It has been checked to be one host.
-fn authority_of(request: &Request<Upload>, attempt: &Attempt) -> Result<String> {
+fn authority_of(request: &Request<RequestBody>, attempt: &Attempt) -> Result<String> {
     Ok(match (request.uri().authority(), request.headers().get(HOST)) {
         (Some(authority), _) => authority.to_string(),
         (None, Some(host)) => host.to_str().context("read the Host")?.to_owned(),

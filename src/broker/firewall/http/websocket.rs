@@ -9,7 +9,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::broker::firewall::mask::{Masker, Needles};
+use crate::broker::firewall::mask::{Masker, SecretPatterns};
 
 const READ_LEN: usize = 16 << 10;
 const MAX_HELD_FRAMES: usize = 1024;
@@ -18,10 +18,10 @@ const MAX_CONTROL_LEN: u64 = 125;
 pub async fn relay(
     guest: OnUpgrade,
     server: OnUpgrade,
-    needles: Option<Arc<Needles>>,
+    patterns: Option<Arc<SecretPatterns>>,
 ) -> Result<()> {
     let (mut guest, mut server) = (TokioIo::new(guest.await?), TokioIo::new(server.await?));
-    let Some(needles) = needles else {
+    let Some(patterns) = patterns else {
         return Ok(tokio::io::copy_bidirectional(&mut guest, &mut server).await.map(drop)?);
     };
     let (mut from_guest, mut to_guest) = tokio::io::split(guest);
@@ -31,7 +31,7 @@ pub async fn relay(
         Ok(to_server.shutdown().await?)
     };
     let down = async {
-        let (mut frames, mut input) = (Frames::new(needles), BytesMut::new());
+        let (mut frames, mut input) = (FrameMasker::new(patterns), BytesMut::new());
         loop {
             input.reserve(READ_LEN);
             if from_server.read_buf(&mut input).await? == 0 {
@@ -44,8 +44,8 @@ pub async fn relay(
     tokio::try_join!(up, down).map(drop)
 }
 
-/// The server's frames, which come out as they went in but for the masked bytes.
-struct Frames {
+/// Masks the secrets in a server's WebSocket frames, which otherwise come out as they went in.
+struct FrameMasker {
     masker: Masker,
     /// What the frame being read still has of payload, and whether it ends its message.
     current: Option<(u64, bool)>,
@@ -55,9 +55,9 @@ struct Frames {
     payload_out: u64,
 }
 
-impl Frames {
-    fn new(needles: Arc<Needles>) -> Self {
-        let (masker, waiting) = (Masker::new(needles), VecDeque::new());
+impl FrameMasker {
+    fn new(patterns: Arc<SecretPatterns>) -> Self {
+        let (masker, waiting) = (Masker::new(patterns), VecDeque::new());
         Self { masker, current: None, waiting, payload_in: 0, payload_out: 0 }
     }
 
@@ -110,7 +110,7 @@ impl Frames {
         if input.len() < whole {
             return Ok(false);
         }
-        let frame = self.masker.needles.mask(input.split_to(whole).freeze());
+        let frame = self.masker.patterns.mask(input.split_to(whole).freeze());
         self.waiting.push_back((self.payload_in, frame));
         Ok(true)
     }
@@ -133,8 +133,8 @@ impl Frames {
 mod tests {
     use super::*;
 
-    fn frames() -> Frames {
-        Frames::new(Arc::new(Needles::new(["hunter2"].into_iter())))
+    fn frames() -> FrameMasker {
+        FrameMasker::new(Arc::new(SecretPatterns::new(["hunter2"].into_iter())))
     }
 
     #[test]

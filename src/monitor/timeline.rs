@@ -1,18 +1,20 @@
-//! The guest's part of a start's timeline. With `--debug`, each step is a line in the engine's log.
+//! Bounds the guest's part of a start's timeline. With `--debug`, each step is a line in the
+//! engine's log.
 
 const MAX_STEPS: usize = 64;
 const MAX_STEP_LEN: usize = 200;
 
+/// Limits how many timeline steps a guest may log, and how long each may be.
 #[derive(Default)]
-pub struct Steps {
-    heard: usize,
+pub struct StepLimiter {
+    count: usize,
 }
 
-impl Steps {
+impl StepLimiter {
     /// As much of a step as may be logged.
     pub fn admit(&mut self, step: &str) -> Option<String> {
-        self.heard = self.heard.saturating_add(1);
-        (self.heard <= MAX_STEPS).then(|| step[..step.floor_char_boundary(MAX_STEP_LEN)].to_owned())
+        self.count = self.count.saturating_add(1);
+        (self.count <= MAX_STEPS).then(|| step[..step.floor_char_boundary(MAX_STEP_LEN)].to_owned())
     }
 }
 
@@ -22,7 +24,7 @@ mod tests {
 
     #[test]
     fn a_guest_cannot_fill_the_engines_log() {
-        let (mut steps, long) = (Steps::default(), "€".repeat(9999));
+        let (mut steps, long) = (StepLimiter::default(), "€".repeat(9999));
         assert_eq!(steps.admit("created").unwrap(), "created");
         let logged: Vec<_> = (0..999).filter_map(|_| steps.admit(&long)).collect();
         assert_eq!(logged, vec!["€".repeat(66); 63]);

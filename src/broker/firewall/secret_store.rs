@@ -1,35 +1,39 @@
-//! The secrets' values, as the keeper last gave them.
+//! Holds the secrets' values in the broker's memory.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use agentvm_sys::lock;
 
-use super::mask::Needles;
+use super::mask::SecretPatterns;
 
 /// A key that has been replaced may still be good, so it goes on being masked.
 const REMEMBERED_VALUES: usize = 4;
 
+/// Holds each secret's value as the secret reader last sent it, and the patterns that mask the
+/// secrets in responses.
 #[derive(Default)]
-pub struct Vault(Mutex<Contents>);
+pub struct SecretStore(Mutex<Contents>);
 
+/// What the [`SecretStore`]'s lock guards: the current values, the recent ones, and the patterns
+/// for all of those.
 #[derive(Default)]
 struct Contents {
     current: HashMap<String, String>,
     history: HashMap<String, VecDeque<String>>,
-    needles: Arc<Needles>,
+    patterns: Arc<SecretPatterns>,
 }
 
-impl Vault {
+impl SecretStore {
     pub fn store(&self, name: String, value: Option<String>) {
-        let Contents { current, history, needles } = &mut *lock(&self.0);
+        let Contents { current, history, patterns } = &mut *lock(&self.0);
         let Some(value) = value else { return drop(current.remove(&name)) };
         let values = history.entry(name.clone()).or_default();
         values.retain(|old| *old != value);
         values.truncate(REMEMBERED_VALUES - 1);
         values.push_front(value.clone());
         current.insert(name, value);
-        *needles = Arc::new(Needles::new(history.values().flatten().map(String::as_str)));
+        *patterns = Arc::new(SecretPatterns::new(history.values().flatten().map(String::as_str)));
     }
 
     pub fn withdraw_all(&self) {
@@ -40,7 +44,7 @@ impl Vault {
         lock(&self.0).current.get(name).cloned()
     }
 
-    pub fn needles(&self) -> Arc<Needles> {
-        Arc::clone(&lock(&self.0).needles)
+    pub fn patterns(&self) -> Arc<SecretPatterns> {
+        Arc::clone(&lock(&self.0).patterns)
     }
 }

@@ -1,48 +1,50 @@
-//! The end of what the guest's kernel and the sandbox's processes have logged.
+//! Finds out from the sandbox's log why it ended.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-const KEPT: usize = 8 << 10;
+const MAX_LEN: usize = 8 << 10;
 const MAX_QUOTED: usize = 400;
 /// A panic's own line says more than the trace that follows it, and guest-init's more than that.
 const MARKS: [&str; 2] = ["guest-init: ", PANIC];
 const PANIC: &str = "Kernel panic - not syncing";
 
-pub struct LastWords {
+/// Keeps the end of what the guest's kernel and the sandbox's processes have logged, and picks the
+/// line that explains a failure.
+pub struct LogTail {
     /// Does not block.
     pipe: OwnedFd,
     tail: Vec<u8>,
 }
 
-impl LastWords {
+impl LogTail {
     pub fn new(pipe: OwnedFd) -> Self {
         Self { pipe, tail: Vec::new() }
     }
 
     /// Reads at most a pipe's worth.
-    pub fn listen(&mut self) {
+    pub fn read(&mut self) {
         let mut buffer = [0; 4096];
         for _ in 0..16 {
             let Ok(len @ 1..) = rustix::io::read(&self.pipe, &mut buffer) else { return };
             self.tail.extend(&buffer[..len]);
-            self.tail.drain(..self.tail.len().saturating_sub(KEPT));
+            self.tail.drain(..self.tail.len().saturating_sub(MAX_LEN));
         }
     }
 
     /// Drops what has been logged so far.
-    pub fn forget(&mut self) {
-        self.listen();
+    pub fn clear(&mut self) {
+        self.read();
         self.tail.clear();
     }
 
     /// Whether the guest's kernel has said all of why it gave up. It may fail to stop by itself.
-    pub fn tell_of_panic(&self) -> bool {
+    pub fn shows_panic(&self) -> bool {
         has_panic(&String::from_utf8_lossy(&self.tail))
     }
 
     /// The line that best says why the sandbox ended.
     pub fn reason(&mut self) -> Option<String> {
-        self.listen();
+        self.read();
         choose(&String::from_utf8_lossy(&self.tail))
     }
 }
@@ -58,7 +60,7 @@ fn choose(log: &str) -> Option<String> {
     Some(marked.or_else(|| lines().next())?.chars().take(MAX_QUOTED).collect())
 }
 
-impl AsFd for LastWords {
+impl AsFd for LogTail {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.pipe.as_fd()
     }

@@ -1,4 +1,4 @@
-//! A request's body, which is passed on untouched.
+//! Passes on a request's body untouched.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -10,17 +10,17 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 const DRAINING_TIME: Duration = Duration::from_secs(5);
 
-/// What is left of it when it is dropped is read and thrown away. A client whose upload is cut
-/// off reports that, and not the answer which says why.
-pub struct Upload(Option<Incoming>);
+/// The body of a request from the guest, whose rest is read and thrown away when it is dropped. A
+/// client whose upload is cut off would report that, and not the answer which says why.
+pub struct RequestBody(Option<Incoming>);
 
-impl Upload {
+impl RequestBody {
     pub fn new(body: Incoming) -> Self {
         Self(Some(body))
     }
 }
 
-impl Body for Upload {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -40,7 +40,7 @@ impl Body for Upload {
     }
 }
 
-impl Drop for Upload {
+impl Drop for RequestBody {
     fn drop(&mut self) {
         if let Some(mut body) = self.0.take().filter(|body| !body.is_end_stream()) {
             let drain = async move { while let Some(Ok(_)) = body.frame().await {} };

@@ -1,20 +1,23 @@
-//! The monitor's side of quiescing: nothing goes to a guest that is not attached.
+//! Runs the monitor's side of quiescing: nothing goes to a guest that is not attached.
 
-use agentvm_protocol::{Attach, HostMessage, INIT, Relay, Revival};
+use agentvm_protocol::{Attach, HostMessage, INIT, Relay, ResumeOptions};
 use anyhow::{Result, ensure};
 
 const MAX_DEFERRED: usize = 1024;
 
+/// Says whether the guest is attached, and so may be sent messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// The guest has yet to say hello, or to be attached after a restore.
-    Unmet,
+    Unattached,
     Attached,
     Quiescing,
     Quiesced,
 }
 
-pub struct Link {
+/// The monitor's end of the control channel, which holds messages back while the guest is not
+/// attached.
+pub struct GuestChannel {
     pub relay: Relay,
     phase: Phase,
     deferred: Vec<HostMessage>,
@@ -22,10 +25,10 @@ pub struct Link {
     stale_answers: u32,
 }
 
-impl Link {
+impl GuestChannel {
     pub fn new(mut relay: Relay) -> Self {
         relay.hold(true);
-        Self { relay, phase: Phase::Unmet, deferred: Vec::new(), stale_answers: 0 }
+        Self { relay, phase: Phase::Unattached, deferred: Vec::new(), stale_answers: 0 }
     }
 
     pub fn phase(&self) -> Phase {
@@ -54,7 +57,7 @@ impl Link {
         Ok(())
     }
 
-    pub fn hear_quiesced(&mut self) {
+    pub fn on_quiesced(&mut self) {
         if self.stale_answers > 0 {
             self.stale_answers -= 1;
         } else if self.phase == Phase::Quiescing {
@@ -62,16 +65,16 @@ impl Link {
         }
     }
 
-    /// Takes the guest for gone. Nothing is sent until [`Link::revive`].
-    pub fn part(&mut self) {
+    /// Takes the guest for gone. Nothing is sent until [`GuestChannel::attach_restored`].
+    pub fn detach(&mut self) {
         self.relay.hold(true);
-        (self.phase, self.stale_answers) = (Phase::Unmet, 0);
+        (self.phase, self.stale_answers) = (Phase::Unattached, 0);
     }
 
     /// Attaches a guest that comes from a snapshot to streams that were open before.
-    pub fn revive(&mut self, revival: Revival) -> Result<()> {
-        let owners = [&[INIT], &revival.execs[..]].concat();
-        self.greet(Attach { revival: Some(revival), ..Attach::now(true)? })?;
+    pub fn attach_restored(&mut self, resume: ResumeOptions) -> Result<()> {
+        let owners = [&[INIT], &resume.execs[..]].concat();
+        self.send_attach(Attach { resume: Some(resume), ..Attach::now(true)? })?;
         owners.into_iter().for_each(|owner| self.relay.repeat_ends(owner));
         Ok(())
     }
@@ -81,10 +84,10 @@ impl Link {
             return Ok(());
         }
         self.stale_answers += u32::from(self.phase == Phase::Quiescing);
-        self.greet(Attach::now(self.phase == Phase::Unmet)?)
+        self.send_attach(Attach::now(self.phase == Phase::Unattached)?)
     }
 
-    fn greet(&mut self, attach: Attach) -> Result<()> {
+    fn send_attach(&mut self, attach: Attach) -> Result<()> {
         self.relay.send(&HostMessage::Attach(attach))?;
         self.relay.hold(false);
         self.phase = Phase::Attached;
@@ -111,33 +114,33 @@ mod tests {
             steps in prop::collection::vec(0..4_u8, 0..40),
         ) {
             let (near, far) = UnixStream::pair().unwrap();
-            let mut link = Link::new(Relay::new(Endpoint::new(near).unwrap()));
+            let mut channel = GuestChannel::new(Relay::new(Endpoint::new(near).unwrap()));
             let mut sent = Vec::new();
             for (number, step) in (0..).zip(steps) {
                 match step {
-                    0 => link.quiesce().unwrap(),
-                    1 => link.hear_quiesced(),
-                    2 => link.attach().unwrap(),
+                    0 => channel.quiesce().unwrap(),
+                    1 => channel.on_quiesced(),
+                    2 => channel.attach().unwrap(),
                     _ => {
-                        link.send(HostMessage::SignalAll { number }).unwrap();
+                        channel.send(HostMessage::SignalAll { number }).unwrap();
                         sent.push(number);
                     }
                 }
             }
-            link.attach().unwrap();
-            link.relay.wait(&[], Some(Instant::now())).unwrap();
+            channel.attach().unwrap();
+            channel.relay.wait(&[], Some(Instant::now())).unwrap();
 
             let mut guest = Relay::new(Endpoint::new(far).unwrap());
             guest.wait(&[], None).unwrap();
-            let (mut is_attached, mut heard) = (false, Vec::new());
+            let (mut is_attached, mut received) = (false, Vec::new());
             while let Some(message) = guest.receive().unwrap() {
                 prop_assert_eq!(is_attached, !matches!(message, HostMessage::Attach(_)));
                 is_attached = message != HostMessage::Quiesce;
                 if let HostMessage::SignalAll { number } = message {
-                    heard.push(number);
+                    received.push(number);
                 }
             }
-            prop_assert_eq!(heard, sent);
+            prop_assert_eq!(received, sent);
         }
     }
 }

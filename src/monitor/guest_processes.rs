@@ -1,5 +1,5 @@
-//! The guest's processes, as the monitor knows them. Whatever the guest says may be a lie, but it
-//! can name only those that we asked for.
+//! Keeps track of the container's first process and its execs. Whatever the guest says may be a
+//! lie, but it can name only the processes that we asked for.
 
 use std::collections::BTreeMap;
 
@@ -11,6 +11,7 @@ use super::{Streams, streams};
 
 const MAX_EXECS: usize = 1024;
 
+/// How far a process in the guest has come, from its request to its end.
 enum Stage {
     /// The guest has yet to say that it started.
     Requested(Streams),
@@ -19,16 +20,18 @@ enum Stage {
     Ended(u8),
 }
 
+/// What the monitor knows of one process in the guest.
 struct Process {
     stage: Stage,
     has_terminal: bool,
 }
 
-/// An exec has the ticket of its stand-in's connection.
+/// The table of the container's first process and its execs, by ticket. An exec has the ticket of
+/// its proxy's connection.
 #[derive(Default)]
-pub struct Processes(BTreeMap<Ticket, Process>);
+pub struct GuestProcesses(BTreeMap<Ticket, Process>);
 
-impl Processes {
+impl GuestProcesses {
     pub fn request(&mut self, ticket: Ticket, streams: Streams) -> Result<()> {
         ensure!(
             self.0.len() <= MAX_EXECS,
@@ -111,7 +114,7 @@ mod tests {
 
     #[test]
     fn past_the_limit_an_exec_is_refused_until_another_has_gone() {
-        let mut processes = Processes::default();
+        let mut processes = GuestProcesses::default();
         let no_streams = || Streams::received(&[], Vec::new()).unwrap();
         (INIT..=INIT + 1024).for_each(|ticket| processes.request(ticket, no_streams()).unwrap());
         let error = processes.request(INIT + 1025, no_streams()).unwrap_err();

@@ -1,4 +1,4 @@
-//! Applies the rules to what the guest tries, and logs the outcome. Both threads share it.
+//! Applies the rules to what the guest tries to reach, and records each verdict.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -16,38 +16,40 @@ use crate::policy::{
 
 /// Docker's resolver, which also listens on ports of its own choosing there.
 const DOCKER_RESOLVER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 11));
-const MAX_SIGHTINGS: usize = 4096;
+const MAX_RESOLVED_ADDRESSES: usize = 4096;
 const MAX_NAMES_AT_ONE_ADDRESS: usize = 8;
 const MAX_LOGGED_LEN: usize = 256;
 
-/// The names that the broker itself has found at each address, the latest first.
+/// Remembers which names the broker itself has resolved to each address, the latest first.
 #[derive(Default)]
-struct Sightings {
+struct ResolvedNames {
     /// From the engine's hosts file, which the guest reads without asking us.
-    pinned: HashMap<IpAddr, Vec<HostName>>,
+    fixed: HashMap<IpAddr, Vec<HostName>>,
     recent: HashMap<IpAddr, Vec<HostName>>,
     older: HashMap<IpAddr, Vec<HostName>>,
 }
 
-pub struct Judge {
+/// Evaluates the guest's traffic against a profile's current rules, and writes the audit log. Both
+/// of the broker's threads share it.
+pub struct RuleEvaluator {
     pub profile: String,
     /// As it was written. `rules` has the owner's changes too.
     pub policy: Policy,
     pub has_authority: bool,
     rules: watch::Sender<Rules>,
-    sightings: Mutex<Sightings>,
+    resolved_names: Mutex<ResolvedNames>,
     log: Mutex<Log>,
     counters: Mutex<TrafficCounters>,
 }
 
-impl Judge {
+impl RuleEvaluator {
     pub fn new(profile: String, policy: Policy, log: Log, counters: TrafficCounters) -> Self {
         Self {
             profile,
             has_authority: policy.intercepts(),
             rules: watch::Sender::new(policy.rules.clone()),
             policy,
-            sightings: Mutex::default(),
+            resolved_names: Mutex::default(),
             log: Mutex::new(log),
             counters: Mutex::new(counters),
         }
@@ -61,17 +63,17 @@ impl Judge {
         self.rules.subscribe()
     }
 
-    pub fn amend(&self, changes: &[RuleChange]) {
+    pub fn set_rule_changes(&self, changes: &[RuleChange]) {
         self.rules.send_replace(self.policy.rules.with_changes(changes));
     }
 
-    pub fn pin(&self, name: HostName, address: IpAddr) {
-        lock(&self.sightings).pinned.entry(address).or_default().push(name);
+    pub fn note_fixed(&self, name: HostName, address: IpAddr) {
+        lock(&self.resolved_names).fixed.entry(address).or_default().push(name);
     }
 
-    pub fn sight(&self, name: &HostName, address: IpAddr) {
-        let Sightings { recent, older, .. } = &mut *lock(&self.sightings);
-        if recent.len() >= MAX_SIGHTINGS {
+    pub fn note_resolved(&self, name: &HostName, address: IpAddr) {
+        let ResolvedNames { recent, older, .. } = &mut *lock(&self.resolved_names);
+        if recent.len() >= MAX_RESOLVED_ADDRESSES {
             *older = std::mem::take(recent);
         }
         let names = recent.entry(address).or_default();
@@ -81,13 +83,8 @@ impl Judge {
     }
 
     pub fn names_at(&self, address: IpAddr) -> Vec<HostName> {
-        let Sightings { pinned, recent, older } = &*lock(&self.sightings);
-        [recent, older, pinned]
-            .iter()
-            .filter_map(|it| it.get(&address))
-            .flatten()
-            .cloned()
-            .collect()
+        let ResolvedNames { fixed, recent, older } = &*lock(&self.resolved_names);
+        [recent, older, fixed].iter().filter_map(|it| it.get(&address)).flatten().cloned().collect()
     }
 
     /// For traffic that names no host: the name at its address that speaks best for it.
@@ -105,7 +102,7 @@ impl Judge {
         Attempt { name, ..attempt }
     }
 
-    pub fn weigh(&self, attempt: &Attempt) -> Verdict {
+    pub fn evaluate(&self, attempt: &Attempt) -> Verdict {
         if attempt.peer.ip() == DOCKER_RESOLVER {
             return Verdict::refusal("the engine's resolver answers only through the profile");
         }
@@ -132,8 +129,8 @@ impl Judge {
     }
 
     /// `"*"` does not open the ports of the namespace itself, which may be the host's.
-    pub fn weigh_at(&self, attempt: &Attempt, is_own_address: bool) -> Verdict {
-        let verdict = self.weigh(attempt);
+    pub fn evaluate_direct(&self, attempt: &Attempt, is_own_address: bool) -> Verdict {
+        let verdict = self.evaluate(attempt);
         let is_bare = attempt.name.is_none() && verdict.outcome == Outcome::Allow;
         if is_own_address && is_bare && !self.rules().allows_by_range(attempt.target()) {
             return self.verdict(Decision::Internal, Some(attempt.rule_for(&attempt.host())));
@@ -141,7 +138,7 @@ impl Judge {
         verdict
     }
 
-    pub fn weigh_lookup(&self, name: &HostName) -> Verdict {
+    pub fn evaluate_lookup(&self, name: &HostName) -> Verdict {
         let rules = self.rules();
         let decision = rules.decide_lookup(name);
         self.verdict(decision, (decision == Decision::Unlisted).then(|| name.to_string()))
@@ -162,7 +159,7 @@ impl Judge {
         if self.policy.audit_only { Outcome::WouldDeny } else { Outcome::Deny }
     }
 
-    /// Whether the gateway must see each request, for a rule or for a secret.
+    /// Whether the inspector must see each request, for a rule or for a secret.
     pub fn intercepts(&self, attempt: &Attempt) -> bool {
         self.has_authority && (self.has_secrets(attempt) || self.rules().inspects(attempt.target()))
     }
