@@ -162,8 +162,11 @@ fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 fn make_device(device: &Device, tree: Tree<'_>) -> Result<()> {
-    let (parent, name) =
-        device.path.parent().zip(device.path.file_name()).context("it has no name")?;
+    let (parent, name) = device
+        .path
+        .parent()
+        .zip(device.path.file_name())
+        .context("the device's path has no file name")?;
     let parent = tree.make(parent, true)?;
     let (kind, mode) = (FileType::from_raw_mode(device.mode), Mode::from_raw_mode(device.mode));
     match rustix::fs::mknodat(

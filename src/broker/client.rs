@@ -4,7 +4,7 @@ use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -21,6 +21,6 @@ impl BrokerClient {
     /// Returns when the guest's links, addresses and routes match the namespace's.
     pub fn sync(mut self) -> Result<()> {
         self.0.set_read_timeout(Some(TIMEOUT))?;
-        self.0.read_exact(&mut [0]).map_err(|_| anyhow!("the guest did not set up its network"))
+        self.0.read_exact(&mut [0]).context("the guest did not set up its network")
     }
 }

@@ -106,8 +106,9 @@ fn serve(config: BrokerConfig<'_>) -> Result<()> {
         broker.run()?;
         broker.forget_guest();
         let Some(((), sockets)) = socket::receive_with(&reconnect)? else { return Ok(()) };
-        let [frames, service] =
-            <[OwnedFd; 2]>::try_from(sockets).ok().context("no new NIC came")?;
+        let [frames, service] = <[OwnedFd; 2]>::try_from(sockets)
+            .ok()
+            .context("the monitor did not send the new guest's sockets")?;
         broker.connect_guest(frames.into(), service.into())?;
     }
 }

@@ -151,7 +151,7 @@ impl Client {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     bail!("the VM did not answer in time; run `agentvm doctor`")
                 }
-                other => return other.context("hear from the monitor"),
+                other => return other.context("read the monitor's reply"),
             }
         }
     }

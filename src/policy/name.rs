@@ -48,14 +48,14 @@ impl FromStr for HostName {
 
     fn from_str(text: &str) -> Result<Self> {
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-        ensure!(!name.is_empty(), "it names no host");
+        ensure!(!name.is_empty(), "the host name is empty");
         ensure!(name.len() <= MAX_NAME_LEN, "a name has at most {MAX_NAME_LEN} characters");
         match name.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_.".contains(c)) {
             None => {}
             Some('*') => bail!("a wildcard is a whole first label, as in *.example.org"),
             Some(c) if c.is_ascii() => bail!("a name cannot hold {c:?}"),
             Some(c) if c.is_alphanumeric() => bail!("write a name with {c:?} in its xn-- form"),
-            Some(c) => bail!("it has the character U+{:04X}; retype it", u32::from(c)),
+            Some(c) => bail!("the name has the character U+{:04X}; retype it", u32::from(c)),
         }
         ensure!(!name.starts_with('.'), "for the names below a domain, write *.example.org");
         ensure!(
@@ -67,7 +67,7 @@ impl FromStr for HostName {
             Some(digits) => digits.bytes().all(|digit| digit.is_ascii_hexdigit()),
             None => last.bytes().all(|digit| digit.is_ascii_digit()),
         };
-        ensure!(!is_number, "it is neither a name nor an address such as 192.0.2.1");
+        ensure!(!is_number, "the host is neither a name nor an address such as 192.0.2.1");
         Ok(Self(name))
     }
 }

@@ -75,7 +75,7 @@ impl Filter {
         let path = match path {
             "" | "/" | "/*" | "/**" => None,
             path => match decode(path) {
-                None => bail!("write its path without . or .. in it"),
+                None => bail!("write the path without . or .. in it"),
                 decoded => decoded,
             },
         };

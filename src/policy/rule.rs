@@ -113,7 +113,7 @@ impl Rule {
 
     fn parse(text: &str) -> Result<Self> {
         let mut words: Vec<_> = text.split_whitespace().collect();
-        let place = words.pop().context("it is empty")?;
+        let place = words.pop().context("the rule is empty")?;
         let methods = words.iter().flat_map(|word| word.split([',', '|']));
         let methods: Vec<_> = methods.filter(|method| !method.is_empty()).collect();
         let (scheme, place) = place.split_once("://").unwrap_or(("", place));

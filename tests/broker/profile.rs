@@ -177,7 +177,7 @@ fn a_request_inside_tls_cannot_name_another_host_even_an_allowed_one() {
     for start in ["GET / HTTP/1.1\r\nHost: other.test", "GET https://other.test/ HTTP/1.1"] {
         let answer = site.ask(start);
         assert_eq!(site.arrivals.try_recv().ok(), None);
-        assert!(answer.contains("its TLS connection is for api.test"), "{answer}");
+        assert!(answer.contains("the request's TLS connection is for api.test"), "{answer}");
     }
 }
 

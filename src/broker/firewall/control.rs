@@ -53,7 +53,7 @@ pub enum SecretMessage {
 /// The other end of [`agentvm_sys::socket::send`].
 pub(super) async fn receive<T: DeserializeOwned>(socket: &mut UnixStream) -> Result<T> {
     let len = socket.read_u32_le().await?;
-    ensure!(len <= MAX_LEN, "a message is over {MAX_LEN} bytes");
+    ensure!(len <= MAX_LEN, "a message to the firewall is over {MAX_LEN} bytes");
     let mut json = vec![0; len as usize];
     socket.read_exact(&mut json).await?;
     Ok(serde_json::from_slice(&json)?)

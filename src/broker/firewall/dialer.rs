@@ -211,7 +211,7 @@ struct CountedSocket {
 impl CountedSocket {
     fn check(&mut self) -> io::Result<()> {
         if self.allowed.is_revoked() {
-            Err(io::Error::other("the rules no longer allow it"))
+            Err(io::Error::other("the rules no longer allow this connection"))
         } else {
             Ok(())
         }

@@ -69,7 +69,7 @@ impl Inspector {
             return (without_name, by_address);
         }
         if verdict.passes() && evaluator.intercepts(&attempt) {
-            let refusal = Verdict::refusal(format!("it must ask for {name} by name"));
+            let refusal = Verdict::refusal(format!("the client must ask for {name} by name"));
             return (attempt, refusal);
         }
         let needs_address =

@@ -72,7 +72,8 @@ pub async fn serve(
         None if first.is_empty() && may_pass => return Ok(()),
         None if first.is_empty() => return evaluator.record(&unnamed, &verdict),
         None | Some(SniffedProtocol::Malformed) => {
-            return evaluator.record(&unnamed, &Verdict::refusal("its TLS or HTTP is malformed"));
+            return evaluator
+                .record(&unnamed, &Verdict::refusal("the connection's TLS or HTTP is malformed"));
         }
     };
     drop(early);

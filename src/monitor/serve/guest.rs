@@ -14,7 +14,10 @@ impl Monitor {
         match message {
             GuestMessage::Hello { version } => {
                 ensure!(self.channel.phase() == Phase::Unattached, "the guest has started again");
-                ensure!(version == VERSION, "the guest speaks version {version} of the protocol");
+                ensure!(
+                    version == VERSION,
+                    "the guest speaks version {version} of the control channel's protocol"
+                );
                 self.channel.attach()?;
             }
             GuestMessage::Quiesced => self.channel.on_quiesced(),

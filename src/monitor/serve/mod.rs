@@ -130,7 +130,7 @@ impl Monitor {
     /// Tells peers what they wait for, and returns the exit code if the container is over.
     fn notify_peers(&mut self) -> Option<u8> {
         if self.expiry.take_if(|expiry| Instant::now() >= *expiry).is_some() {
-            self.write_end_reason("its profile's lifetime is over");
+            self.write_end_reason("the profile's lifetime is over");
             // The deadline that this sets holds even if the guest cannot be told.
             let _ = self.signal(INIT, libc::SIGKILL);
         }
@@ -170,7 +170,7 @@ impl Monitor {
         let [is_signalled, has_caller, has_logged] = [(); 3].map(|()| ready.next() == Some(true));
         let readable: Vec<Ticket> =
             tickets.into_iter().filter(|_| ready.next() == Some(true)).collect();
-        ensure!(!ready.any(|has_ended| has_ended), "one of its processes ended");
+        ensure!(!ready.any(|has_ended| has_ended), "the machine or the network broker ended");
         if is_signalled {
             self.forward_signals()?;
         }

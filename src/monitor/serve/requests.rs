@@ -93,8 +93,10 @@ impl Monitor {
     }
 
     fn adopt(&mut self, peer: Ticket, pids: &[i32], hostname: Option<String>) -> Result<()> {
-        ensure!(self.machine_sockets.is_some(), "the sandbox has a machine");
-        let open = |&pid| Ok(Child::open(Pid::from_raw(pid).context("no such process")?)?);
+        ensure!(self.machine_sockets.is_some(), "the sandbox already has a machine");
+        let open = |&pid| {
+            Ok(Child::open(Pid::from_raw(pid).context("the new machine's PID is not valid")?)?)
+        };
         self.host_processes
             .add(HostProcesses::MACHINE, pids.iter().map(open).collect::<Result<Vec<_>>>()?);
         (self.machine_sockets, self.adopting_peer) = (None, Some(peer));

@@ -67,7 +67,8 @@ async fn look_up(resolver: &Resolver, question: &Question<'_>) -> (RCODE, Vec<RD
     let Some(name) = HostName::from_labels(question.qname.as_bytes()) else {
         let labels = question.qname.as_bytes().map(|label| label.escape_ascii().to_string());
         let text = labels.collect::<Vec<_>>().join(".");
-        let _ = evaluator.record_lookup(text, Verdict::refusal("this is not a host's name"));
+        let _ =
+            evaluator.record_lookup(text, Verdict::refusal("the DNS query is not for a host name"));
         return (RCODE::NameError, Vec::new());
     };
     let mut verdict = evaluator.evaluate_lookup(&name);

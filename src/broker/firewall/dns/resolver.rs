@@ -187,7 +187,7 @@ async fn ask(server: SocketAddr, name: &str, kind: TYPE) -> Result<Answer> {
     }
     let reply = Packet::parse(&message)?;
     let is_ours = |question: &Question<'_>| question.qname.to_string().eq_ignore_ascii_case(name);
-    ensure!(reply.questions.iter().all(is_ours), "the answer is for another name");
+    ensure!(reply.questions.iter().all(is_ours), "the DNS answer is for another name");
     let rcode = reply.rcode();
     let records = reply.answers.into_iter().map(|record| record.rdata.into_owned());
     Ok((rcode, records.filter(|record| record.type_code() == kind).take(MAX_RECORDS).collect()))

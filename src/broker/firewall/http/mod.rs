@@ -115,10 +115,10 @@ impl Session {
         };
         response.await.unwrap_or_else(|error| {
             let mut text =
-                format!("cannot pass this on to {}: {}", attempt.host(), one_line(&error));
+                format!("cannot forward the request to {}: {}", attempt.host(), one_line(&error));
             // An error may quote the server.
             if patterns.is_some_and(|patterns| patterns.occur_in(text.as_bytes())) {
-                text = format!("cannot pass this on to {}", attempt.host());
+                text = format!("cannot forward the request to {}", attempt.host());
             }
             explain(StatusCode::BAD_GATEWAY, &text)
         })
@@ -136,7 +136,11 @@ impl Session {
         let claim = match (claimed_host(request), &self.security) {
             (Err(error), _) => return refuse(None, line, one_line(&error)),
             (Ok(Some(claim)), Security::Tls(host)) if claim != *host => {
-                return refuse(Some(&claim), line, format!("its TLS connection is for {host}"));
+                return refuse(
+                    Some(&claim),
+                    line,
+                    format!("the request's TLS connection is for {host}"),
+                );
             }
             (Ok(_), Security::Tls(host)) => Some(host.clone()),
             (Ok(claim), Security::None) => claim,
@@ -149,7 +153,7 @@ impl Session {
         let reason = if request.method() == Method::CONNECT {
             "a tunnel would hide where it leads; name the proxy in the profile".into()
         } else if self.inspector.evaluator.has_secrets(&attempt) && claim != Some(attempt.host()) {
-            format!("it must ask for {} by name", attempt.host())
+            format!("the client must ask for {} by name", attempt.host())
         } else {
             return (attempt, verdict);
         };
@@ -189,13 +193,13 @@ impl Session {
             let has_body = !is_head && !response.body().is_end_stream();
             ensure!(
                 !(has_body || is_upgraded) || !headers::is_compressed(response.headers()),
-                "its response is compressed, so the secret could not be masked in it"
+                "the server's response is compressed, so the secret could not be masked in it"
             );
             patterns.mask_headers(response.headers_mut());
             response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
         }
         if is_upgraded {
-            let guest = guest.context("it switched protocols unasked")?;
+            let guest = guest.context("the server switched protocols unasked")?;
             let server = hyper::upgrade::on(&mut response);
             tokio::spawn(websocket::relay(guest, server, patterns.clone()));
         } else {
@@ -215,8 +219,8 @@ fn claimed_host<B>(request: &Request<B>) -> Result<Option<Host>> {
     let mut claim = None;
     for text in in_line.into_iter().chain(in_headers) {
         let host = str::from_utf8(text).ok().and_then(|text| Host::with_port(text).ok());
-        let (host, _) = host.context("its Host is not a host's name")?;
-        ensure!(claim.as_ref().is_none_or(|other| *other == host), "it names two hosts");
+        let (host, _) = host.context("the request's Host header is not a host name")?;
+        ensure!(claim.as_ref().is_none_or(|other| *other == host), "the request names two hosts");
         claim = Some(host);
     }
     Ok(claim)

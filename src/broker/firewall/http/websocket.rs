@@ -91,8 +91,11 @@ impl FrameMasker {
     /// Returns false if it has not all come yet.
     fn read_header(&mut self, input: &mut BytesMut) -> Result<bool> {
         let &[first, second, ref rest @ ..] = &input[..] else { return Ok(false) };
-        ensure!(first & 0x70 == 0 && second & 0x80 == 0, "a frame is compressed or scrambled");
-        ensure!(self.waiting.len() < MAX_HELD_FRAMES, "a message has too many fragments");
+        ensure!(
+            first & 0x70 == 0 && second & 0x80 == 0,
+            "a WebSocket frame is compressed or masked by the server"
+        );
+        ensure!(self.waiting.len() < MAX_HELD_FRAMES, "a WebSocket message has too many fragments");
         let (header_len, len) = match (second, rest.len()) {
             (126, 2..) => (4, (&rest[..2]).get_u16().into()),
             (127, 8..) => (10, (&rest[..8]).get_u64()),
@@ -105,7 +108,7 @@ impl FrameMasker {
             self.waiting.push_back((self.payload_in, input.split_to(header_len).freeze()));
             return Ok(true);
         }
-        ensure!(len <= MAX_CONTROL_LEN, "a control frame is too long");
+        ensure!(len <= MAX_CONTROL_LEN, "a WebSocket control frame is too long");
         let whole = header_len + usize::try_from(len)?;
         if input.len() < whole {
             return Ok(false);
