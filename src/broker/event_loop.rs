@@ -122,6 +122,7 @@ impl Broker {
     /// Closes all that a guest which has gone had open. Its peers get a reset.
     pub fn forget_guest(&mut self) {
         let Stack { cx, fragments, tcp, datagrams, claims, .. } = &mut self.stack;
+        log::debug!(target: "network", "nic: the guest has gone; closing its sockets");
         tcp.forget_guest(cx);
         datagrams.forget_guest(cx);
         claims.clear();
@@ -134,6 +135,7 @@ impl Broker {
         sockopt::set_socket_send_buffer_size(&frames, NIC_SEND_BUFFER)?;
         cx.watch(&frames, Token::Nic, EventFlags::IN)?;
         epoll::delete(&cx.epoll, std::mem::replace(&mut self.nic, frames))?;
+        log::debug!(target: "network", "nic: a new guest is connected");
         self.mirror.connect_guest(cx, service)
     }
 
@@ -195,6 +197,8 @@ impl Stack {
             && let Some(packet) = Packet::parse(header.link.get(), body)
         {
             self.on_packet(&packet);
+        } else {
+            log::trace!(target: "network", "nic: dropped a frame that is malformed or not unicast");
         }
     }
 
@@ -229,13 +233,16 @@ impl Stack {
             return Ok(());
         }
         if self.claims.len() >= self.max_claims {
+            log::debug!(target: "network", "port {}: refused, at the limit of {} ports", claim.binding().address, self.max_claims);
             return Err(Errno::NOBUFS);
         }
-        let bound = match IpProtocol::from(claim.protocol) {
+        let protocol = IpProtocol::from(claim.protocol);
+        let bound = match protocol {
             IpProtocol::Tcp => self.tcp.listen(&mut self.cx, claim),
             IpProtocol::Udp => self.datagrams.bind(&mut self.cx, claim),
             _ => Err(Errno::PROTONOSUPPORT),
         };
+        log::debug!(target: "network", "port {} ({protocol}): {}", claim.binding().address, bound.map_or_else(|errno| format!("cannot bind: {errno}"), |_| "bound".into()));
         match bound {
             Ok(token) => drop(self.claims.insert(claim.id.get(), token)),
             // The address exists only in the guest, where the socket is of use all the same.

@@ -89,6 +89,7 @@ impl Mirror {
         if let Ok(errno) = answer[..].try_into().map(i32::from_le_bytes) {
             if errno != 0 {
                 let error = io::Error::from_raw_os_error(errno);
+                log::debug!(target: "network", "link: the guest did not apply a change: {error}");
                 eprintln!("the guest did not take a link, an address or a route: {error}");
             }
             self.answer = None;
@@ -127,6 +128,7 @@ impl Mirror {
         }
         ensure!(!batch.is_empty(), "a route of the network namespace is too long to copy");
         let len = u32::try_from(batch.len())?.to_le_bytes();
+        log::trace!(target: "network", "link: sending the guest {} bytes of changes", batch.len());
         self.answer = Some(Vec::new());
         match self.service.write_all(&[&len[..], &batch].concat()) {
             // A guest that has gone is noticed by reading.

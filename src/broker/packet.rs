@@ -1,5 +1,6 @@
 //! Parses the guest's IP packets, and builds the ones that are sent to it.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6FragmentHeader, Ipv6Packet, checksum};
@@ -118,6 +119,12 @@ impl Flow {
     }
 }
 
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "guest {} peer {} link {}", self.guest, self.peer, self.link)
+    }
+}
+
 /// The addresses and protocol of an IP packet that the broker builds.
 #[derive(Clone, Copy, Debug)]
 pub struct IpHeader {
@@ -210,6 +217,7 @@ impl IcmpError {
     /// The guest finds the socket concerned by the `original` packet's IP header and first bytes.
     pub fn send(&self, outbox: &mut Outbox, link: Link, original: IpHeader, first_bytes: &[u8]) {
         let Some(quoted) = original.to_bytes(first_bytes.len()) else { return };
+        log::trace!(target: "network", "icmp: error {}/{} from {} to the guest", self.kind, self.code, self.from);
         let [a, b, c, d] = self.detail.to_be_bytes();
         let guest = original.source;
         let ip_header =

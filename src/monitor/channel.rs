@@ -44,6 +44,7 @@ impl GuestChannel {
             self.deferred.len() < MAX_DEFERRED,
             "too many requests are waiting; resume the container"
         );
+        log::trace!(target: "monitor", "guest: not attached, so a message waits behind {}", self.deferred.len());
         self.deferred.push(message);
         Ok(())
     }
@@ -52,6 +53,7 @@ impl GuestChannel {
         if self.phase == Phase::Attached {
             self.relay.send(&HostMessage::Quiesce)?;
             self.relay.hold(true);
+            log::debug!(target: "monitor", "guest: quiescing");
             self.phase = Phase::Quiescing;
         }
         Ok(())
@@ -61,6 +63,7 @@ impl GuestChannel {
         if self.stale_answers > 0 {
             self.stale_answers -= 1;
         } else if self.phase == Phase::Quiescing {
+            log::debug!(target: "monitor", "guest: quiesced");
             self.phase = Phase::Quiesced;
         }
     }
@@ -88,6 +91,7 @@ impl GuestChannel {
     }
 
     fn send_attach(&mut self, attach: Attach) -> Result<()> {
+        log::debug!(target: "monitor", "guest: attaching, with {} messages waiting", self.deferred.len());
         self.relay.send(&HostMessage::Attach(attach))?;
         self.relay.hold(false);
         self.phase = Phase::Attached;

@@ -49,6 +49,26 @@ pub enum Request {
     },
 }
 
+impl Request {
+    /// The request's name, for the log. Its contents stay out, since an exec's hold its variables.
+    pub(super) fn name(&self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Exec(_) => "exec",
+            Self::Signal(_) => "signal",
+            Self::SignalAll(_) => "signal all",
+            Self::Quiesce => "quiesce",
+            Self::Attach => "attach",
+            Self::Update(_) => "update",
+            Self::Stats => "stats",
+            Self::AwaitOutOfMemory => "await out of memory",
+            Self::Execs => "list execs",
+            Self::EndMachine(_) => "end machine",
+            Self::AdoptMachine { .. } => "adopt machine",
+        }
+    }
+}
+
 /// What the monitor answers to a [`Request`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {

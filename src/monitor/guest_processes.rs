@@ -77,7 +77,10 @@ impl GuestProcesses {
     pub fn started(&mut self, ticket: Ticket, relay: &mut Relay) -> Result<()> {
         let Some(process) = self.0.get_mut(&ticket) else { return Ok(()) };
         match std::mem::replace(&mut process.stage, Stage::Running) {
-            Stage::Requested(streams) => streams.open(ticket, relay)?,
+            Stage::Requested(streams) => {
+                log::debug!(target: "monitor", "process {ticket}: relaying its streams");
+                streams.open(ticket, relay)?;
+            }
             later => process.stage = later,
         }
         Ok(())
@@ -85,6 +88,7 @@ impl GuestProcesses {
 
     pub fn ended(&mut self, ticket: Ticket, code: u8, relay: &mut Relay) {
         if let Some(process) = self.0.get_mut(&ticket) {
+            log::debug!(target: "monitor", "process {ticket}: ended with code {code}");
             process.stage = Stage::Ended(code);
             // Its input may be a terminal that others go on to read.
             relay.end_sources(|stream| stream.owner == ticket);

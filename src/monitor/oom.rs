@@ -110,9 +110,11 @@ impl OomTrigger {
     pub(super) fn trigger(self, host_processes: &HostProcesses) {
         let lower =
             |mut limiter: UnixStream| limiter.write_all(&[0]).and(limiter.read_exact(&mut [0]));
-        if self.limiter.map_or(Ok(()), lower).is_err() {
+        if let Err(error) = self.limiter.map_or(Ok(()), lower) {
+            log::debug!(target: "monitor", "the memory limiter failed: {error}");
             return;
         }
+        log::debug!(target: "monitor", "filling the cgroup, so that the engine reports OOMKilled");
         let mut filler = Vec::new();
         for _ in (0..self.limit).step_by(STEP).take_while(|_| host_processes.are_all_running()) {
             filler.push(std::hint::black_box(vec![1_u8; STEP]));

@@ -68,6 +68,7 @@ impl Peers {
         });
         let (socket, _) = accepted.ok().filter(|_| self.last_ticket + 1 < StreamId::FILES.owner)?;
         self.last_ticket += 1;
+        log::trace!(target: "monitor", "request {}: connected", self.last_ticket);
         self.admit(self.last_ticket, socket);
         self.spare.is_none().then_some(self.last_ticket)
     }
@@ -124,6 +125,7 @@ impl Peers {
     }
 
     pub fn disconnect(&mut self, ticket: Ticket) {
+        log::trace!(target: "monitor", "request {ticket}: disconnected");
         self.disconnected.extend(self.connected.remove(&ticket).map(|_| ticket));
     }
 

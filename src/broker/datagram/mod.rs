@@ -61,6 +61,7 @@ impl Datagrams {
 
     pub fn close(&mut self, cx: &mut Context, id: Id) {
         let Some(port) = self.ports.remove(&id) else { return };
+        log::debug!(target: "network", "port {} ({}): closed", port.binding.address, port.protocol);
         self.by_number.remove(&(port.binding.address.port(), id));
         self.leases -= usize::from(port.lease.is_some());
         if port.has_turn {
@@ -79,7 +80,9 @@ impl Datagrams {
         }
         let covers = |port: &Port| port.binding.covers(flow.guest);
         let id = self.find(packet.protocol, flow.guest.port(), covers);
-        let id = id.or_else(|| self.open_ephemeral(cx, packet.protocol, flow).ok());
+        let id = id.or_else(|| {
+let opened = self.open_ephemeral(cx, packet.protocol, flow);
+log::debug!(target: "network", "datagram {flow} ({}): {}", packet.protocol, opened.map_or_else(|errno| format!("cannot open a port: {errno}"), |_| "opened a port".into()));opened.ok()});
         if let Some(port) = id.and_then(|id| self.ports.get_mut(&id)) {
             port.send(cx, flow, packet.hop_limit, payload);
         }

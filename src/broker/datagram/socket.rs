@@ -70,7 +70,10 @@ impl DatagramSocket {
         let (fd, payload) = (self.fd.as_raw_fd(), [IoSlice::new(payload)]);
         let send = || sendmsg(fd, &payload, source.as_slice(), MsgFlags::empty(), Some(&peer));
         // The first failure may only be the report of an earlier datagram's.
-        let _ = send().or_else(|_| send());
+        match send().or_else(|_| send()) {
+            Ok(len) => log::trace!(target: "network", "datagram {flow}: sent {len} bytes"),
+            Err(errno) => log::debug!(target: "network", "datagram {flow}: cannot send: {errno}"),
+        }
     }
 
     pub fn receive(&self, buffer: &mut [u8]) -> Option<Received> {

@@ -50,6 +50,9 @@ impl AllowedConnection {
             }
             let is_unread = !self.is_inspected && self.evaluator.intercepts(&self.attempt);
             self.is_revoked = !verdict.passes() || is_unread;
+            if self.is_revoked {
+                log::debug!(target: "network", "firewall: a change of rules ends the connection to {}", self.attempt.peer);
+            }
         }
         self.is_revoked
     }

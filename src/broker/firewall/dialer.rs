@@ -147,6 +147,7 @@ impl Dialer {
     }
 
     async fn connect_to_proxy(&self, proxy: &Proxy) -> Result<TcpStream> {
+        log::trace!(target: "network", "inspector: connecting to the proxy {} port {}", proxy.host, proxy.port);
         let addresses = match &proxy.host {
             Host::Name(name) => self.resolver.real_addresses(name).await,
             &Host::Address(address) => vec![address],
@@ -163,7 +164,12 @@ impl Dialer {
 }
 
 async fn connect(peer: SocketAddr) -> Result<TcpStream> {
-    let socket = timeout(CONNECT_TIMEOUT, TcpStream::connect(peer)).await??;
+    let connected =
+        async { anyhow::Ok(timeout(CONNECT_TIMEOUT, TcpStream::connect(peer)).await??) };
+    let socket = connected.await.inspect_err(|error| {
+        log::debug!(target: "network", "inspector {peer}: cannot connect: {error}");
+    })?;
+    log::trace!(target: "network", "inspector {peer}: connected");
     socket.set_nodelay(true)?;
     sockets::keep_alive(&socket, KEEP_ALIVE)?;
     Ok(socket)
@@ -180,6 +186,7 @@ async fn ask_for_tunnel(stream: Stream, proxy: &Proxy, attempt: &Attempt) -> Res
         builder.title_case_headers(true).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
     let response = sender.send_request(request.body(Empty::<bytes::Bytes>::new())?).await?;
+    log::trace!(target: "network", "inspector: the proxy answered {} for {place}", response.status());
     ensure!(response.status().is_success(), "the proxy answered {}", response.status());
     Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
 }

@@ -64,6 +64,7 @@ impl RuleEvaluator {
     }
 
     pub fn set_rule_changes(&self, changes: &[RuleChange]) {
+        log::debug!(target: "network", "firewall: using the profile {} with {} changed rules", self.profile, changes.len());
         self.rules.send_replace(self.policy.rules.with_changes(changes));
     }
 
@@ -72,6 +73,7 @@ impl RuleEvaluator {
     }
 
     pub fn note_resolved(&self, name: &HostName, address: IpAddr) {
+        log::trace!(target: "network", "dns {name}: has the address {address}");
         let ResolvedNames { recent, older, .. } = &mut *lock(&self.resolved_names);
         if recent.len() >= MAX_RESOLVED_ADDRESSES {
             *older = std::mem::take(recent);
@@ -193,6 +195,11 @@ impl RuleEvaluator {
     }
 
     fn append(&self, entry: Entry) -> Result<()> {
-        lock(&self.log).append(entry).context("write the audit log")
+        // The path is left out, since some services put a key there.
+        log::debug!(target: "network", "firewall: {:?} {:?} {}{}: {}", entry.decision, entry.kind, entry.host, entry.port.map(|port| format!(" port {port}")).unwrap_or_default(), entry.reason);
+        let appended = lock(&self.log).append(entry).inspect_err(|error| {
+            log::debug!(target: "network", "firewall: cannot write the audit log: {error}");
+        });
+        appended.context("write the audit log")
     }
 }

@@ -170,7 +170,11 @@ impl Firewall {
         peer: SocketAddr,
     ) -> Result<(OwnedFd, Option<AllowedConnection>), Errno> {
         let permit = Arc::clone(&self.connections).try_acquire_owned();
-        let permit = permit.map_err(|_| Errno::CONNREFUSED)?;
+        let Ok(permit) = permit else {
+            log::debug!(target: "network", "firewall {peer}: at the limit of {MAX_CONNECTIONS} inspected connections");
+            return Err(Errno::CONNREFUSED);
+        };
+        log::trace!(target: "network", "firewall {peer}: passing the connection to the inspector");
         let (ours, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, sockets::FLAGS, None)?;
         let job = Job::Connection { guest: theirs.into(), peer, permit };
@@ -192,6 +196,8 @@ impl Firewall {
                 && payload.len() <= MAX_QUERY_LEN
             {
                 let _ = self.jobs.send(Job::Query { flow, message: payload.to_vec(), permit });
+            } else {
+                log::debug!(target: "network", "dns: dropped a query of {} bytes: too long, or too many at once", payload.len());
             }
             return false;
         }

@@ -58,7 +58,9 @@ pub async fn serve(
     let may_pass = evaluator.evaluate(&unnamed).passes();
     let time_limit = if may_pass { TIMEOUT } else { SHORT_TIMEOUT };
     let protocol = timeout(time_limit, read_protocol(&mut guest, &mut first)).await;
-    let (kind, claim) = match protocol.ok().flatten() {
+    let protocol = protocol.ok().flatten();
+    log::trace!(target: "network", "inspector {peer}: the first bytes show {protocol:?}");
+    let (kind, claim) = match protocol {
         Some(SniffedProtocol::Tls(name)) => (TrafficKind::Tls, name.map(Host::Name)),
         Some(protocol @ (SniffedProtocol::Http1 | SniffedProtocol::Http2)) => {
             drop(early);
@@ -137,6 +139,7 @@ async fn intercept(
     host: Host,
 ) -> Result<()> {
     let authority = inspector.authority.get().context("this sandbox has no CA")?;
+    log::debug!(target: "network", "inspector {}: intercepting TLS for {host}", attempt.peer);
     let acceptor = TlsAcceptor::from(authority.impersonate(&host)?);
     match timeout(TIMEOUT, acceptor.accept(guest)).await? {
         Ok(guest) => {

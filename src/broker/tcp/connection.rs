@@ -129,7 +129,10 @@ impl Connection {
     pub fn on_segment(&mut self, cx: &mut Context, budget: &Budget, segment: Segment, data: &[u8]) {
         let acks_our_syn = segment.ack == Some(self.down.next);
         match (self.phase, segment.control) {
-            (Phase::SynSent, Control::Rst) if acks_our_syn => self.abandon(),
+            (Phase::SynSent, Control::Rst) if acks_our_syn => {
+                log::debug!(target: "network", "tcp {}: the guest refused the connection", self.flow);
+                self.abandon();
+            }
             (Phase::SynSent, Control::Rst) => {}
             (Phase::SynSent, Control::Syn) if acks_our_syn => {
                 self.synchronize(segment);
@@ -142,7 +145,10 @@ impl Connection {
                 segment.refuse(&mut cx.outbox, self.flow);
                 self.send_syn(cx);
             }
-            (_, Control::Rst) if self.is_in_window(segment.seq) => self.abandon(),
+            (_, Control::Rst) if self.is_in_window(segment.seq) => {
+                log::trace!(target: "network", "tcp {}: reset by the guest", self.flow);
+                self.abandon();
+            }
             (Phase::SynAckSent, Control::Syn) => self.send_syn(cx),
             (Phase::Open, Control::Syn) => self.owes_ack = true,
             (Phase::Connecting | Phase::Closed, _) | (_, Control::Rst) => {}
@@ -162,6 +168,7 @@ impl Connection {
     }
 
     fn open(&mut self, cx: &Context) {
+        log::trace!(target: "network", "tcp {}: established", self.flow);
         self.phase = Phase::Open;
         self.begin_waiting(cx);
     }
@@ -216,6 +223,7 @@ impl Connection {
                     self.send_syn(cx);
                 }
                 (Some(errno), Some(syn)) => {
+                    log::debug!(target: "network", "tcp {}: cannot connect: {errno}", self.flow);
                     syn.report_failure(&mut cx.outbox, self.flow, errno);
                     self.phase = Phase::Closed;
                 }
@@ -231,6 +239,7 @@ impl Connection {
         let was_starved = self.up.is_starved();
         self.owes_ack |= self.up.flush(&self.socket);
         if was_starved && !self.up.is_starved() {
+            log::trace!(target: "network", "tcp {}: the buffers had run out, and have room again", self.flow);
             (0..ACKS_TO_RESTART_SENDER).for_each(|_| self.send_ack(cx));
         }
         self.pass_on_failure(cx);
@@ -301,7 +310,10 @@ impl Connection {
                 self.down.begin_recovery();
                 self.resend(cx);
             }
-            _ if self.retries > HANDSHAKE_RETRIES => self.abandon(),
+            _ if self.retries > HANDSHAKE_RETRIES => {
+                log::debug!(target: "network", "tcp {}: the guest did not finish the handshake", self.flow);
+                self.abandon();
+            }
             _ => self.send_syn(cx),
         }
     }
@@ -336,6 +348,7 @@ impl Connection {
     }
 
     pub fn reset(&mut self, cx: &mut Context) {
+        log::debug!(target: "network", "tcp {}: reset{}", self.flow, self.up.failure.map(|errno| format!(": {errno}")).unwrap_or_default());
         self.send(cx, Control::Rst, self.down.next, None);
         self.abandon();
     }
@@ -350,6 +363,7 @@ impl Connection {
 
     fn resend(&mut self, cx: &mut Context) {
         if let Some((seq, content)) = self.down.oldest() {
+            log::trace!(target: "network", "tcp {}: sending a segment to the guest again", self.flow);
             self.send_content(cx, seq, content);
         }
     }

@@ -88,7 +88,9 @@ impl Tcp {
     }
 
     pub fn stop_listening(&mut self, id: Id) {
-        self.listeners.remove(&id);
+        if let Some(Listener { binding, .. }) = self.listeners.remove(&id) {
+            log::debug!(target: "network", "port {} (TCP): closed", binding.address);
+        }
     }
 
     pub fn accept(&mut self, cx: &mut Context, listener: Id) {
@@ -103,10 +105,14 @@ impl Tcp {
             });
             match flow.filter(|_| self.has_room()).map(|flow| (flow, watch(cx, &socket))) {
                 Some((flow, Ok(id))) => {
+                    log::debug!(target: "network", "tcp {flow}: accepted for the guest");
                     let connection = Connection::inbound(cx, flow, socket);
                     self.insert(cx, id, connection);
                 }
-                _ => sockets::reset_on_close(&socket),
+                _ => {
+                    log::debug!(target: "network", "tcp: reset an incoming connection to {guest:?}; {} of {} are open", self.connections.len(), self.max_connections);
+                    sockets::reset_on_close(&socket);
+                }
             }
         }
     }
@@ -122,10 +128,14 @@ impl Tcp {
             None if segment.opens() => {
                 self.abandon(cx, flow);
                 if let Err(errno) = self.dial(cx, flow, segment) {
+                    log::debug!(target: "network", "tcp {flow}: cannot connect: {errno}");
                     segment.report_failure(&mut cx.outbox, flow, errno);
                 }
             }
-            None => segment.refuse(&mut cx.outbox, flow),
+            None => {
+                log::trace!(target: "network", "tcp {flow}: a segment belongs to no connection");
+                segment.refuse(&mut cx.outbox, flow);
+            }
         }
     }
 
@@ -133,7 +143,11 @@ impl Tcp {
     fn dial(&mut self, cx: &mut Context, flow: Flow, syn: Segment) -> Result<()> {
         // The guest has closed such a listener, or it would have kept the SYN to itself.
         let is_ours = |listener: &Listener| listener.binding.covers(flow.peer);
-        if !self.has_room() || flow.link == LOOPBACK && self.listeners.values().any(is_ours) {
+        if !self.has_room() {
+            log::debug!(target: "network", "tcp {flow}: at the limit of {} connections", self.max_connections);
+            return Err(Errno::CONNREFUSED);
+        }
+        if flow.link == LOOPBACK && self.listeners.values().any(is_ours) {
             return Err(Errno::CONNREFUSED);
         }
         let (socket, allowed) = if flow.link == UNIX_SOCKETS {
@@ -146,6 +160,7 @@ impl Tcp {
         };
         let id = watch(cx, &socket)?;
         self.allowed.extend(allowed.map(|allowed| (id, allowed)));
+        log::debug!(target: "network", "tcp {flow}: connecting");
         self.insert(cx, id, Connection::outbound(cx, flow, socket, syn));
         Ok(())
     }
@@ -240,6 +255,7 @@ impl Tcp {
 
     fn remove(&mut self, cx: &mut Context, id: Id) {
         let Some(mut connection) = self.connections.remove(&id) else { return };
+        log::trace!(target: "network", "tcp {}: closed", connection.flow);
         self.by_flow.remove(&key(connection.flow));
         self.allowed.remove(&id);
         if connection.has_turn {

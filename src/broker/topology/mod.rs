@@ -137,10 +137,46 @@ impl Topology {
             (libc::RTM_NEWROUTE, CREATE | APPEND, without(&self.routes, kept_routes)),
         ];
         let requests = steps.into_iter().flat_map(|(kind, flags, entries)| {
-            entries.into_iter().map(move |entry| netlink::request(kind, flags, &entry.body))
+            entries.into_iter().map(move |entry| {log::debug!(target: "network", "link {}: {}", entry.link.unwrap_or_default(), describe(kind, &entry.body));netlink::request(kind, flags, &entry.body)})
         });
         requests.collect()
     }
+}
+
+/// Says for the log what a request of this `kind` adds or removes.
+fn describe(kind: u16, body: &[u8]) -> String {
+    let after = |header_len| Attributes(body.get(header_len..).unwrap_or_default());
+    // Both an address's header and a route's have the prefix's length in their second byte.
+    let prefix_len = body.get(1).copied().unwrap_or_default();
+    let what = match kind {
+        libc::RTM_NEWLINK | libc::RTM_DELLINK => {
+            let attributes = after(size_of::<LinkHeader>());
+            let name = attributes.get(IFLA_IFNAME).unwrap_or_default();
+            let name = name.strip_suffix(&[0]).unwrap_or(name).escape_ascii();
+            format!("interface {name} mtu {}", attributes.number(IFLA_MTU).unwrap_or_default())
+        }
+        libc::RTM_NEWADDR | libc::RTM_DELADDR => {
+            let address = read_address(body).map(|(ip, _)| ip.to_string());
+            format!("address {}/{prefix_len}", address.unwrap_or_default())
+        }
+        _ => {
+            let ip = |wanted| after(size_of::<RouteHeader>()).get(wanted).and_then(read_ip);
+            let to = ip(RTA_DST).map_or("default".into(), |ip| format!("{ip}/{prefix_len}"));
+            format!(
+                "route {to}{}",
+                ip(RTA_GATEWAY).map(|ip| format!(" via {ip}")).unwrap_or_default()
+            )
+        }
+    };
+    let is_removal = matches!(kind, libc::RTM_DELLINK | libc::RTM_DELADDR | libc::RTM_DELROUTE);
+    format!("{} {what}", if is_removal { "remove" } else { "add" })
+}
+
+fn read_ip(bytes: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(bytes)
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
 }
 
 fn without<'a, T: Eq + Hash>(these: &'a [T], those: &[T]) -> Vec<&'a T> {
@@ -213,4 +249,22 @@ fn read_route(body: &[u8]) -> Option<(bool, Entry)> {
     let body = netlink::body(header.as_bytes(), copied);
     let has_gateway = attributes.only(GATEWAYS).next().is_some();
     Some((has_gateway, Entry { link: attributes.number(RTA_OIF), body }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_is_described_by_its_name_or_its_addresses() {
+        let mtu = 1500_u32.to_ne_bytes();
+        let link = netlink::body(&[0; 16], [(IFLA_IFNAME, &b"eth0\0"[..]), (IFLA_MTU, &mtu)]);
+        assert_eq!(describe(libc::RTM_NEWLINK, &link), "add interface eth0 mtu 1500");
+
+        let ip = &[192, 0, 2, 1][..];
+        let address = netlink::body(&[2, 24, 0, 0, 0, 0, 0, 0], [(IFA_LOCAL, ip)]);
+        assert_eq!(describe(libc::RTM_DELADDR, &address), "remove address 192.0.2.1/24");
+        let route = netlink::body(&[0; 12], [(RTA_GATEWAY, ip)]);
+        assert_eq!(describe(libc::RTM_NEWROUTE, &route), "add route default via 192.0.2.1");
+    }
 }

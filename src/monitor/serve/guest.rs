@@ -13,6 +13,7 @@ impl Monitor {
     pub(super) fn on_guest_message(&mut self, message: GuestMessage) -> Result<()> {
         match message {
             GuestMessage::Hello { version } => {
+                log::debug!(target: "monitor", "guest: booted, with protocol version {version}");
                 ensure!(self.channel.phase() == Phase::Unattached, "the guest has started again");
                 ensure!(
                     version == VERSION,
@@ -23,6 +24,8 @@ impl Monitor {
             GuestMessage::Quiesced => self.channel.on_quiesced(),
             GuestMessage::Done { ticket } => self.on_done(ticket)?,
             GuestMessage::Failed { ticket, reason } => {
+                // The reason goes only to the command, since it may quote a hook's output.
+                log::debug!(target: "monitor", "request {ticket}: failed in the guest");
                 self.processes.cancel(ticket);
                 self.peers.reply(ticket, &Reply::Failed(clip_reason(reason)));
             }
@@ -31,6 +34,7 @@ impl Monitor {
                 self.processes.ended(process, code, &mut self.channel.relay)
             }
             GuestMessage::OutOfMemory => {
+                log::debug!(target: "monitor", "guest: killed a process for lack of memory");
                 self.has_run_out_of_memory = true;
                 self.peers.announce(Event::OutOfMemory);
             }
@@ -44,6 +48,7 @@ impl Monitor {
     }
 
     fn on_done(&mut self, ticket: Ticket) -> Result<()> {
+        log::trace!(target: "monitor", "request {ticket}: done in the guest");
         let is_first = !std::mem::replace(&mut self.has_answered, true);
         let has_arrived =
             self.adopting_peer.take_if(|adopting_peer| *adopting_peer == ticket).is_some();

@@ -48,6 +48,7 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
         Ok(code) => code,
         Err(error) => return Ok(monitor.report_failure(&error)),
     };
+    log::debug!(target: "monitor", "the container ended with code {code}");
     if code == KILLED
         && monitor.has_run_out_of_memory
         && let Some(oom_trigger) = config.oom_trigger
@@ -110,6 +111,7 @@ impl Monitor {
                 return outcome;
             };
             let (reason, _) = self.host_processes.explain(error);
+            log::debug!(target: "monitor", "machine: the new one did not start: {reason}");
             self.end_machine(&self.processes.running_execs())?;
             self.peers.reply(adopting_peer, &Reply::Failed(reason));
         }
@@ -138,6 +140,7 @@ impl Monitor {
             self.peers.announce(Event::Quiesced);
         }
         while let Some((ticket, code)) = self.processes.take_finished(&self.channel.relay) {
+            log::trace!(target: "monitor", "process {ticket}: all of its output is written");
             if ticket == INIT {
                 return Some(code);
             }
@@ -198,6 +201,7 @@ impl Monitor {
     }
 
     fn end_machine(&mut self, kept_execs: &[Ticket]) -> Result<()> {
+        log::debug!(target: "monitor", "machine: ending it, and keeping {} execs for the next", kept_execs.len());
         self.host_processes.kill_machine();
         self.channel.detach();
         for ticket in self.processes.drop_execs_but(kept_execs) {
@@ -212,6 +216,7 @@ impl Monitor {
     }
 
     fn signal(&mut self, process: Ticket, number: i32) -> Result<()> {
+        log::debug!(target: "monitor", "process {process}: sending signal {number}");
         if number == libc::SIGWINCH && self.processes.has_terminal(process) {
             return self.resize(process);
         }
@@ -241,6 +246,7 @@ impl Monitor {
     }
 
     fn write_end_reason(&self, reason: &str) {
+        log::debug!(target: "monitor", "the sandbox ended: {reason}");
         let output = |slot| self.channel.relay.descriptors(StreamId { owner: INIT, slot }).last();
         if let Some(stderr) = (0..3).rev().find_map(output) {
             let _ = rustix::io::write(

@@ -20,12 +20,14 @@ impl Monitor {
         if let Some((request, fds)) = self.peers.receive(peer)
             && let Err(error) = self.handle_request(peer, request, fds)
         {
+            log::debug!(target: "monitor", "request {peer}: failed: {}", errors::one_line(&error));
             self.peers.reply(peer, &Reply::Failed(errors::one_line(&error)));
         }
     }
 
     /// With no descriptor left, the container can still be killed or resumed.
     pub(super) fn on_request_without_descriptors(&mut self, peer: Ticket) {
+        log::debug!(target: "monitor", "request {peer}: the monitor is out of descriptors");
         let outcome = match self.peers.receive(peer) {
             Some((it @ (Request::Signal(_) | Request::SignalAll(_) | Request::Attach), fds)) => {
                 self.handle_request(peer, it, fds)
@@ -39,6 +41,7 @@ impl Monitor {
     }
 
     fn handle_request(&mut self, peer: Ticket, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
+        log::debug!(target: "monitor", "request {peer}: {}", request.name());
         let is_attached = self.channel.phase() == Phase::Attached;
         match request {
             Request::Exec(_) | Request::Quiesce | Request::Attach

@@ -33,10 +33,12 @@ pub async fn answer(resolver: &Resolver, query: &[u8], max_len: usize) -> Option
     let mut reply = Packet::new_reply(u16::from_be_bytes(*query.first_chunk()?));
     reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
     let Some(question) = question(query) else {
+        log::debug!(target: "network", "dns: the guest sent a malformed query");
         *reply.rcode_mut() = RCODE::FormatError;
         return reply.build_bytes_vec().ok().filter(|_| query.len() > HEADER_LEN);
     };
     let (rcode, records) = look_up(resolver, &question).await;
+    log::debug!(target: "network", "dns {:?} {:?}: {rcode:?}, {} records", question.qname.to_string(), question.qtype, records.len());
     let record = |data| ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, data);
     *reply.rcode_mut() = rcode;
     reply.answers = records.into_iter().map(record).collect();

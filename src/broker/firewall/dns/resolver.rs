@@ -55,6 +55,7 @@ impl Resolver {
     }
 
     pub fn configure(&self, DnsConfig { servers, search, gateway }: DnsConfig) {
+        log::debug!(target: "network", "dns: the engine's servers are {servers:?}, and its search list is {search:?}");
         let search = search.iter().flat_map(|domain| domain.parse()).collect();
         let alias = self.hosts.iter().find(|(name, _)| name.is_host_alias());
         let host = alias.and_then(|(_, addresses)| addresses.first().copied()).or(gateway);
@@ -146,10 +147,15 @@ fn answer_with(addresses: &[IpAddr], kind: TYPE) -> Answer {
 
 async fn ask_any(servers: &[SocketAddr], name: &str, kind: TYPE) -> Answer {
     for &server in servers.iter().cycle().take(TRIES * servers.len()) {
-        if let Ok(Ok(answer @ (RCODE::NoError | RCODE::NameError, _))) =
-            timeout(TIMEOUT, ask(server, name, kind)).await
-        {
-            return answer;
+        match timeout(TIMEOUT, ask(server, name, kind)).await {
+            Ok(Ok(answer @ (RCODE::NoError | RCODE::NameError, _))) => return answer,
+            Ok(Ok((rcode, _))) => {
+                log::debug!(target: "network", "dns {name}: {server} answered {rcode:?}")
+            }
+            Ok(Err(error)) => {
+                log::debug!(target: "network", "dns {name}: cannot ask {server}: {error}")
+            }
+            Err(_) => log::debug!(target: "network", "dns {name}: {server} did not answer in time"),
         }
     }
     (RCODE::ServerFailure, Vec::new())

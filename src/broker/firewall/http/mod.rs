@@ -120,6 +120,7 @@ impl Session {
             if patterns.is_some_and(|patterns| patterns.occur_in(text.as_bytes())) {
                 text = format!("cannot forward the request to {}", attempt.host());
             }
+            log::debug!(target: "network", "http: {text}");
             explain(StatusCode::BAD_GATEWAY, &text)
         })
     }
@@ -186,6 +187,7 @@ impl Session {
         );
         let guest = is_upgrade.then(|| hyper::upgrade::on(&mut request));
         let mut response = self.pool.send(request, attempt).await?;
+        log::trace!(target: "network", "http: {} answered {}", attempt.host(), response.status());
         *response.version_mut() = version;
 
         let is_upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
@@ -201,6 +203,7 @@ impl Session {
         if is_upgraded {
             let guest = guest.context("the server switched protocols unasked")?;
             let server = hyper::upgrade::on(&mut response);
+            log::trace!(target: "network", "http: relaying a WebSocket with {}", attempt.host());
             tokio::spawn(websocket::relay(guest, server, patterns.clone()));
         } else {
             headers::drop_hop_by_hop(response.headers_mut());
