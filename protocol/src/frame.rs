@@ -11,7 +11,7 @@ use crate::Ticket;
 
 pub const HEADER_LEN: usize = 12;
 /// Room for the largest arguments and environment that Linux executes.
-pub const MAX_MESSAGE_LEN: u32 = 8 << 20;
+const MAX_MESSAGE_LEN: u32 = 8 << 20;
 pub const MAX_DATA_LEN: u32 = 64 << 10;
 
 /// Identifies a stream on the control channel. A stream may run in both directions.

@@ -63,7 +63,7 @@ impl TrafficCounters {
         Ok(Self { file: Arc::new(file), region: None, slots })
     }
 
-    pub fn descriptor(&self) -> RawFd {
+    pub(crate) fn descriptor(&self) -> RawFd {
         self.file.as_raw_fd()
     }
 

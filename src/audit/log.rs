@@ -103,7 +103,7 @@ impl Log {
         Ok(Self { pairs: [open_pair(FILES[0])?, open_pair(FILES[1])?], sequence })
     }
 
-    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
         self.pairs.iter().flat_map(|pair| &pair.files).map(File::as_raw_fd)
     }
 

@@ -7,5 +7,7 @@ mod counters;
 mod files;
 mod log;
 
-pub use self::counters::{Traffic, TrafficCounter, TrafficCounters, traffic};
-pub use self::log::{Entry, Log, Outcome, Reader, TrafficKind};
+pub(crate) use self::counters::{Traffic, traffic};
+pub use self::counters::{TrafficCounter, TrafficCounters};
+pub(crate) use self::log::Reader;
+pub use self::log::{Entry, Log, Outcome, TrafficKind};

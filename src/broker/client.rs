@@ -13,7 +13,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 pub struct BrokerClient(UnixStream);
 
 impl BrokerClient {
-    /// `socket` is connected to [`BrokerConfig::commands`](super::BrokerConfig::commands).
+    /// `socket` is connected to the broker's `commands` listener.
     pub fn new(socket: UnixStream) -> Self {
         Self(socket)
     }

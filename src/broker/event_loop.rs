@@ -56,8 +56,7 @@ struct Stack {
 
 impl Broker {
     /// A broker for the calling thread's network namespace. The sockets are those of
-    /// [`BrokerConfig`](super::BrokerConfig); the directory `unix_sockets` has the mounted ones,
-    /// by number.
+    /// `BrokerConfig`; the directory `unix_sockets` has the mounted ones, by number.
     pub fn new(
         frames: UnixStream,
         service: UnixStream,
@@ -93,7 +92,7 @@ impl Broker {
     }
 
     /// What a new broker has open.
-    pub fn descriptors(&self) -> Vec<RawFd> {
+    pub(super) fn descriptors(&self) -> Vec<RawFd> {
         let own = [self.nic.as_raw_fd(), self.stack.cx.epoll.as_raw_fd()];
         [&own[..], &self.mirror.descriptors()].concat()
     }
@@ -120,7 +119,7 @@ impl Broker {
     }
 
     /// Closes all that a guest which has gone had open. Its peers get a reset.
-    pub fn forget_guest(&mut self) {
+    pub(super) fn forget_guest(&mut self) {
         let Stack { cx, fragments, tcp, datagrams, claims, .. } = &mut self.stack;
         log::debug!(target: "network", "nic: the guest has gone; closing its sockets");
         tcp.forget_guest(cx);
@@ -130,7 +129,7 @@ impl Broker {
         (self.inbox, self.awaits_room) = (Inbox::new(), false);
     }
 
-    pub fn connect_guest(&mut self, frames: UnixStream, service: UnixStream) -> Result<()> {
+    pub(super) fn connect_guest(&mut self, frames: UnixStream, service: UnixStream) -> Result<()> {
         let cx = &self.stack.cx;
         sockopt::set_socket_send_buffer_size(&frames, NIC_SEND_BUFFER)?;
         cx.watch(&frames, Token::Nic, EventFlags::IN)?;
@@ -233,7 +232,12 @@ impl Stack {
             return Ok(());
         }
         if self.claims.len() >= self.max_claims {
-            log::debug!(target: "network", "port {}: refused, at the limit of {} ports", claim.binding().address, self.max_claims);
+            log::debug!(
+                target: "network",
+                "port {}: refused, at the limit of {} ports",
+                claim.binding().address,
+                self.max_claims,
+            );
             return Err(Errno::NOBUFS);
         }
         let protocol = IpProtocol::from(claim.protocol);
@@ -242,7 +246,12 @@ impl Stack {
             IpProtocol::Udp => self.datagrams.bind(&mut self.cx, claim),
             _ => Err(Errno::PROTONOSUPPORT),
         };
-        log::debug!(target: "network", "port {} ({protocol}): {}", claim.binding().address, bound.map_or_else(|errno| format!("cannot bind: {errno}"), |_| "bound".into()));
+        log::debug!(
+            target: "network",
+            "port {} ({protocol}): {}",
+            claim.binding().address,
+            bound.map_or_else(|errno| format!("cannot bind: {errno}"), |_| "bound".into()),
+        );
         match bound {
             Ok(token) => drop(self.claims.insert(claim.id.get(), token)),
             // The address exists only in the guest, where the socket is of use all the same.

@@ -28,7 +28,9 @@ impl Reassembler {
         let earlier = known.and_then(|at| self.unfinished.remove(at));
         let mut payload = if fragment.offset == 0 { Vec::new() } else { earlier?.1 };
         if payload.len() != fragment.offset || payload.len() + packet.payload.len() > MAX_LEN {
-            log::trace!(target: "network", "ip: dropped a fragmented datagram to {}", packet.destination);
+            log::trace!(
+                target: "network", "ip: dropped a fragmented datagram to {}", packet.destination
+            );
             return None;
         }
         payload.extend_from_slice(packet.payload);

@@ -72,11 +72,11 @@ impl PortMessage {
     pub const REUSE_PORT: u8 = 1 << 1;
     pub const IPV6_ONLY: u8 = 1 << 2;
 
-    pub fn has(&self, flag: u8) -> bool {
+    pub(super) fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
 
-    pub fn binding(&self) -> Binding {
+    pub(super) fn binding(&self) -> Binding {
         let ip = Ipv6Addr::from(self.address).to_canonical();
         Binding {
             address: SocketAddr::new(ip, self.port.get()),
@@ -87,7 +87,7 @@ impl PortMessage {
 
 /// The addresses that a guest socket receives on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Binding {
+pub(super) struct Binding {
     pub address: SocketAddr,
     /// Bound to `::`, and taking IPv4 too.
     pub dual_stack: bool,

@@ -41,4 +41,4 @@ pub use client::BrokerClient;
 pub use event_loop::Broker;
 pub use limits::Limits;
 pub use packet::Flow;
-pub use process::{BrokerConfig, spawn};
+pub(crate) use process::{BrokerConfig, spawn};

@@ -94,7 +94,9 @@ impl Outbox {
 
     pub fn push(&mut self, header: Header, parts: &[&[u8]], body: Option<Rc<Chunk>>) {
         if self.queued >= FULL {
-            log::trace!(target: "network", "nic: dropped a frame, because the guest is not reading");
+            log::trace!(
+                target: "network", "nic: dropped a frame, because the guest is not reading"
+            );
             return;
         }
         let head = [&[&[0; PREFIX_LEN], header.as_bytes()], parts].concat().concat();

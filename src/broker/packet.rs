@@ -110,11 +110,11 @@ pub struct Flow {
 }
 
 impl Flow {
-    pub fn to_guest(self, protocol: IpProtocol) -> IpHeader {
+    pub(super) fn to_guest(self, protocol: IpProtocol) -> IpHeader {
         IpHeader { source: self.peer.ip(), destination: self.guest.ip(), protocol }
     }
 
-    pub fn to_peer(self, protocol: IpProtocol) -> IpHeader {
+    pub(super) fn to_peer(self, protocol: IpProtocol) -> IpHeader {
         IpHeader { source: self.guest.ip(), destination: self.peer.ip(), protocol }
     }
 }
@@ -135,7 +135,7 @@ pub struct IpHeader {
 
 impl IpHeader {
     /// The IP header, if `payload_len` bytes fit in one packet.
-    pub fn to_bytes(&self, payload_len: usize) -> Option<Vec<u8>> {
+    pub fn to_bytes(self, payload_len: usize) -> Option<Vec<u8>> {
         if let (IpAddr::V4(source), IpAddr::V4(destination)) = (self.source, self.destination) {
             let mut ip = Ipv4Packet::new_unchecked(vec![0; 20]);
             ip.set_version(4);
@@ -217,7 +217,13 @@ impl IcmpError {
     /// The guest finds the socket concerned by the `original` packet's IP header and first bytes.
     pub fn send(&self, outbox: &mut Outbox, link: Link, original: IpHeader, first_bytes: &[u8]) {
         let Some(quoted) = original.to_bytes(first_bytes.len()) else { return };
-        log::trace!(target: "network", "icmp: error {}/{} from {} to the guest", self.kind, self.code, self.from);
+        log::trace!(
+            target: "network",
+            "icmp: error {}/{} from {} to the guest",
+            self.kind,
+            self.code,
+            self.from,
+        );
         let [a, b, c, d] = self.detail.to_be_bytes();
         let guest = original.source;
         let ip_header =

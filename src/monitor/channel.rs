@@ -44,7 +44,11 @@ impl GuestChannel {
             self.deferred.len() < MAX_DEFERRED,
             "too many requests are waiting; resume the container"
         );
-        log::trace!(target: "monitor", "guest: not attached, so a message waits behind {}", self.deferred.len());
+        log::trace!(
+            target: "monitor",
+            "guest: not attached, so a message waits behind {}",
+            self.deferred.len(),
+        );
         self.deferred.push(message);
         Ok(())
     }
@@ -91,7 +95,9 @@ impl GuestChannel {
     }
 
     fn send_attach(&mut self, attach: Attach) -> Result<()> {
-        log::debug!(target: "monitor", "guest: attaching, with {} messages waiting", self.deferred.len());
+        log::debug!(
+            target: "monitor", "guest: attaching, with {} messages waiting", self.deferred.len()
+        );
         self.relay.send(&HostMessage::Attach(attach))?;
         self.relay.hold(false);
         self.phase = Phase::Attached;

@@ -2,12 +2,12 @@
 //! and exit code.
 //!
 //! It is the process that the engine takes for the container, and an exec proxy is the one that
-//! the engine takes for an exec. Commands reach the monitor through a [`Client`].
+//! the engine takes for an exec. Commands reach the monitor through a `Client`.
 
 mod channel;
 mod client;
 mod config;
-pub mod exec_proxy;
+pub(crate) mod exec_proxy;
 mod failure;
 mod guest_processes;
 mod host_processes;
@@ -19,10 +19,10 @@ mod serve;
 mod streams;
 mod timeline;
 
-pub use client::{Client, Reply, Request};
-pub use config::{MonitorConfig, StartMode, syscalls};
-pub use host_processes::HostProcesses;
-pub use machine_sockets::MachineSockets;
-pub use oom::{MemoryLimiter, OomTrigger};
-pub use serve::serve;
-pub use streams::{Streams, Terminal};
+pub(crate) use client::{Client, Reply, Request};
+pub(crate) use config::{MonitorConfig, StartMode, syscalls};
+pub(crate) use host_processes::HostProcesses;
+pub(crate) use machine_sockets::MachineSockets;
+pub(crate) use oom::{MemoryLimiter, OomTrigger};
+pub(crate) use serve::serve;
+pub(crate) use streams::{Streams, Terminal};

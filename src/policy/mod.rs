@@ -16,11 +16,12 @@ use std::time::Duration;
 
 use hyper::header::HeaderName;
 
-pub use address::is_internal;
+pub(crate) use address::is_internal;
 pub use effect::Effect;
 pub use name::{Host, HostName};
 pub use request::Request;
-pub use rule::{Protocol, Rule, WEB_PORTS};
+pub(crate) use rule::WEB_PORTS;
+pub use rule::{Protocol, Rule};
 pub use rule_change::RuleChange;
 pub use rules::{Decision, RuleSet, Rules, Target};
 

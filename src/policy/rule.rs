@@ -48,7 +48,7 @@ pub struct Rule {
 
 impl Rule {
     /// What a rule leaves unsaid is read narrowly to allow, and widely to deny.
-    pub fn covers(&self, protocol: Protocol, port: u16, effect: Effect) -> bool {
+    pub(super) fn covers(&self, protocol: Protocol, port: u16, effect: Effect) -> bool {
         let is_wide = effect == Effect::Deny && self.filter.is_none();
         let is_protocol = match self.protocol {
             Some(own) => own == protocol,
@@ -62,7 +62,7 @@ impl Rule {
         is_protocol && is_port
     }
 
-    pub fn covers_host(&self, host: &Host) -> bool {
+    pub(super) fn covers_host(&self, host: &Host) -> bool {
         match (&self.hosts, host) {
             (Hosts::Any, _) => true,
             (Hosts::Name(own), Host::Name(name)) => own == name,
@@ -77,7 +77,7 @@ impl Rule {
         self.protocol.is_none() && self.ports.is_none() && self.filter.is_none()
     }
 
-    pub fn is_about_requests(&self) -> bool {
+    pub(super) fn is_about_requests(&self) -> bool {
         self.filter.is_some()
     }
 

@@ -180,7 +180,7 @@ impl Rules {
         self.allow.covering(target, Effect::Allow).any(|rule| matches!(rule.hosts, Hosts::Range(_)))
     }
 
-    pub fn has_request_rules(&self) -> bool {
+    pub(super) fn has_request_rules(&self) -> bool {
         self.allow.iter().chain(self.deny.iter()).any(Rule::is_about_requests)
     }
 }

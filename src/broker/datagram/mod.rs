@@ -81,8 +81,14 @@ impl Datagrams {
         let covers = |port: &Port| port.binding.covers(flow.guest);
         let id = self.find(packet.protocol, flow.guest.port(), covers);
         let id = id.or_else(|| {
-let opened = self.open_ephemeral(cx, packet.protocol, flow);
-log::debug!(target: "network", "datagram {flow} ({}): {}", packet.protocol, opened.map_or_else(|errno| format!("cannot open a port: {errno}"), |_| "opened a port".into()));opened.ok()});
+            let opened = self.open_ephemeral(cx, packet.protocol, flow);
+            log::debug!(
+    target: "network",
+    "datagram {flow} ({}): {}",
+    packet.protocol,
+    opened.map_or_else(|errno| format!("cannot open a port: {errno}"), |_| "opened a port".into()));
+            opened.ok()
+        });
         if let Some(port) = id.and_then(|id| self.ports.get_mut(&id)) {
             port.send(cx, flow, packet.hop_limit, payload);
         }

@@ -107,7 +107,14 @@ impl Port {
     /// Passes one datagram or ICMP error to the guest. Returns false if there was none.
     pub fn take_turn(&mut self, cx: &mut Context, buffer: &mut [u8]) -> bool {
         let Some(received) = self.socket.receive(buffer) else { return false };
-        log::trace!(target: "network", "port {} ({}): received {} bytes from {}", self.binding.address, self.protocol, received.len, received.peer);
+        log::trace!(
+            target: "network",
+            "port {} ({}): received {} bytes from {}",
+            self.binding.address,
+            self.protocol,
+            received.len,
+            received.peer,
+        );
         self.deliver(cx, &received, &buffer[..received.len.min(buffer.len())]);
         true
     }

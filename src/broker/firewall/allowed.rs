@@ -13,7 +13,7 @@ use crate::policy::Rules;
 /// The firewall's state for a connection that it has let out: its byte counter, and whether a later
 /// change of rules has revoked it.
 pub struct AllowedConnection {
-    pub counter: TrafficCounter,
+    pub(in crate::broker) counter: TrafficCounter,
     evaluator: Arc<RuleEvaluator>,
     rules: watch::Receiver<Rules>,
     attempt: Attempt,
@@ -41,7 +41,7 @@ impl AllowedConnection {
     }
 
     /// To be asked before any byte passes.
-    pub fn is_revoked(&mut self) -> bool {
+    pub(in crate::broker) fn is_revoked(&mut self) -> bool {
         if !self.is_revoked && self.rules.has_changed().unwrap_or(true) {
             self.rules.mark_unchanged();
             let verdict = self.evaluator.evaluate(&self.attempt);
@@ -51,7 +51,11 @@ impl AllowedConnection {
             let is_unread = !self.is_inspected && self.evaluator.intercepts(&self.attempt);
             self.is_revoked = !verdict.passes() || is_unread;
             if self.is_revoked {
-                log::debug!(target: "network", "firewall: a change of rules ends the connection to {}", self.attempt.peer);
+                log::debug!(
+                    target: "network",
+                    "firewall: a change of rules ends the connection to {}",
+                    self.attempt.peer,
+                );
             }
         }
         self.is_revoked

@@ -147,7 +147,12 @@ impl Dialer {
     }
 
     async fn connect_to_proxy(&self, proxy: &Proxy) -> Result<TcpStream> {
-        log::trace!(target: "network", "inspector: connecting to the proxy {} port {}", proxy.host, proxy.port);
+        log::trace!(
+            target: "network",
+            "inspector: connecting to the proxy {} port {}",
+            proxy.host,
+            proxy.port,
+        );
         let addresses = match &proxy.host {
             Host::Name(name) => self.resolver.real_addresses(name).await,
             &Host::Address(address) => vec![address],
@@ -186,7 +191,9 @@ async fn ask_for_tunnel(stream: Stream, proxy: &Proxy, attempt: &Attempt) -> Res
         builder.title_case_headers(true).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
     let response = sender.send_request(request.body(Empty::<bytes::Bytes>::new())?).await?;
-    log::trace!(target: "network", "inspector: the proxy answered {} for {place}", response.status());
+    log::trace!(
+        target: "network", "inspector: the proxy answered {} for {place}", response.status()
+    );
     ensure!(response.status().is_success(), "the proxy answered {}", response.status());
     Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
 }

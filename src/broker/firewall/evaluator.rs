@@ -64,7 +64,12 @@ impl RuleEvaluator {
     }
 
     pub fn set_rule_changes(&self, changes: &[RuleChange]) {
-        log::debug!(target: "network", "firewall: using the profile {} with {} changed rules", self.profile, changes.len());
+        log::debug!(
+            target: "network",
+            "firewall: using the profile {} with {} changed rules",
+            self.profile,
+            changes.len(),
+        );
         self.rules.send_replace(self.policy.rules.with_changes(changes));
     }
 
@@ -130,6 +135,8 @@ impl RuleEvaluator {
         self.verdict(decision, suggestion)
     }
 
+    /// Evaluates traffic that would leave without inspection.
+    ///
     /// `"*"` does not open the ports of the namespace itself, which may be the host's.
     pub fn evaluate_direct(&self, attempt: &Attempt, is_own_address: bool) -> Verdict {
         let verdict = self.evaluate(attempt);
@@ -196,7 +203,15 @@ impl RuleEvaluator {
 
     fn append(&self, entry: Entry) -> Result<()> {
         // The path is left out, since some services put a key there.
-        log::debug!(target: "network", "firewall: {:?} {:?} {}{}: {}", entry.decision, entry.kind, entry.host, entry.port.map(|port| format!(" port {port}")).unwrap_or_default(), entry.reason);
+        log::debug!(
+            target: "network",
+            "firewall: {:?} {:?} {}{}: {}",
+            entry.decision,
+            entry.kind,
+            entry.host,
+            entry.port.map(|port| format!(" port {port}")).unwrap_or_default(),
+            entry.reason,
+        );
         let appended = lock(&self.log).append(entry).inspect_err(|error| {
             log::debug!(target: "network", "firewall: cannot write the audit log: {error}");
         });

@@ -83,7 +83,9 @@ async fn serve(
         let inspector = Arc::clone(&inspector);
         tokio::spawn(async move {
             while receive_secret(&inspector, &mut secret_reader).await.is_ok() {}
-            log::debug!(target: "network", "firewall: the secret reader has ended; withdrawing all secrets");
+            log::debug!(
+                target: "network", "firewall: the secret reader has ended; withdrawing all secrets"
+            );
             // Nobody would tell us that a key has been withdrawn.
             inspector.secret_store.withdraw_all();
         });
@@ -104,7 +106,11 @@ async fn serve(
             // A connection that fails is closed, which is all that the guest can be told.
             Job::Connection { guest, peer, permit } => tokio::spawn(async move {
                 if let Err(error) = serve_connection(inspector, guest, peer).await {
-                    log::debug!(target: "network", "inspector {peer}: the connection ended: {}", one_line(&error));
+                    log::debug!(
+                        target: "network",
+                        "inspector {peer}: the connection ended: {}",
+                        one_line(&error),
+                    );
                 }
                 drop(permit);
             }),

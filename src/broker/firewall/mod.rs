@@ -94,7 +94,7 @@ impl Firewall {
             }
         };
         let resolver = dns::Resolver::new(Arc::clone(&evaluator), hosts);
-        let parts = InspectorConfig {
+        let config = InspectorConfig {
             evaluator: Arc::clone(&evaluator),
             resolver,
             roots,
@@ -102,7 +102,7 @@ impl Firewall {
             secret_reader,
             inbox,
         };
-        inspector_thread::spawn(parts, answer)?;
+        inspector_thread::spawn(config, answer)?;
         Ok(Self {
             datagrams: DatagramFilter::new(Arc::clone(&evaluator)),
             evaluator,
@@ -114,7 +114,7 @@ impl Firewall {
         })
     }
 
-    pub fn answers_ready(&self) -> BorrowedFd<'_> {
+    pub(super) fn answers_ready(&self) -> BorrowedFd<'_> {
         self.answers_ready.as_fd()
     }
 
@@ -169,9 +169,11 @@ impl Firewall {
         &self,
         peer: SocketAddr,
     ) -> Result<(OwnedFd, Option<AllowedConnection>), Errno> {
-        let permit = Arc::clone(&self.connections).try_acquire_owned();
-        let Ok(permit) = permit else {
-            log::debug!(target: "network", "firewall {peer}: at the limit of {MAX_CONNECTIONS} inspected connections");
+        let Ok(permit) = Arc::clone(&self.connections).try_acquire_owned() else {
+            log::debug!(
+                target: "network",
+                "firewall {peer}: at the limit of {MAX_CONNECTIONS} inspected connections",
+            );
             return Err(Errno::CONNREFUSED);
         };
         log::trace!(target: "network", "firewall {peer}: passing the connection to the inspector");
@@ -183,7 +185,7 @@ impl Firewall {
     }
 
     /// Whether a datagram may be sent. If not, it has been answered or refused.
-    pub fn filter_datagram(
+    pub(super) fn filter_datagram(
         &mut self,
         outbox: &mut Outbox,
         packet: &Packet<'_>,
@@ -197,7 +199,11 @@ impl Firewall {
             {
                 let _ = self.jobs.send(Job::Query { flow, message: payload.to_vec(), permit });
             } else {
-                log::debug!(target: "network", "dns: dropped a query of {} bytes: too long, or too many at once", payload.len());
+                log::debug!(
+                    target: "network",
+                    "dns: dropped a query of {} bytes: too long, or too many at once",
+                    payload.len(),
+                );
             }
             return false;
         }
@@ -218,12 +224,12 @@ impl Firewall {
 
     /// Notes a UDP datagram that has come for the guest. `is_bound` says that the guest listens on
     /// that port.
-    pub fn note_inbound(&mut self, flow: Flow, len: usize, is_bound: bool) {
+    pub(super) fn note_inbound(&mut self, flow: Flow, len: usize, is_bound: bool) {
         self.datagrams.note_inbound(flow, len, is_bound);
     }
 
     /// Passes the inspector's DNS answers to the guest.
-    pub fn on_dns_answers(&mut self, outbox: &mut Outbox) {
+    pub(super) fn on_dns_answers(&mut self, outbox: &mut Outbox) {
         let _ = rustix::io::read(&self.answers_ready, &mut [0; 8]);
         for (flow, message) in self.answers.try_iter() {
             if let Some(header) = udp_header(flow.peer, flow.guest, message.len()) {

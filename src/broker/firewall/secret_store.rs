@@ -26,7 +26,11 @@ struct Contents {
 
 impl SecretStore {
     pub fn store(&self, name: String, value: Option<String>) {
-        log::debug!(target: "network", "firewall: the secret {name} is {}", if value.is_some() { "set" } else { "withdrawn" });
+        log::debug!(
+            target: "network",
+            "firewall: the secret {name} is {}",
+            if value.is_some() { "set" } else { "withdrawn" },
+        );
         let Contents { current, history, patterns } = &mut *lock(&self.0);
         let Some(value) = value else { return drop(current.remove(&name)) };
         let values = history.entry(name.clone()).or_default();

@@ -130,7 +130,9 @@ impl Connection {
         let acks_our_syn = segment.ack == Some(self.down.next);
         match (self.phase, segment.control) {
             (Phase::SynSent, Control::Rst) if acks_our_syn => {
-                log::debug!(target: "network", "tcp {}: the guest refused the connection", self.flow);
+                log::debug!(
+                    target: "network", "tcp {}: the guest refused the connection", self.flow
+                );
                 self.abandon();
             }
             (Phase::SynSent, Control::Rst) => {}
@@ -239,7 +241,9 @@ impl Connection {
         let was_starved = self.up.is_starved();
         self.owes_ack |= self.up.flush(&self.socket);
         if was_starved && !self.up.is_starved() {
-            log::trace!(target: "network", "tcp {}: the buffers had run out, and have room again", self.flow);
+            log::trace!(
+                target: "network", "tcp {}: the buffers had run out, and have room again", self.flow
+            );
             (0..ACKS_TO_RESTART_SENDER).for_each(|_| self.send_ack(cx));
         }
         self.pass_on_failure(cx);
@@ -311,7 +315,9 @@ impl Connection {
                 self.resend(cx);
             }
             _ if self.retries > HANDSHAKE_RETRIES => {
-                log::debug!(target: "network", "tcp {}: the guest did not finish the handshake", self.flow);
+                log::debug!(
+                    target: "network", "tcp {}: the guest did not finish the handshake", self.flow
+                );
                 self.abandon();
             }
             _ => self.send_syn(cx),
@@ -348,7 +354,12 @@ impl Connection {
     }
 
     pub fn reset(&mut self, cx: &mut Context) {
-        log::debug!(target: "network", "tcp {}: reset{}", self.flow, self.up.failure.map(|errno| format!(": {errno}")).unwrap_or_default());
+        log::debug!(
+            target: "network",
+            "tcp {}: reset{}",
+            self.flow,
+            self.up.failure.map(|errno| format!(": {errno}")).unwrap_or_default(),
+        );
         self.send(cx, Control::Rst, self.down.next, None);
         self.abandon();
     }
@@ -363,7 +374,9 @@ impl Connection {
 
     fn resend(&mut self, cx: &mut Context) {
         if let Some((seq, content)) = self.down.oldest() {
-            log::trace!(target: "network", "tcp {}: sending a segment to the guest again", self.flow);
+            log::trace!(
+                target: "network", "tcp {}: sending a segment to the guest again", self.flow
+            );
             self.send_content(cx, seq, content);
         }
     }

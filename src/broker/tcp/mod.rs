@@ -110,7 +110,12 @@ impl Tcp {
                     self.insert(cx, id, connection);
                 }
                 _ => {
-                    log::debug!(target: "network", "tcp: reset an incoming connection to {guest:?}; {} of {} are open", self.connections.len(), self.max_connections);
+                    log::debug!(
+                        target: "network",
+                        "tcp: reset an incoming connection to {guest:?}; {} of {} are open",
+                        self.connections.len(),
+                        self.max_connections,
+                    );
                     sockets::reset_on_close(&socket);
                 }
             }
@@ -144,7 +149,11 @@ impl Tcp {
         // The guest has closed such a listener, or it would have kept the SYN to itself.
         let is_ours = |listener: &Listener| listener.binding.covers(flow.peer);
         if !self.has_room() {
-            log::debug!(target: "network", "tcp {flow}: at the limit of {} connections", self.max_connections);
+            log::debug!(
+                target: "network",
+                "tcp {flow}: at the limit of {} connections",
+                self.max_connections,
+            );
             return Err(Errno::CONNREFUSED);
         }
         if flow.link == LOOPBACK && self.listeners.values().any(is_ours) {

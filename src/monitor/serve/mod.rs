@@ -201,7 +201,11 @@ impl Monitor {
     }
 
     fn end_machine(&mut self, kept_execs: &[Ticket]) -> Result<()> {
-        log::debug!(target: "monitor", "machine: ending it, and keeping {} execs for the next", kept_execs.len());
+        log::debug!(
+            target: "monitor",
+            "machine: ending it, and keeping {} execs for the next",
+            kept_execs.len(),
+        );
         self.host_processes.kill_machine();
         self.channel.detach();
         for ticket in self.processes.drop_execs_but(kept_execs) {

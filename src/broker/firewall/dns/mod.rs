@@ -38,7 +38,13 @@ pub async fn answer(resolver: &Resolver, query: &[u8], max_len: usize) -> Option
         return reply.build_bytes_vec().ok().filter(|_| query.len() > HEADER_LEN);
     };
     let (rcode, records) = look_up(resolver, &question).await;
-    log::debug!(target: "network", "dns {:?} {:?}: {rcode:?}, {} records", question.qname.to_string(), question.qtype, records.len());
+    log::debug!(
+        target: "network",
+        "dns {:?} {:?}: {rcode:?}, {} records",
+        question.qname.to_string(),
+        question.qtype,
+        records.len(),
+    );
     let record = |data| ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, data);
     *reply.rcode_mut() = rcode;
     reply.answers = records.into_iter().map(record).collect();

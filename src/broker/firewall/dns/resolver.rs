@@ -55,7 +55,10 @@ impl Resolver {
     }
 
     pub fn configure(&self, DnsConfig { servers, search, gateway }: DnsConfig) {
-        log::debug!(target: "network", "dns: the engine's servers are {servers:?}, and its search list is {search:?}");
+        log::debug!(
+            target: "network",
+            "dns: the engine's servers are {servers:?}, and its search list is {search:?}",
+        );
         let search = search.iter().flat_map(|domain| domain.parse()).collect();
         let alias = self.hosts.iter().find(|(name, _)| name.is_host_alias());
         let host = alias.and_then(|(_, addresses)| addresses.first().copied()).or(gateway);
