@@ -19,7 +19,7 @@ pub struct MachineSockets {
 }
 
 impl MachineSockets {
-    /// Makes new sockets, and gives their other ends to the relay and, over `broker`, to the broker.
+    /// Makes new sockets, and gives their other ends to the relay and to the broker.
     pub(super) fn open(relay: &mut Relay, broker: &UnixStream) -> Result<Self> {
         let (channel, control) = UnixStream::pair()?;
         let (files, file_service) = UnixStream::pair()?;

@@ -138,7 +138,10 @@ mod tests {
             let mut bytes = hello("a.test", None);
             bytes[at] = byte;
             let protocol = classify(&bytes);
-            prop_assert!(matches!(protocol, None | Some(SniffedProtocol::Tls(_) | SniffedProtocol::Malformed)));
+            prop_assert!(matches!(
+                protocol,
+                None | Some(SniffedProtocol::Tls(_) | SniffedProtocol::Malformed)
+            ));
         }
     }
 }

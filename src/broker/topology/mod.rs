@@ -137,7 +137,15 @@ impl Topology {
             (libc::RTM_NEWROUTE, CREATE | APPEND, without(&self.routes, kept_routes)),
         ];
         let requests = steps.into_iter().flat_map(|(kind, flags, entries)| {
-            entries.into_iter().map(move |entry| {log::debug!(target: "network", "link {}: {}", entry.link.unwrap_or_default(), describe(kind, &entry.body));netlink::request(kind, flags, &entry.body)})
+            entries.into_iter().map(move |entry| {
+                log::debug!(
+                    target: "network",
+                    "link {}: {}",
+                    entry.link.unwrap_or_default(),
+                    describe(kind, &entry.body),
+                );
+                netlink::request(kind, flags, &entry.body)
+            })
         });
         requests.collect()
     }
