@@ -41,6 +41,8 @@ pub mod plan;
 
 pub mod policy;
 
+pub mod debug_log;
+
 mod atomic_file;
 mod parallel;
 mod progress;

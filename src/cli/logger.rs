@@ -1,4 +1,5 @@
-//! runc's log formats, one line to a record.
+//! The program's logger. It writes a command's own records in runc's formats, one to a line, and
+//! passes those of a [`Topic`] to the sandbox's debug log.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,12 +12,16 @@ use anyhow::{Context, Result};
 use log::{Level, LevelFilter, Metadata, Record};
 
 use super::globals::{Globals, LogFormat};
+use crate::debug_log::{self, Topic};
 
 static LOGGER: OnceLock<Logger> = OnceLock::new();
 
+/// Where and how the `log` macros' records are written.
 struct Logger {
     file: Option<File>,
     format: LogFormat,
+    /// For the command's own records. The debug log may raise the `log` crate's level above it.
+    level: LevelFilter,
     began: SystemTime,
     /// A forked child closes the file, whose number may then come to mean another.
     owner: u32,
@@ -28,14 +33,16 @@ pub fn install(globals: &Globals) -> Result<()> {
         file.with_context(|| format!("open the log {path:?}"))
     };
     let file = globals.log.as_ref().map(open).transpose()?;
+    let level = if globals.debug { LevelFilter::Debug } else { LevelFilter::Info };
     let logger = Logger {
+        level,
         file,
         format: globals.log_format,
         began: SystemTime::now(),
         owner: std::process::id(),
     };
     log::set_logger(LOGGER.get_or_init(|| logger))?;
-    log::set_max_level(if globals.debug { LevelFilter::Debug } else { LevelFilter::Info });
+    log::set_max_level(level);
     Ok(())
 }
 
@@ -63,11 +70,18 @@ impl Logger {
 
 impl log::Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        // Our dependencies' errors are not the command's.
-        metadata.target() == "timeline" || metadata.target().starts_with("agentvm")
+        let (target, level) = (metadata.target(), metadata.level());
+        match Topic::named(target) {
+            Some(topic) => debug_log::is_enabled(topic, level),
+            // Our dependencies' errors are not the command's.
+            None => level <= self.level && (target == "timeline" || target.starts_with("agentvm")),
+        }
     }
 
     fn log(&self, record: &Record<'_>) {
+        if let Some(topic) = Topic::named(record.target()) {
+            return debug_log::write(topic, record.level(), record.args());
+        }
         if !self.enabled(record.metadata()) || std::process::id() != self.owner {
             return;
         }

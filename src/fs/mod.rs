@@ -7,6 +7,7 @@
 mod server;
 
 mod ops;
+mod request_log;
 mod state;
 
 mod change_recorder;

@@ -115,6 +115,12 @@ impl Notices {
 
     fn announce(&mut self, kind: u32) {
         if !self.general.contains(&kind) {
+            let request = match kind {
+                notice::SHRINK => "forget the files that it does not use",
+                notice::EXPIRE_SHORT => "drop what it has cached of unwatched files",
+                _ => "drop all that it has cached",
+            };
+            log::debug!(target: "files", "asking the guest to {request}");
             self.general.push(kind);
         }
     }
@@ -153,6 +159,15 @@ impl Notices {
             }
             // The guest had a file of its own there, which has gone or is now hidden.
             events = IN_DELETE;
+        }
+        if !change.is_own {
+            log::debug!(
+                target: "files",
+                "the host changed /{} (inotify events {events:#x})",
+                tree.path_in_view(change.node)
+                    .and_then(|path| change.name.iter().try_fold(path, |it, name| it.join(name.as_bytes())))
+                    .map_or_else(|_| "?".into(), |path| path.to_string())
+            );
         }
         let (kind, name, found) = match &change.name {
             Some(name) => (notice::ENTRY, name.as_bytes(), tree.locate(change.node, name)),

@@ -16,6 +16,7 @@ use super::notices::Notices;
 use super::ops::{Job, MAX_TRANSFER, Session};
 use super::owner::Owner;
 use super::placeholder::Source;
+use super::request_log::LoggedRequest;
 use super::state::State;
 use super::tree::{Anchors, Tree};
 use super::watch::Watches;
@@ -86,6 +87,18 @@ impl Server {
         request: &[VolatileSlice<'_>],
         reply: &[VolatileSlice<'_>],
     ) -> Outcome {
+        if !log::log_enabled!(target: "files", log::Level::Debug) {
+            return self.answer(request, reply);
+        }
+        let logged = LoggedRequest::describe(self.session.as_ref().map(|it| &it.tree), request);
+        let outcome = self.answer(request, reply);
+        if let Some(logged) = logged {
+            logged.finish(matches!(outcome, Outcome::Done(_)).then_some(reply));
+        }
+        outcome
+    }
+
+    fn answer(&mut self, request: &[VolatileSlice<'_>], reply: &[VolatileSlice<'_>]) -> Outcome {
         let (mut request, mut reply) = (Request::new(request), Reply::new(reply));
         let Ok(header) = request.take::<InHeader>() else { return Outcome::Done(0) };
         let result = match (header.opcode, &mut self.session) {

@@ -19,6 +19,24 @@ use crate::{machine, snapshot};
 /// The first with `mount_setattr`.
 const OLDEST_LINUX: [u32; 2] = [5, 12];
 
+/// Who will read the findings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    Owner,
+    /// The readers of a bug report, to whom nothing of the configuration's text may be quoted.
+    Public,
+}
+
+impl Audience {
+    /// Leaves out of a public report a `text` that may quote the configuration.
+    fn redact(self, text: String, summary: &str) -> String {
+        match self {
+            Self::Owner => text,
+            Self::Public => format!("{summary}; `agentvm doctor` without --report says why"),
+        }
+    }
+}
+
 /// A check that fails returns an error instead.
 enum Finding {
     Fine(String),
@@ -49,7 +67,7 @@ impl<W: Write> Report<W> {
 }
 
 /// Returns the exit code, which is 0 if containers can run.
-pub fn run(explicit_config: Option<&Path>, out: impl Write) -> Result<i32> {
+pub fn run(explicit_config: Option<&Path>, audience: Audience, out: impl Write) -> Result<i32> {
     let mut report = Report { out, faults: 0 };
     report.add("linux", linux())?;
     report.add("cgroups", cgroups())?;
@@ -61,7 +79,10 @@ pub fn run(explicit_config: Option<&Path>, out: impl Write) -> Result<i32> {
             )?;
             check_guest(&settings, &mut report)?;
         }
-        Err(error) => drop(report.add("config", Err(error))?),
+        Err(error) => {
+            let text = audience.redact(one_line(&error), "the configuration cannot be used");
+            report.add("config", Err(anyhow!(text)))?;
+        }
     }
     let engines = EngineConfig::all()?;
     for engine in &engines {
@@ -70,6 +91,7 @@ pub fn run(explicit_config: Option<&Path>, out: impl Write) -> Result<i32> {
     let config = paths::find_config(explicit_config).and_then(|file| config::Config::read(&file));
     for profile in config.ok().flatten().unwrap_or_default().profiles {
         for obstacle in explain::obstacles(&profile.policy) {
+            let obstacle = audience.redact(obstacle, "no container will start");
             report.add("profile", Ok(Note(format!("{}: {obstacle}", profile.name))))?;
         }
         for EngineConfig { kind, .. } in

@@ -1,7 +1,9 @@
 //! The host's configuration, `setup` and `doctor`.
 
 mod backend;
+pub mod bug_report;
 pub mod config;
+pub mod debug;
 pub mod doctor;
 mod edit;
 pub mod engines;

@@ -88,8 +88,13 @@ pub fn seal(
     fence: LandlockPolicy<'_>,
     syscalls: Syscalls,
 ) -> Result<()> {
-    agentvm_sys::fd::close_all_except(descriptors).context("close descriptors")?;
+    close_descriptors_except(descriptors).context("close descriptors")?;
     restrict(capabilities, fence, syscalls)
+}
+
+/// Closes what a forked child has of its parent's, but for these and the debug log's socket.
+pub fn close_descriptors_except(keep: &[RawFd]) -> std::io::Result<()> {
+    agentvm_sys::fd::close_all_except(&[keep, crate::debug_log::descriptor().as_slice()].concat())
 }
 
 /// Like [`seal`], for a process that has closed its parent's descriptors already.

@@ -133,6 +133,14 @@ impl PreparedMachine {
 
     /// Forks the machine's processes, and does not wait for the guest. The caller has one thread.
     pub fn spawn(self, wiring: MachineSetup) -> Result<Vec<Child>> {
+        log::debug!(
+            target: "devices",
+            "machine: {} with {} MiB and {} vCPUs, on {}",
+            if matches!(self.source, Source::Kernel(_)) { "booting" } else { "restoring a guest" },
+            self.shape.memory_mib,
+            self.shape.vcpus,
+            if matches!(self.engine, Engine::Kvm(_)) { "kvm" } else { "the emulator" },
+        );
         match self.engine {
             Engine::Kvm(kvm) => Ok(vec![kvm::spawn(kvm, self.shape, self.source, wiring)?]),
             Engine::Qemu(qemu) => emulator::spawn(&qemu, self.shape, self.source, wiring),

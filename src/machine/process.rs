@@ -15,6 +15,7 @@ use rustix::process::{Resource, Rlimit};
 
 use super::remote::{Reply, Request, Stage};
 use super::virtio::Events;
+use crate::debug_log::Subscription;
 use crate::fs::{ChangeRecorder, ShareOptions};
 use crate::jail::{self, Syscalls};
 
@@ -54,7 +55,7 @@ pub fn detach(log: OwnedFd, keep: &[RawFd]) -> Result<()> {
     rustix::stdio::dup2_stdout(&log)?;
     rustix::stdio::dup2_stderr(log)?;
     rustix::stdio::dup2_stdin(io::pipe()?.0)?;
-    Ok(agentvm_sys::fd::close_all_except(keep)?)
+    Ok(jail::close_descriptors_except(keep)?)
 }
 
 /// Pivots into the view, and returns the file server for it.
@@ -100,6 +101,7 @@ pub fn syscalls() -> Syscalls {
 
 /// Ends the process from any of its threads, with the reason on the log.
 pub fn fail(error: &anyhow::Error) -> ! {
+    log::debug!(target: "devices", "machine: ending: {}", errors::one_line(error));
     let _ = io::stderr().write_all((errors::one_line(error) + "\n").as_bytes());
     agentvm_sys::process::exit(1)
 }
@@ -111,6 +113,7 @@ pub fn serve(
     events: &Events,
     commands: &UnixListener,
 ) -> ! {
+    log::debug!(target: "devices", "machine: the guest is running");
     let mut clients = Clients::default();
     let mut turn = |token| match token {
         ..NEW_CLIENT => backend.wake(token),
@@ -154,6 +157,7 @@ impl Clients {
 /// Carries out one request. An error means that the client is gone.
 fn obey(client: &UnixStream, backend: &mut impl Backend, recorder: &ChangeRecorder) -> Result<()> {
     let (request, mut descriptors) = socket::receive_with(client)?.context("hung up")?;
+    log::debug!(target: "devices", "machine: {request:?}");
     let mut file = || descriptors.pop().map(File::from).context("no file");
     let outcome = match request {
         Request::Pause => backend.pause(),
@@ -167,7 +171,13 @@ fn obey(client: &UnixStream, backend: &mut impl Backend, recorder: &ChangeRecord
         Request::SaveChanges(base) => backend.save_changes(base, &file()?),
         Request::NoteWorkingSet => backend.note_working_set(file()?),
         Request::Record(room) => recorder.record(file().ok().zip(room)).map_err(Into::into),
+        Request::DebugLog(filter) => {
+            Subscription::received(filter, descriptors).map(Subscription::start)
+        }
     };
     let reply: Reply = outcome.map_err(|error| errors::one_line(&error));
+    if let Err(reason) = &reply {
+        log::debug!(target: "devices", "machine: the request failed: {reason}");
+    }
     Ok(socket::send(client, &reply)?)
 }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::x86::layout;
+use crate::debug_log::{Filter, Subscription};
 use crate::plan::Shape;
 use crate::progress::Progress;
 
@@ -17,7 +18,7 @@ use crate::progress::Progress;
 const TIMEOUT: Duration = Duration::from_secs(60);
 const TIMEOUT_TO_SAVE: Duration = Duration::from_secs(3600);
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Request {
     Pause,
     Resume,
@@ -33,6 +34,8 @@ pub(super) enum Request {
     NoteBase(u64),
     /// Comes with the file to write. Fails unless the machine knows its changes since this base.
     SaveChanges(u64),
+    /// Comes with the socket to log to.
+    DebugLog(Filter),
 }
 
 /// A save that pauses the guest only for the pages that changed while the rest was copied.
@@ -125,6 +128,14 @@ impl MachineClient {
         let file = log.map(|(file, _)| file.as_fd());
         let request = Request::Record(log.map(|&(_, room)| room));
         self.call(request, file.as_slice(), TIMEOUT).context("begin the undo log")
+    }
+
+    pub fn start_debug_log(
+        &mut self,
+        Subscription { filter, socket }: &Subscription,
+    ) -> Result<()> {
+        let request = Request::DebugLog(filter.clone());
+        self.call(request, &[socket.as_fd()], TIMEOUT).context("turn on the machine's log")
     }
 
     fn save_stage(&mut self, stage: Stage, file: &File) -> Result<()> {

@@ -66,6 +66,7 @@ impl Qmp {
     }
 
     fn call(&mut self, command: &str, arguments: Value, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        log::debug!(target: "devices", "qemu: sending {command}");
         let request = json!({ "execute": command, "arguments": arguments }).to_string();
         socket::send_bytes(self.socket.get_ref(), request.as_bytes(), fds).ok().context(ENDED)?;
         loop {
@@ -84,6 +85,9 @@ impl Qmp {
         let read = (&mut self.socket).take(MAX_LINE).read_until(b'\n', &mut line);
         read.ok().filter(|&len| len > 0).context(ENDED)?;
         let message: Value = serde_json::from_slice(&line).context("QEMU's answer is malformed")?;
+        if let Some(event) = message["event"].as_str() {
+            log::debug!(target: "devices", "qemu: event {event} {}", message["data"]["status"].as_str().unwrap_or_default());
+        }
         if message["event"] == "MIGRATION" {
             self.migration = message["data"]["status"].as_str().map(String::from);
         }

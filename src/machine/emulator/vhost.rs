@@ -95,6 +95,7 @@ impl FileDevice {
 
 impl Transport {
     fn serve(&mut self, wake: Wake) -> anyhow::Result<()> {
+        log::trace!(target: "devices", "virtio Files: woken by the {wake:?}");
         self.device.serve(wake, &mut self.rings).context("the guest's Files device failed")?;
         self.end_turn()
     }
@@ -126,6 +127,7 @@ impl Transport {
     fn start(&mut self, index: usize, kick: File) -> anyhow::Result<()> {
         self.stop(index)?;
         let Queue { placement, position, .. } = self.queues[index];
+        log::debug!(target: "devices", "virtio Files: queue {index} starts at {position}, with {} entries", placement.size);
         let max_size = Files::QUEUES[index];
         self.rings[index] = Ring::start(&self.ram, placement, max_size, self.features, position)?;
         self.kicks.add_doorbell(&kick)?;
@@ -137,6 +139,7 @@ impl Transport {
 
     fn stop(&mut self, index: usize) -> anyhow::Result<()> {
         let Some(kick) = self.queues[index].kick.take() else { return Ok(()) };
+        log::debug!(target: "devices", "virtio Files: queue {index} stops");
         self.kicks.remove(kick)?;
         self.device.settle(&mut self.rings)?;
         self.end_turn()?;

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use agentvm_sys::lock;
 use anyhow::{Context, Result, ensure};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use log::Level;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
 use crate::machine::Ram;
@@ -83,6 +84,16 @@ impl Bus {
 
     pub fn write(&self, address: u64, data: &[u8]) -> Result<()> {
         let Some((slot, offset)) = Slot::at(address) else { return Ok(()) };
+        log::log!(
+            target: "devices",
+            if offset == Mmio::STATUS { Level::Debug } else { Level::Trace },
+            "virtio {slot:?}: the driver writes {data:02x?} to {}",
+            match offset {
+                Mmio::STATUS => "the status".into(),
+                Mmio::NOTIFY => "the queue notifier".into(),
+                _ => format!("register {offset:#x}"),
+            }
+        );
         self.drive(slot, |transport| transport.write(offset, data))
     }
 
@@ -106,6 +117,7 @@ impl Bus {
         let outcome = step(&mut lock(&device.transport));
         let outcome = outcome.with_context(|| format!("the guest's {slot:?} device failed"))?;
         if outcome.interrupt {
+            log::trace!(target: "devices", "virtio {slot:?}: interrupting the guest");
             let _line = lock(&device.line);
             // An irqfd would reach the I/O APIC through a kernel thread, later and unordered.
             for level in [true, false] {
@@ -129,6 +141,7 @@ impl Bus {
     pub fn restore(&self, states: Vec<MmioState>) -> Result<()> {
         ensure!(states.len() == Slot::ALL.len(), "the snapshot has other devices");
         for (slot, state) in Slot::ALL.into_iter().zip(states) {
+            log::debug!(target: "devices", "virtio {slot:?}: restoring");
             // A notification may have been on its way when the guest was saved.
             self.drive(slot, |transport| {
                 transport.restore(state)?;

@@ -58,6 +58,7 @@ impl Vcpus {
 
     pub fn start(&mut self) -> Result<()> {
         let (soon_touched, count) = (std::mem::take(&mut self.soon_touched), self.stopped.len());
+        log::debug!(target: "devices", "kvm: starting {count} vCPUs");
         for (id, mut vcpu) in self.stopped.drain(..).enumerate() {
             let (flag, bus) = (StopFlag::of(&mut vcpu), self.bus.clone());
             flag.get().store(0, Ordering::SeqCst);
@@ -76,6 +77,7 @@ impl Vcpus {
     }
 
     pub fn stop(&mut self) -> Result<&[VcpuFd]> {
+        log::debug!(target: "devices", "kvm: stopping {} vCPUs", self.running.len());
         for (thread, flag) in &self.running {
             flag.get().store(1, Ordering::SeqCst);
             // This fails only for a thread that has seen the flag already.

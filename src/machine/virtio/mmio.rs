@@ -59,6 +59,8 @@ pub struct Mmio {
 impl Mmio {
     /// The register whose write says that a queue has something new.
     pub const NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+    /// The register by which the driver resets and starts the device.
+    pub const STATUS: u64 = VIRTIO_MMIO_STATUS as u64;
 
     pub fn new(device: Box<dyn Device>, ram: &Arc<Ram>) -> Self {
         let (layout, registers) = (device.layout(), Registers::default());
