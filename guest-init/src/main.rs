@@ -11,6 +11,7 @@ mod drain;
 mod early_signals;
 mod files;
 mod kernel;
+mod kernel_log;
 mod network;
 mod paths;
 mod program;

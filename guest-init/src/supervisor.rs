@@ -163,9 +163,13 @@ impl Supervisor {
                 Ok(()) => Ok(self.relay.send(&GuestMessage::Done { ticket })?),
                 failed => self.report_failure(ticket, failed),
             },
-            HostMessage::Stats { ticket } => Ok(self
-                .relay
-                .send(&GuestMessage::Stats { ticket, files: self.workload.stats() })?),
+            HostMessage::Stats { ticket, kernel_log_from } => {
+                let files = match kernel_log_from.map(crate::kernel_log::read_from) {
+                    Some(records) => [(agentvm_protocol::KERNEL_LOG.into(), records)].into(),
+                    None => self.workload.stats(),
+                };
+                Ok(self.relay.send(&GuestMessage::Stats { ticket, files })?)
+            }
         }
     }
 

@@ -14,7 +14,9 @@ mod stream;
 
 pub use endpoint::Endpoint;
 pub use frame::StreamId;
-pub use message::{Attach, GuestMessage, HostMessage, INIT, ResumeOptions, Ticket, wall_clock};
+pub use message::{
+    Attach, GuestMessage, HostMessage, INIT, KERNEL_LOG, ResumeOptions, Ticket, wall_clock,
+};
 pub use relay::{Error, Relay};
 
 /// Raised when an older guest-init, as a checkpoint holds one, would misread the host.

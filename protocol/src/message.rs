@@ -16,6 +16,9 @@ pub type Ticket = u32;
 /// The container's first process.
 pub const INIT: Ticket = 0;
 
+/// The name in [`GuestMessage::Stats`] for records of `/dev/kmsg`.
+pub const KERNEL_LOG: &str = "kmsg";
+
 /// A request or a notice from the monitor to guest-init.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HostMessage {
@@ -53,6 +56,10 @@ pub enum HostMessage {
     },
     Stats {
         ticket: Ticket,
+        /// Asks for the file [`KERNEL_LOG`] instead, from this record on. It is not a message of
+        /// its own because a guest that an earlier release saved ignores only unknown fields.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        kernel_log_from: Option<u64>,
     },
 }
 

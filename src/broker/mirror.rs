@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
 
 use agentvm_protocol::network::MAX_BATCH_LEN;
 use anyhow::{Context as _, Result, ensure};
@@ -12,9 +13,12 @@ use rustix::net::SendFlags;
 
 use super::context::{Context, Token};
 use super::topology::{Namespace, Topology};
+use crate::debug_log::Subscription;
 
 /// Of commands that wait for a guest that does not answer.
 const MAX_WAITING: usize = 16;
+/// How long the network may stand still for a command that has connected to send a subscription.
+const SUBSCRIPTION_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Copies the namespace's links, addresses and routes to the guest whenever they change.
 pub struct Mirror {
@@ -66,6 +70,7 @@ impl Mirror {
     pub fn on_command(&mut self, cx: &mut Context) -> Result<()> {
         match self.commands.accept() {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Ok((command, address)) if !address.is_unnamed() => start_debug_log(&command),
             // Descriptors are set aside for this. To go on without would be to spin while it waits.
             accepted => {
                 self.waiting.truncate(MAX_WAITING - 1);
@@ -135,5 +140,15 @@ impl Mirror {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             sent => sent.context("send links to the guest"),
         }
+    }
+}
+
+/// Answers [`BrokerClient::start_debug_log`](super::BrokerClient::start_debug_log).
+fn start_debug_log(command: &UnixStream) {
+    if command.set_read_timeout(Some(SUBSCRIPTION_TIMEOUT)).is_ok()
+        && let Ok(subscription) = Subscription::receive(command)
+    {
+        subscription.start();
+        let _ = rustix::net::send(command, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 }

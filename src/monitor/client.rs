@@ -7,13 +7,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use agentvm_protocol::Ticket;
 use agentvm_protocol::spec::{Limits, Process};
+use agentvm_protocol::{KERNEL_LOG, Ticket};
 use agentvm_sys::socket;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
 use super::{MachineSockets, Streams};
+use crate::debug_log::{Filter, Subscription};
 
 /// Long enough for an emulated boot on a crowded host, and within Podman's patience.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(200);
@@ -47,6 +48,10 @@ pub enum Request {
         pids: Vec<i32>,
         hostname: Option<String>,
     },
+    /// Comes with the socket to log to.
+    DebugLog(Filter),
+    /// Asks for the guest kernel's log from this record on. The reply is a [`Reply::Stats`].
+    KernelLog(u64),
 }
 
 impl Request {
@@ -60,6 +65,8 @@ impl Request {
             Self::Quiesce => "quiesce",
             Self::Attach => "attach",
             Self::Update(_) => "update",
+            Self::DebugLog(_) => "debug log",
+            Self::KernelLog(_) => "kernel log",
             Self::Stats => "stats",
             Self::AwaitOutOfMemory => "await out of memory",
             Self::Execs => "list execs",
@@ -124,6 +131,28 @@ impl Client {
         self.send(&Request::Stats)?;
         match self.reply()? {
             Reply::Stats(files) => Ok(files),
+            other => Err(failure(other)),
+        }
+    }
+
+    /// Returns false if the monitor hangs up, as one from an earlier release does.
+    pub fn start_debug_log(&self, Subscription { filter, socket }: &Subscription) -> Result<bool> {
+        socket::send_with(&self.socket, &Request::DebugLog(filter.clone()), &[socket.as_fd()])
+            .context("container not running")?;
+        match self.receive()? {
+            None => Ok(false),
+            Some(Reply::Done) => Ok(true),
+            Some(other) => Err(failure(other)),
+        }
+    }
+
+    /// Records of the guest's `/dev/kmsg`. `None` for a guest that an earlier release saved.
+    pub fn kernel_log(&self, first: u64) -> Result<Option<String>> {
+        self.send(&Request::KernelLog(first))?;
+        match self.reply()? {
+            Reply::Stats(mut files) => Ok(files.remove(KERNEL_LOG)),
+            // The guest is not running just now.
+            Reply::Done => Ok(Some(String::new())),
             other => Err(failure(other)),
         }
     }

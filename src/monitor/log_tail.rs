@@ -26,6 +26,7 @@ impl LogTail {
         let mut buffer = [0; 4096];
         for _ in 0..16 {
             let Ok(len @ 1..) = rustix::io::read(&self.pipe, &mut buffer) else { return };
+            crate::debug_log::write_console(&buffer[..len]);
             self.tail.extend(&buffer[..len]);
             self.tail.drain(..self.tail.len().saturating_sub(MAX_LEN));
         }

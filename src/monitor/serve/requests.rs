@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::process::Pid;
 
 use super::Monitor;
+use crate::debug_log::Subscription;
 use crate::monitor::channel::Phase;
 use crate::monitor::peers::Event;
 use crate::monitor::{HostProcesses, Reply, Request, Streams, streams};
@@ -41,7 +42,10 @@ impl Monitor {
     }
 
     fn handle_request(&mut self, peer: Ticket, request: Request, fds: Vec<OwnedFd>) -> Result<()> {
-        log::debug!(target: "monitor", "request {peer}: {}", request.name());
+        // `agentvm debug` itself sends this one several times a second.
+        if !matches!(request, Request::KernelLog(_)) {
+            log::debug!(target: "monitor", "request {peer}: {}", request.name());
+        }
         let is_attached = self.channel.phase() == Phase::Attached;
         match request {
             Request::Exec(_) | Request::Quiesce | Request::Attach
@@ -78,9 +82,17 @@ impl Monitor {
             }
             Request::AwaitOutOfMemory => self.peers.subscribe(peer, Event::OutOfMemory),
             Request::Stats if is_attached => {
-                self.channel.send(HostMessage::Stats { ticket: peer })?
+                self.channel.send(HostMessage::Stats { ticket: peer, kernel_log_from: None })?
             }
             Request::Stats => bail!("the container is paused"),
+            Request::KernelLog(first) if is_attached => self
+                .channel
+                .send(HostMessage::Stats { ticket: peer, kernel_log_from: Some(first) })?,
+            Request::KernelLog(_) => self.peers.reply(peer, &Reply::Done),
+            Request::DebugLog(filter) => {
+                Subscription::received(filter, fds)?.start();
+                self.peers.reply(peer, &Reply::Done);
+            }
             Request::Execs => self.peers.reply(peer, &Reply::Execs(self.processes.running_execs())),
             Request::EndMachine(kept_execs) => {
                 self.end_machine(&kept_execs)?;
