@@ -4,6 +4,8 @@ mod arguments;
 mod audit;
 mod checkpoint;
 mod create;
+mod debug;
+mod doctor;
 mod events;
 mod exec;
 mod features;
@@ -35,7 +37,6 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use self::globals::Globals;
 use self::output::{print, print_json, print_lines};
 use crate::container::{Container, Id, Locked, NotFound};
-use crate::host::doctor;
 use crate::policy::Effect;
 use crate::runtime;
 
@@ -67,6 +68,8 @@ enum Command {
     Completions(manual::Completions),
     /// Create a container, and leave its process waiting
     Create(create::Create),
+    /// Print what one sandbox's file server, network, devices and kernel are doing
+    Debug(debug::DebugArgs),
     /// Remove a container and all that it holds
     Delete {
         /// Kill it first if it is running
@@ -77,8 +80,8 @@ enum Command {
     },
     /// Keep a running container from something that its profile allows
     Deny(policy::Amend),
-    /// Check this host, and say how to mend what is wrong
-    Doctor,
+    /// Check this host, and say how to fix what is wrong
+    Doctor(doctor::Doctor),
     /// Print a container's figures, and its kills for lack of memory, as JSON
     Events(events::Events),
     /// Run another process in a container
@@ -142,7 +145,8 @@ impl Command {
                 | Self::Audit(_)
                 | Self::Completions(_)
                 | Self::Deny(_)
-                | Self::Doctor
+                | Self::Debug(_)
+                | Self::Doctor(_)
                 | Self::Ls(_)
                 | Self::ManPages(_)
                 | Self::Policy(_)
@@ -212,7 +216,7 @@ fn run(Cli { globals, version, command }: Cli) -> Result<i32> {
 
 fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
     match command {
-        Command::Doctor => return doctor::run(globals.config.as_deref(), std::io::stdout()),
+        Command::Doctor(doctor) => return doctor.run(globals),
         Command::Exec(exec) => return exec.run(globals).context("exec failed"),
         Command::Restore(restore) => return restore.run(globals),
         Command::Run(run) => return run.run(globals).context("agentvm run failed"),
@@ -221,6 +225,7 @@ fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
         Command::Checkpoint(checkpoint) => checkpoint.run(globals),
         Command::Completions(completions) => completions.run(Cli::command()),
         Command::Create(create) => create.run(globals).context("agentvm create failed"),
+        Command::Debug(debug) => debug.run(globals),
         Command::Delete { force, target } => delete(&target, force, globals),
         Command::Deny(amend) => amend.run(Effect::Deny, globals),
         Command::Events(events) => events.run(globals),

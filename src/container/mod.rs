@@ -3,6 +3,7 @@
 //! Profiles, snapshots and review build on this module, and [`runtime`](crate::runtime) ties them
 //! into `create`, `start` and `delete`.
 
+pub mod debug;
 mod exec;
 mod lifecycle;
 

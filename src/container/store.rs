@@ -212,6 +212,14 @@ impl Container {
         Ok(MachineClient::new(self.connect(Socket::Machine)?))
     }
 
+    pub(super) fn state_root(&self) -> Option<&Path> {
+        self.directory.path.parent()
+    }
+
+    pub(super) fn socket_path(&self, socket: Socket) -> PathBuf {
+        self.directory.entry(socket.name())
+    }
+
     pub fn connect(&self, socket: Socket) -> Result<UnixStream> {
         UnixStream::connect(self.directory.entry(socket.name())).context("container not running")
     }

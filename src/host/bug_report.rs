@@ -12,7 +12,6 @@ use agentvm_sys::errors::one_line;
 use anyhow::Result;
 
 use super::backend::Kvm;
-use super::census::Sandbox;
 use super::config::Config;
 use super::doctor::{self, Audience};
 use super::{find_program, kernel, paths, say};
@@ -20,6 +19,7 @@ use crate::jail::caller;
 use crate::jail::cgroup::Version;
 use crate::plan::{self, BackendKind, Profile, Settings};
 use crate::policy::SecretSource;
+use crate::sandboxes::Sandbox;
 
 /// Each of these prints its version without asking a daemon, which might not answer.
 const ENGINE_PROGRAMS: [&str; 4] = ["docker", "dockerd", "podman", "containerd"];

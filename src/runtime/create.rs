@@ -14,7 +14,9 @@ use super::delete::delete_after_error;
 use super::init::{self, SandboxInit};
 use crate::container::{
     Attached, Container, ContainerData, Id, Io, Locked, ProcessId, Record, Socket, Status, Store,
+    debug,
 };
+use crate::debug_log::Subscription;
 use crate::jail::cgroup::{Cgroup, Driver};
 use crate::jail::namespaces::OpenNamespaces;
 use crate::jail::{users, view};
@@ -169,6 +171,7 @@ fn launch(
         memory_limit: memory_limit.zip(record.cgroup.directory("memory")),
     };
 
+    let debug_log = debug::subscription_for_start(container);
     let signals = Signals::catch_all()?;
     let (ours, theirs) = UnixStream::pair()?;
     let mut ours = Some(ours);
@@ -176,6 +179,7 @@ fn launch(
     let process = spawner.fork(kinds, || {
         // Or the child would never hear of this command's end.
         ours.take();
+        debug_log.into_iter().for_each(Subscription::start);
         sandbox.run(theirs)
     })?;
     log::debug!(target: "timeline", "the monitor is forked");

@@ -12,7 +12,8 @@ use nix::sys::signalfd::SignalFd;
 use rustix::event::{PollFd, PollFlags};
 
 use self::kernel_log::KernelLog;
-use crate::container::{Container, DebugListener};
+use crate::container::Container;
+use crate::container::debug::{self, DebugListener};
 use crate::debug_log::{Filter, RateLimit, Reader, Topic};
 
 /// How many lines one socket may give before the others, and signals, get their turn.
@@ -34,7 +35,7 @@ impl DebugSession {
         let (interrupts, listener) =
             (catch_interrupts()?, DebugListener::for_container(&container)?);
         let (reader, subscription) = Reader::open(&filter)?;
-        container.start_debug_log(&subscription)?;
+        debug::start_log(&container, &subscription)?;
         Self::new(container, filter, interrupts, listener, reader)
     }
 

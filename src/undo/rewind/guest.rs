@@ -9,7 +9,8 @@ use rustix::thread::CapabilitySet;
 use super::files_only::rewind_under_guest;
 use super::report::{Extent, RewindOptions, Rewound, UNFINISHED, target};
 use crate::container::host_process::file_server_capabilities;
-use crate::container::{Container, Locked, Record, Socket, Status, enter};
+use crate::container::{Container, Locked, Record, Socket, Status, debug, enter};
+use crate::debug_log::Subscription;
 use crate::machine::{self, BootSource, Image, MachineSetup, PreparedMachine};
 use crate::monitor::{MachineSockets, Request};
 use crate::profile;
@@ -220,7 +221,9 @@ fn start_machine(
         (review::share_options(&live, undo_log)?, live.listen(Socket::Machine)?);
     let granted = CapabilitySet::from_bits_retain(live.record.process.capabilities.bounding);
     let (view, capabilities) = (".".into(), file_server_capabilities(granted));
+    let debug_log = debug::subscription_for_rewind(&live);
     enter::run_inside(&live, |_| {
+        debug_log.into_iter().for_each(Subscription::start);
         rustix::process::setsid()?;
         let wiring = MachineSetup {
             control,

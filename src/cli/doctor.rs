@@ -1,0 +1,26 @@
+//! `agentvm doctor`: checks the host, and can print all that a bug report needs.
+
+use anyhow::Result;
+use clap::Args;
+
+use super::globals::Globals;
+use crate::host::{bug_report, doctor};
+
+/// The arguments of `agentvm doctor`.
+#[derive(Debug, Args)]
+pub struct Doctor {
+    /// Also print the versions, settings and sandboxes that a bug report needs, without any secret
+    #[arg(long)]
+    report: bool,
+}
+
+impl Doctor {
+    /// Returns the exit code, which is 0 if containers can run.
+    pub fn run(self, globals: &Globals) -> Result<i32> {
+        let (config, out) = (globals.config.as_deref(), std::io::stdout());
+        match self.report {
+            true => bug_report::write(config, globals.sandboxes(), out),
+            false => doctor::run(config, doctor::Audience::Owner, out),
+        }
+    }
+}
