@@ -11,18 +11,18 @@ mod page_map;
 mod process;
 mod ram;
 mod remote;
+mod setup;
 pub mod virtio;
 mod x86;
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 
 use agentvm_sys::process::Child;
 use anyhow::{Context, Result};
-use rustix::thread::CapabilitySet;
 
+use self::setup::Source;
 use crate::jail::caller;
 use crate::plan::{BackendKind, Settings, Shape};
 
@@ -31,6 +31,7 @@ pub use image::{Image, Piece};
 pub use process::pivot_into_view;
 pub use ram::Ram;
 pub use remote::MachineClient;
+pub use setup::MachineSetup;
 pub use x86::host::{TscMeter, cpu_features, has_virtualization};
 pub use x86::program::smallest_program;
 
@@ -43,56 +44,12 @@ pub enum BootSource {
     Snapshot(Image),
 }
 
-/// What connects a machine to the rest of its sandbox.
-#[derive(Debug)]
-pub struct MachineSetup {
-    /// The control channel to guest-init.
-    pub control: UnixStream,
-    /// Ethernet frames, each after its length in four big-endian bytes.
-    pub network: UnixStream,
-    /// Gets the kernel's console text, and a line from each process that says why it ended.
-    pub log: OwnedFd,
-    /// Where a [`MachineClient`] connects.
-    pub commands: UnixListener,
-    /// The tree that the file server serves.
-    pub view: PathBuf,
-    /// The file server's stream to its half in the guest.
-    pub file_service: UnixStream,
-    pub share_options: crate::fs::ShareOptions,
-    /// What the file server may keep.
-    pub capabilities: CapabilitySet,
-}
-
-impl MachineSetup {
-    fn descriptors(&self) -> Vec<RawFd> {
-        let Self { control, network, commands, file_service, .. } = self;
-        let own = [control.as_raw_fd(), network.as_raw_fd(), commands.as_raw_fd()];
-        [&own[..], &[file_service.as_raw_fd()], &self.share_options.descriptors()].concat()
-    }
-}
-
 /// A machine that needs nothing more from the host's files.
 #[derive(Debug)]
 pub struct PreparedMachine {
     shape: Shape,
     source: Source,
     engine: Engine,
-}
-
-/// What fills the guest's RAM.
-#[derive(Debug)]
-enum Source {
-    Kernel(File),
-    Image(Image),
-}
-
-impl Source {
-    fn descriptors(&self) -> Vec<RawFd> {
-        match self {
-            Self::Kernel(kernel) => vec![kernel.as_raw_fd()],
-            Self::Image(image) => image.descriptors(),
-        }
-    }
 }
 
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use toml_edit::{DocumentMut, Item, TableLike};
 
-use super::{RUNTIME, is_ours};
+use super::runtime_name::{RUNTIME, is_ours};
 use crate::host::edit;
 use crate::host::toml::{self, Draft};
 use crate::jail::caller;

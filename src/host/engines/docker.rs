@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 use serde_json::{Map, Value, json};
 
-use super::{RUNTIME, Runtime, is_ours};
+use super::runtime_name::{RUNTIME, Runtime, is_ours};
 use crate::host::paths;
 use crate::jail::caller;
 

@@ -9,7 +9,7 @@ use agentvm_sys::process::Child;
 use rustix::process::Pid;
 use serde_json::Value;
 
-use super::is_ours;
+use super::runtime_name::is_ours;
 use crate::engine::docker::api;
 use crate::jail::caller;
 

@@ -5,6 +5,7 @@ mod containerd;
 mod docker;
 mod dockerd;
 mod podman;
+mod runtime_name;
 
 use std::fmt;
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -14,12 +15,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub use self::runtime_name::Runtime;
+use self::runtime_name::is_ours;
 use super::edit::{self, Edit};
 use super::find_program;
 use crate::atomic_file;
-
-/// What users pass to `--runtime`.
-const RUNTIME: &str = "agentvm";
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Kind {
@@ -45,21 +45,6 @@ pub struct Registration<'a> {
     pub scripts: PathBuf,
     /// The runtime for containers that ask for none, if that is to change.
     pub default: Option<Runtime<'a>>,
-}
-
-/// agentvm with a profile, or without.
-#[derive(Clone, Copy)]
-pub struct Runtime<'a>(pub Option<&'a str>);
-
-impl fmt::Display for Runtime<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(RUNTIME)?;
-        self.0.map_or(Ok(()), |profile| write!(f, "-{profile}"))
-    }
-}
-
-fn is_ours(runtime: &str) -> bool {
-    runtime.strip_prefix(RUNTIME).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
 }
 
 impl Registration<'_> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use toml_edit::{Array, DocumentMut, Item, RawString, Value, value};
 
-use super::{RUNTIME, is_ours};
+use super::runtime_name::{RUNTIME, is_ours};
 use crate::host::toml::{self, Draft};
 use crate::host::{edit, paths};
 use crate::jail::caller;

@@ -8,28 +8,15 @@ use std::time::{Duration, Instant};
 use agentvm_sys::process::Child;
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::{Access, FsWord, access, statfs};
+use rustix::fs::{Access, access};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::Version;
+use super::version::{CGROUP1_MAGIC, CGROUP2_MAGIC, MOUNT, Version, is_mounted};
 
-const MOUNT: &str = "/sys/fs/cgroup";
-const CGROUP1_MAGIC: FsWord = 0x0027_e0eb;
-const CGROUP2_MAGIC: FsWord = 0x6367_7270;
 const REMOVAL_DEADLINE: Duration = Duration::from_secs(5);
 /// How often to start again when another sandbox removes a parent that we were about to use.
 const CREATION_ATTEMPTS: usize = 16;
-
-fn is_mounted(path: &Path, magic: FsWord) -> bool {
-    statfs(path).is_ok_and(|found| found.f_type == magic)
-}
-
-impl Version {
-    pub fn of_host() -> Self {
-        if is_mounted(Path::new(MOUNT), CGROUP2_MAGIC) { Self::V2 } else { Self::V1 }
-    }
-}
 
 pub struct Hierarchy {
     version: Version,

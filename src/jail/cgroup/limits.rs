@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 
-use super::Version;
+use super::version::Version;
 
 const DEFAULT_PERIOD: &str = "100000";
 

@@ -6,12 +6,13 @@ mod limits;
 mod spawner;
 mod stats;
 mod systemd;
+mod version;
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::LinuxResources;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,7 @@ use self::limits::Limit;
 pub use self::spawner::Spawner;
 pub use self::stats::Stats;
 use self::systemd::Scope;
+pub use self::version::Version;
 use super::caller;
 use crate::plan::normal_part;
 
@@ -28,13 +30,6 @@ pub enum Driver {
     Files,
     Systemd,
     Disabled,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-pub enum Version {
-    /// With or without an empty cgroup2 hierarchy beside the others.
-    V1,
-    V2,
 }
 
 /// Where a sandbox's cgroup is, and how much of the way there was missing before it was made.
@@ -79,25 +74,6 @@ impl Cgroup {
             }
         }
         Ok(cgroup)
-    }
-
-    /// Makes the cgroup and sets its limits. With systemd, both wait for `Spawner::fork`.
-    pub fn create<'a>(&'a self, resources: &'a LinuxResources) -> Result<Spawner<'a>> {
-        if let Some(group) = self.groups.iter().find(|group| group.is_taken()) {
-            bail!("the cgroup {} is not empty; choose another cgroupsPath", group.path.display());
-        }
-        if self.scope.is_some() {
-            return Ok(Spawner { cgroup: self, pending: Some(resources), escorted: true });
-        }
-        self.make_groups()?;
-        self.write(&self.limits(resources)?)?;
-        Ok(Spawner { cgroup: self, pending: None, escorted: false })
-    }
-
-    /// The way in for one more process.
-    pub fn spawner(&self) -> Spawner<'_> {
-        // An ordinary user's process may be somewhere that only systemd can fetch it from.
-        Spawner { cgroup: self, pending: None, escorted: self.rootless }
     }
 
     /// Sets the limits that `resources` has, and leaves the others as they are.

@@ -8,18 +8,39 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 
 use agentvm_sys::process::{Child, CloneFlags, fork_into};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use oci_spec::runtime::LinuxResources;
 use rustix::process::Pid;
 
 use super::{Cgroup, Version};
 
 pub struct Spawner<'a> {
-    pub(super) cgroup: &'a Cgroup,
+    cgroup: &'a Cgroup,
     /// Present for the first process of a systemd scope, which cannot exist without one.
-    pub(super) pending: Option<&'a LinuxResources>,
+    pending: Option<&'a LinuxResources>,
     /// Whether the child must wait for its parent to move it.
-    pub(super) escorted: bool,
+    escorted: bool,
+}
+
+impl Cgroup {
+    /// Makes the cgroup and sets its limits. With systemd, both wait for `Spawner::fork`.
+    pub fn create<'a>(&'a self, resources: &'a LinuxResources) -> Result<Spawner<'a>> {
+        if let Some(group) = self.groups.iter().find(|group| group.is_taken()) {
+            bail!("the cgroup {} is not empty; choose another cgroupsPath", group.path.display());
+        }
+        if self.scope.is_some() {
+            return Ok(Spawner { cgroup: self, pending: Some(resources), escorted: true });
+        }
+        self.make_groups()?;
+        self.write(&self.limits(resources)?)?;
+        Ok(Spawner { cgroup: self, pending: None, escorted: false })
+    }
+
+    /// The way in for one more process.
+    pub fn spawner(&self) -> Spawner<'_> {
+        // An ordinary user's process may be somewhere that only systemd can fetch it from.
+        Spawner { cgroup: self, pending: None, escorted: self.rootless }
+    }
 }
 
 impl Spawner<'_> {

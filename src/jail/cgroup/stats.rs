@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Version;
+use super::version::Version;
 
 /// The unit of `cpuacct.stat`.
 const NANOSECONDS_IN_A_TICK: u64 = 10_000_000;

@@ -27,8 +27,9 @@ use self::qmp::Qmp;
 use self::vhost::FileDevice;
 use super::process::{self, Backend};
 use super::ram::{Extent, Ram};
+use super::setup::{MachineSetup, Source};
 use super::virtio::{DeviceState, Events};
-use super::{Image, MachineSetup, Source, TscMeter, x86};
+use super::{Image, TscMeter, x86};
 use crate::plan::Shape;
 
 pub use qemu::{can_save, locate};

@@ -8,10 +8,10 @@ use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use crate::machine::Source;
 use crate::machine::image::WorkingSet;
 use crate::machine::page_map::{PageEntry, PageMap};
 use crate::machine::ram::{self, Extent, Ram};
+use crate::machine::setup::Source;
 use crate::machine::x86::layout;
 use crate::plan::Shape;
 

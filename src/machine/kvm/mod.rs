@@ -18,8 +18,9 @@ use self::memory::Memory;
 use self::vcpu::Vcpus;
 use super::process::{self, Backend};
 use super::remote::Stage;
+use super::setup::{MachineSetup, Source};
 use super::virtio::{Events, MmioState};
-use super::{Image, MachineSetup, Source, x86};
+use super::{Image, x86};
 use crate::jail;
 use crate::plan::Shape;
 

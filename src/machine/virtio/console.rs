@@ -4,9 +4,9 @@ use std::io;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 
+use super::device::Port;
 use super::stream::HostStream;
 use super::{Device, DeviceState, Layout, Ring, Wake, Watcher};
 
@@ -23,15 +23,6 @@ const DEVICE_READY: u16 = 0;
 const PORT_ADD: u16 = 1;
 const PORT_READY: u16 = 3;
 const PORT_OPEN: u16 = 6;
-
-/// How far the handshake has come.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Port {
-    owes_add: bool,
-    owes_open: bool,
-    /// Linux drops what arrives for a port that no program has open.
-    is_open: bool,
-}
 
 #[derive(Debug)]
 pub struct Console {

@@ -5,6 +5,7 @@
 
 mod balloon;
 mod console;
+mod device;
 mod events;
 mod files;
 mod mmio;
@@ -14,72 +15,11 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
-use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-
 pub use balloon::Balloon;
 pub use console::Console;
+pub use device::{COMMON_FEATURES, Device, DeviceState, Layout, Wake};
 pub use events::{Events, Watcher};
 pub use files::Files;
 pub use mmio::{Mmio, MmioState, Outcome};
 pub use net::Net;
 pub use ring::{Buffers, Chain, Placement, Ring};
-
-/// What every device offers.
-pub const COMMON_FEATURES: u64 =
-    1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
-
-/// What a driver learns about a device. It never changes.
-#[derive(Clone, Debug)]
-pub struct Layout {
-    pub id: u32,
-    /// Besides [`COMMON_FEATURES`].
-    pub features: u64,
-    /// The most entries in each queue.
-    pub queues: &'static [u16],
-    pub config: Vec<u8>,
-}
-
-/// Why a device is served.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wake {
-    /// A queue may have something new.
-    Guest,
-    /// A descriptor that the device gave its [`Watcher`] is ready.
-    Host,
-}
-
-/// What a snapshot keeps of a device, besides its queues.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum DeviceState {
-    Fresh,
-    Console(console::Port),
-    Files(Box<crate::fs::State>),
-}
-
-/// A virtio device. It knows neither its transport nor the thread that it runs on.
-pub trait Device: Send {
-    fn layout(&self) -> Layout;
-
-    /// Does what can be done now, with one ring for each queue of the layout.
-    fn serve(&mut self, wake: Wake, rings: &mut [Ring]) -> Result<()>;
-
-    /// Completes each chain that it has taken, so that the rings may be saved or let go.
-    fn settle(&mut self, _rings: &mut [Ring]) -> Result<()> {
-        Ok(())
-    }
-
-    /// Forgets the driver.
-    fn reset(&mut self) {}
-
-    fn save(&mut self) -> Result<DeviceState> {
-        Ok(DeviceState::Fresh)
-    }
-
-    fn restore(&mut self, state: DeviceState) -> Result<()> {
-        ensure!(matches!(state, DeviceState::Fresh), "the state is another device's");
-        Ok(())
-    }
-}
