@@ -130,7 +130,7 @@ fn a_failed_setup_says_why_in_one_line_and_changes_nothing() {
     let cut_off = home.folder.path().join("vmlinux");
     fs::write(&cut_off, &fs::read(&home.known_good.kernel).unwrap()[..4096]).unwrap();
     for (docker, kernel, reason) in [
-        ("{", &*home.known_good.kernel, "daemon.json: this is not JSON"),
+        ("{", &*home.known_good.kernel, "daemon.json: the file is not JSON"),
         ("{}", Path::new("/absent"), "the kernel /absent is missing"),
         ("{}", &cut_off, "the guest did not boot"),
     ] {

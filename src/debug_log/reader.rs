@@ -66,7 +66,7 @@ pub struct RateLimit {
 }
 
 impl RateLimit {
-    pub const LINES_PER_SECOND: u32 = 1000;
+    const LINES_PER_SECOND: u32 = 1000;
 
     pub fn new(now: Instant) -> Self {
         Self { second_began: now, counts: Default::default() }

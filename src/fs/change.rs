@@ -1,4 +1,4 @@
-//! A change to files that is about to be made, as the recorder and the undo log are told of it.
+//! Describes a change to files before it is made, so that the undo log can save what it replaces.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -7,30 +7,30 @@ use rustix::io::Result;
 
 use super::path::{Found, TreePath};
 
-/// What one operation is about to do.
+/// The changes that one file operation is about to make.
 #[derive(Default)]
-pub struct Change<'a> {
-    pub altered: Option<Altered<'a>>,
-    pub names: Vec<Renamed<'a>>,
+pub struct PendingChange<'a> {
+    pub altered: Option<FileChange<'a>>,
+    pub names: Vec<NameChange<'a>>,
 }
 
-/// A file whose attributes or bytes change.
-pub struct Altered<'a> {
+/// A file whose attributes or bytes are about to change.
+pub struct FileChange<'a> {
     pub file: BorrowedFd<'a>,
     /// `None` if it has lost the name that it had.
     pub path: Option<TreePath>,
     pub bytes: &'a [Range<u64>],
 }
 
-/// A name that comes, goes, or passes to another file.
-pub struct Renamed<'a> {
+/// A directory entry that is about to be made, removed, or given to another file.
+pub struct NameChange<'a> {
     pub directory: BorrowedFd<'a>,
     pub parent: TreePath,
     /// One name, or several for what moves along with a directory.
     pub rest: TreePath,
 }
 
-impl Renamed<'_> {
+impl NameChange<'_> {
     pub fn path(&self) -> Result<TreePath> {
         self.parent.join(self.rest.as_bytes())
     }

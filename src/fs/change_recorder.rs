@@ -1,4 +1,4 @@
-//! Sees each change to files before it is made, for the undo log.
+//! Passes each change to files through the undo log before it is made.
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, RawFd};
@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::Result;
 
-use super::change::Change;
+use super::change::PendingChange;
 use super::hide::HidePatterns;
 use super::placeholder::ReviewedMount;
 use super::undo_log::Recorder;
 
-/// What stands between the guest and the files. Most sandboxes have none of it.
+/// The optional features of a file server: hidden files, mounts under review and the undo log. Most
+/// sandboxes have none.
 #[derive(Debug, Default)]
 pub struct ShareOptions {
     pub hidden: HidePatterns,
@@ -28,7 +29,8 @@ impl ShareOptions {
     }
 }
 
-/// A handle, which other threads use to begin and end the undo log.
+/// A shared handle that logs each change to the undo log, while there is one. Other threads use it
+/// to begin and end the log.
 #[derive(Clone, Default)]
 pub struct ChangeRecorder(Arc<Mutex<Option<Recorder>>>);
 
@@ -53,13 +55,13 @@ impl ChangeRecorder {
     }
 
     /// Runs `make`, unless what it changes cannot be logged first.
-    pub(super) fn see<T>(
+    pub(super) fn record_change<T>(
         &self,
-        change: &Change<'_>,
+        change: &PendingChange<'_>,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         match &mut *self.recorder() {
-            Some(recorder) => recorder.see(change, make),
+            Some(recorder) => recorder.record_change(change, make),
             None => make(),
         }
     }

@@ -21,7 +21,7 @@ pub const PLACEHOLDER_MARK: &CStr = c"user.agentvm.placeholder";
 /// Copying a file up to this size costs about as much as making its placeholder.
 pub const SMALL_FILE_LEN: u64 = 64 << 10;
 
-/// Enough to tell one version of a file from another without reading it.
+/// A file's mode, size and time of modification, which tell its versions apart without reading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileState {
     /// Its kind and permissions, without the setuid, setgid and sticky bits.
@@ -73,7 +73,7 @@ pub fn create_file(parent: impl AsFd, name: &[u8]) -> rustix::io::Result<File> {
     rustix::fs::openat(parent, name, flags, Mode::RUSR | Mode::WUSR).map(File::from)
 }
 
-/// What became of a file that was to be copied.
+/// The result of copying one file into a mount under review.
 pub struct Copied {
     /// The original's, as it was copied.
     pub state: FileState,

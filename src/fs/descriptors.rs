@@ -1,4 +1,4 @@
-//! A bounded cache of open descriptors.
+//! Caches open descriptors for the guest's files, within a limit.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,7 +14,8 @@ use super::nodes::NodeId;
 /// The most that the server uses, however many the process may have.
 const MAX_DESCRIPTORS: u64 = 4096;
 
-/// Shared, so that eviction cannot close a descriptor under an operation that uses it.
+/// An open descriptor from the cache. It is shared, so that eviction cannot close it under an
+/// operation that uses it.
 pub type Descriptor = Arc<OwnedFd>;
 
 /// The path that leads to a descriptor's file, from the working directory or `own_descriptors`.
@@ -23,21 +24,22 @@ pub fn path_of(descriptor: impl AsFd) -> DecInt {
     DecInt::from_fd(descriptor)
 }
 
-/// What is lost if a node's descriptors are closed, least first.
+/// How much is lost if the cache closes a node's descriptors. The cheapest comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Worth {
+pub enum EvictionCost {
     /// It can be reopened by name.
     Cached,
     /// It can be reopened by name, unless the host removes it while the guest has it open.
     Open,
     /// It has no name, and the guest may still be using it.
-    Nameless,
+    Unlinked,
     /// It has no name, and the guest has it open. Never closed.
     Irreplaceable,
 }
 
+/// The cached descriptors of one node, and when they were last used.
 #[derive(Default)]
-struct Held {
+struct NodeDescriptors {
     descriptors: Vec<(OFlags, Descriptor)>,
     last_use: u64,
 }
@@ -49,14 +51,15 @@ pub fn quarter_of_budget() -> usize {
     usize::try_from((limit / 4 * 3).min(MAX_DESCRIPTORS) / 4).unwrap_or(0)
 }
 
+/// Keeps nodes' descriptors open, and closes the cheapest and oldest when it is full.
 #[derive(Default)]
-pub struct Descriptors {
-    by_node: HashMap<NodeId, Held>,
+pub struct DescriptorCache {
+    by_node: HashMap<NodeId, NodeDescriptors>,
     count: usize,
     clock: u64,
 }
 
-impl Descriptors {
+impl DescriptorCache {
     /// Any descriptor for the node, which is enough to name it in a call.
     pub fn any(&mut self, id: NodeId) -> Option<Descriptor> {
         self.touch(id)?.first().map(|(_, descriptor)| descriptor.clone())
@@ -78,11 +81,11 @@ impl Descriptors {
         id: NodeId,
         flags: OFlags,
         descriptor: Descriptor,
-        worth: impl Fn(NodeId) -> Worth,
+        cost: impl Fn(NodeId) -> EvictionCost,
     ) -> Result<()> {
         let budget = 3 * quarter_of_budget();
         if self.count >= budget {
-            self.evict(budget, worth);
+            self.evict(budget, cost);
         }
         if self.count >= budget {
             return Err(Errno::NFILE);
@@ -98,13 +101,13 @@ impl Descriptors {
     }
 
     /// Frees an eighth of the budget at once, so that sorting costs little for each descriptor.
-    fn evict(&mut self, budget: usize, worth: impl Fn(NodeId) -> Worth) {
+    fn evict(&mut self, budget: usize, cost: impl Fn(NodeId) -> EvictionCost) {
         let mut candidates: Vec<_> =
-            self.by_node.iter().map(|(&id, held)| (worth(id), held.last_use, id)).collect();
+            self.by_node.iter().map(|(&id, held)| (cost(id), held.last_use, id)).collect();
         candidates.sort_unstable();
-        for (worth, _, id) in candidates {
-            let wanted = if worth <= Worth::Open { budget / 8 } else { 0 };
-            if worth == Worth::Irreplaceable || self.count + wanted < budget {
+        for (cost, _, id) in candidates {
+            let wanted = if cost <= EvictionCost::Open { budget / 8 } else { 0 };
+            if cost == EvictionCost::Irreplaceable || self.count + wanted < budget {
                 break;
             }
             self.close(id);

@@ -1,3 +1,5 @@
+//! Gives each file the inode number that the guest sees.
+//!
 //! The guest mounts one file system, so its inode numbers must be unique across the whole view.
 //!
 //! A number keeps the host's low bits, so that a git index, which stores 32 of them, holds on both
@@ -5,7 +7,7 @@
 
 use std::collections::HashMap;
 
-use super::status::Identity;
+use super::status::FileIdentity;
 
 /// Leaves 512 prefixes below 2^53, where JavaScript's numbers end.
 const KEPT_BITS: u32 = 44;
@@ -13,6 +15,7 @@ const KEPT: u64 = (1 << KEPT_BITS) - 1;
 /// Only a file system with random inode numbers gets here, and its low bits are as good as unique.
 const LAST_PREFIX: u64 = 1 << 16;
 
+/// Maps the host's devices and inode numbers to numbers that are unique in the guest.
 #[derive(Default)]
 pub struct InodeNumbers {
     prefixes: HashMap<(u64, u64), u64>,
@@ -20,7 +23,7 @@ pub struct InodeNumbers {
 }
 
 impl InodeNumbers {
-    pub fn of(&mut self, file: Identity) -> u64 {
+    pub fn of(&mut self, file: FileIdentity) -> u64 {
         let prefix = match self.prefixes.get(&key(file)) {
             Some(&prefix) => prefix,
             None if self.next_prefix >= LAST_PREFIX => LAST_PREFIX,
@@ -34,14 +37,14 @@ impl InodeNumbers {
     }
 
     /// A small number, never 0, that stands for the file's device.
-    pub fn device(&mut self, file: Identity) -> u32 {
-        let prefix = self.of(Identity { inode: 0, ..file }) >> KEPT_BITS;
+    pub fn device(&mut self, file: FileIdentity) -> u32 {
+        let prefix = self.of(FileIdentity { inode: 0, ..file }) >> KEPT_BITS;
         u32::try_from(prefix + 1).unwrap_or(1)
     }
 
     /// Records that the guest knew `file` as `number` before a restore. If the file has kept its
     /// host number its neighbours keep theirs too; if not, they get a new prefix.
-    pub fn recall(&mut self, file: Option<Identity>, number: u64) {
+    pub fn recall(&mut self, file: Option<FileIdentity>, number: u64) {
         let prefix = number >> KEPT_BITS;
         self.next_prefix = self.next_prefix.max(prefix + 1);
         if let Some(file) = file.filter(|file| file.inode & KEPT == number & KEPT) {
@@ -50,7 +53,7 @@ impl InodeNumbers {
     }
 }
 
-fn key(file: Identity) -> (u64, u64) {
+fn key(file: FileIdentity) -> (u64, u64) {
     (file.device, file.inode >> KEPT_BITS)
 }
 
@@ -58,8 +61,8 @@ fn key(file: Identity) -> (u64, u64) {
 mod tests {
     use super::*;
 
-    fn file(device: u64, inode: u64) -> Identity {
-        Identity { device, inode, ..Identity::default() }
+    fn file(device: u64, inode: u64) -> FileIdentity {
+        FileIdentity { device, inode, ..FileIdentity::default() }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A file of records that is only ever appended to.
+//! Appends records to a file, and reads them back.
 //!
 //! A record is a NUL, a CRC-32 in hexadecimal, and JSON. One that a full disk or a power cut has
 //! damaged is skipped, and spoils no other.
@@ -15,6 +15,7 @@ use super::status::FileStatus;
 const MAX_LEN: u64 = 1 << 30;
 const MAX_RECORD_LEN: u64 = 64 << 10;
 
+/// An append-only file of JSON records, each with a checksum.
 #[derive(Debug)]
 pub struct Journal(pub File);
 

@@ -1,4 +1,4 @@
-//! Requests and replies, in memory that the guest may change at any moment.
+//! Reads FUSE requests and writes their replies, in memory that the guest may change at any moment.
 //!
 //! Whatever is parsed is copied out first. File data is never parsed, so the host's kernel moves it
 //! straight between the file and the guest.
@@ -17,7 +17,7 @@ use super::wire::OutHeader;
 const MAX_STRING: usize = 4096;
 const HEADER_LEN: usize = size_of::<OutHeader>();
 
-/// A position in a list of buffers.
+/// A position for reading or writing in a list of guest buffers.
 #[derive(Clone, Copy)]
 struct Cursor<'a> {
     buffers: &'a [VolatileSlice<'a>],
@@ -98,6 +98,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
+/// The direction, file and offset of a copy between guest buffers and a file.
 enum Transfer<'a> {
     From(BorrowedFd<'a>, u64),
     To(BorrowedFd<'a>, u64),
@@ -108,7 +109,7 @@ pub fn errno(error: &std::io::Error) -> Errno {
     Errno::from_io_error(error).unwrap_or(Errno::IO)
 }
 
-/// The unread part of a request.
+/// Reads the fields of one FUSE request from the guest's buffers.
 pub struct Request<'a> {
     cursor: Cursor<'a>,
     names: Vec<Name>,
@@ -162,7 +163,7 @@ impl<'a> Request<'a> {
     }
 }
 
-/// A reply under construction. Its header is written last.
+/// Writes one FUSE reply into the guest's buffers. Its header is written last.
 pub struct Reply<'a> {
     cursor: Cursor<'a>,
 }

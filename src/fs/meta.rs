@@ -1,4 +1,4 @@
-//! All that is known of a file but its contents, and putting that back.
+//! Reads a file's metadata, and sets a file back to it.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -16,11 +16,12 @@ use super::status::FileStatus;
 /// Linux's limit for a value, and for a list of names.
 pub const MAX_XATTR: usize = 65536;
 /// The host's to choose, and none of the guest's business.
-pub const LABEL: &CStr = c"security.selinux";
+pub const SELINUX_LABEL: &CStr = c"security.selinux";
 const NANOSECONDS: i64 = 1_000_000_000;
 
+/// All of a file but its contents: mode, owner, size, time, link target and extended attributes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Meta {
+pub struct FileMetadata {
     mode: u32,
     uid: u32,
     gid: u32,
@@ -32,7 +33,7 @@ pub struct Meta {
     xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
-impl Meta {
+impl FileMetadata {
     pub fn of(file: BorrowedFd<'_>, status: &FileStatus) -> Result<Self> {
         let target = match status.kind() {
             FileType::Symlink => rustix::fs::readlinkat(file, c"", Vec::new())?.into_bytes(),
@@ -140,8 +141,9 @@ fn xattrs(file: BorrowedFd<'_>) -> Result<BTreeMap<Vec<u8>, Vec<u8>>> {
     }
     let (mut list, mut value) = (vec![0; MAX_XATTR], vec![0; MAX_XATTR]);
     let len = rustix::fs::listxattr(path_of(file), &mut list)?;
-    let names =
-        list[..len].split(|&byte| byte == 0).filter(|&it| !it.is_empty() && it != LABEL.to_bytes());
+    let names = list[..len]
+        .split(|&byte| byte == 0)
+        .filter(|&it| !it.is_empty() && it != SELINUX_LABEL.to_bytes());
     let read = |name: &[u8]| {
         let len = rustix::fs::getxattr(path_of(file), name, &mut value).ok()?;
         Some((name.to_vec(), value[..len].to_vec()))

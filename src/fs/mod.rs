@@ -1,4 +1,4 @@
-//! The file server: FUSE requests in, replies out, whatever carries them.
+//! The file server, which answers the guest's FUSE requests over any transport.
 //!
 //! It serves one tree, the container's view of files. The guest is hostile, so every name is one
 //! checked component, every operation goes by descriptor, and every table has a limit.
@@ -12,7 +12,7 @@ mod state;
 
 mod change_recorder;
 mod locks;
-mod notices;
+mod notifications;
 mod tree;
 
 pub mod undo_log;
@@ -51,7 +51,7 @@ pub use copy::FileState;
 pub use hide::HidePatterns;
 pub use journal::Journal;
 pub use meta::timestamps;
-pub use ops::Job;
+pub use ops::SyncJob;
 pub use owner::Owner;
 pub use path::{Found, TreePath};
 pub use placeholder::{CopyRecord, ReviewedMount};
@@ -59,13 +59,13 @@ pub use server::{Outcome, Server};
 pub use state::State;
 pub use status::FileStatus;
 
-/// What the server works from.
+/// The directory tree that a file server exports, with the descriptors and options that it needs.
 pub struct Share {
     /// The root of the view.
     pub root: OwnedFd,
     /// The serving process's `/proc/self/fd`, through which a checked descriptor is reopened.
     pub own_descriptors: OwnedFd,
-    /// Carries a byte to the guest whenever notices wait for it.
+    /// Carries a byte to the guest whenever notifications wait for it.
     pub service: UnixStream,
     pub share_options: ShareOptions,
 }

@@ -1,4 +1,4 @@
-//! Names that cannot leave their directory.
+//! Checks file names from the guest, so that none can leave its directory.
 
 use std::ffi::{CStr, CString};
 

@@ -1,4 +1,5 @@
-//! The files that the guest knows. A node is a parent, a name and an identity, and no descriptor.
+//! Keeps the table of files that the guest has looked up. A node has a parent, a name and an
+//! identity, and no descriptor.
 
 use std::collections::HashMap;
 
@@ -7,28 +8,30 @@ use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use super::name::Name;
-use super::status::{Identity, Stamp};
+use super::status::{ContentStamp, FileIdentity};
 use super::wire::ROOT;
 
+/// The number by which the guest refers to a file in FUSE requests.
 pub type NodeId = u64;
 
 /// From here on the guest is asked to forget what it does not use.
-pub const CROWDED: usize = 300_000;
+pub const SOFT_LIMIT: usize = 300_000;
 /// From here on it gets no more. The table then takes about 100 MiB.
-pub const LIMIT: usize = 450_000;
+const LIMIT: usize = 450_000;
 
-/// Where a file was last seen.
+/// The directory and name at which a file was last seen.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
     pub parent: NodeId,
     pub name: Name,
 }
 
+/// The server's record of one file that the guest has looked up.
 #[derive(Debug)]
 pub struct Node {
     /// Only the root has none.
     place: Option<Place>,
-    identity: Identity,
+    identity: FileIdentity,
     /// How many nodes have their place in this one.
     children: u32,
     pub birth: i64,
@@ -39,7 +42,7 @@ pub struct Node {
     pub lookups: u64,
     pub opens: u32,
     /// The contents that the guest's cached pages match.
-    pub stamp: Stamp,
+    pub stamp: ContentStamp,
     /// The file has left its place, so only a descriptor that is still open can reach it.
     pub displaced: bool,
     /// A watch reports every change to this file or, if it is a directory, to its entries.
@@ -49,7 +52,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(place: Option<Place>, identity: Identity, kind: FileType, number: u64) -> Self {
+    pub fn new(place: Option<Place>, identity: FileIdentity, kind: FileType, number: u64) -> Self {
         Self {
             place,
             identity,
@@ -59,7 +62,7 @@ impl Node {
             number,
             lookups: 0,
             opens: 0,
-            stamp: Stamp::default(),
+            stamp: ContentStamp::default(),
             displaced: false,
             watched: false,
             is_filled: false,
@@ -70,15 +73,16 @@ impl Node {
         self.place.as_ref()
     }
 
-    pub fn identity(&self) -> Identity {
+    pub fn identity(&self) -> FileIdentity {
         self.identity
     }
 }
 
+/// The table of all nodes, searchable by id and by the host file's identity.
 #[derive(Default)]
 pub struct Nodes {
     by_id: HashMap<NodeId, Box<Node>>,
-    by_identity: HashMap<Identity, NodeId>,
+    by_identity: HashMap<FileIdentity, NodeId>,
     last_id: NodeId,
 }
 
@@ -95,7 +99,7 @@ impl Nodes {
         self.by_id.get_mut(&id).map(AsMut::as_mut).ok_or(Errno::STALE)
     }
 
-    pub fn find(&self, identity: Identity) -> Option<NodeId> {
+    pub fn find(&self, identity: FileIdentity) -> Option<NodeId> {
         self.by_identity.get(&identity).copied()
     }
 
@@ -137,7 +141,7 @@ impl Nodes {
         Ok(())
     }
 
-    pub fn set_identity(&mut self, id: NodeId, identity: Identity) -> Result<()> {
+    pub fn set_identity(&mut self, id: NodeId, identity: FileIdentity) -> Result<()> {
         let old = std::mem::replace(&mut self.get_mut(id)?.identity, identity);
         self.release_identity(id, old);
         self.by_identity.insert(identity, id);
@@ -180,7 +184,7 @@ impl Nodes {
         Some(parent)
     }
 
-    fn release_identity(&mut self, id: NodeId, identity: Identity) {
+    fn release_identity(&mut self, id: NodeId, identity: FileIdentity) {
         if self.find(identity) == Some(id) {
             self.by_identity.remove(&identity);
         }
@@ -196,7 +200,12 @@ mod tests {
 
     fn directory(parent: Option<NodeId>, inode: u64) -> Node {
         let place = parent.map(|parent| Place { parent, name: c"name".try_into().unwrap() });
-        Node::new(place, Identity { inode, ..Identity::default() }, FileType::Directory, inode)
+        Node::new(
+            place,
+            FileIdentity { inode, ..FileIdentity::default() },
+            FileType::Directory,
+            inode,
+        )
     }
 
     #[test]

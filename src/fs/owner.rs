@@ -1,4 +1,4 @@
-//! Giving files to the guest's users.
+//! Creates files so that they belong to the guest's users.
 
 use std::os::fd::AsFd;
 

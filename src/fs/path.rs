@@ -1,4 +1,4 @@
-//! Paths that cannot leave their tree, and finding what is at one.
+//! Checks relative paths so that they cannot leave their tree, and finds the file at one.
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -16,6 +16,8 @@ use super::status::FileStatus;
 
 const MAX_LEN: usize = 4095;
 
+/// A checked relative path, which cannot leave the tree that it is resolved in.
+///
 /// Names with slashes between them. The tree's root is the empty path.
 /// A directory sorts before all that is below it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -129,7 +131,7 @@ impl fmt::Display for TreePath {
     }
 }
 
-/// A file that is held but not open.
+/// The file at a [`TreePath`]: an `O_PATH` descriptor and its status.
 pub struct Found {
     pub handle: OwnedFd,
     pub status: FileStatus,

@@ -30,10 +30,13 @@ pub struct ReviewedMount {
     pub journal: Journal,
 }
 
+/// A journal's record of one file copied into a mount under review: its path and its original's
+/// state.
 pub type CopyRecord = (TreePath, FileState);
 
-/// A [`ReviewedMount`] that has been found in the view.
-pub struct Source {
+/// The owner's folder from which the placeholders of one [`ReviewedMount`] are filled, and where
+/// that mount is in the view.
+pub struct ReviewSource {
     pub mount_id: u64,
     /// Its path in the view, with no link in it.
     pub path: TreePath,
@@ -45,7 +48,7 @@ pub fn is_marked(file: impl AsFd) -> bool {
 }
 
 /// Each `path` is from the mount's root.
-impl Source {
+impl ReviewSource {
     pub fn locate(root: BorrowedFd<'_>, mount: ReviewedMount) -> Result<Self> {
         let real_path = |file: BorrowedFd<'_>| {
             let path = rustix::fs::readlinkat(CWD, path_of(file), Vec::new())?;

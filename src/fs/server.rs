@@ -12,13 +12,13 @@ use vm_memory::VolatileSlice;
 
 use super::locks::Locks;
 use super::message::{Reply, Request};
-use super::notices::Notices;
-use super::ops::{Job, MAX_TRANSFER, Session};
+use super::notifications::NotificationQueue;
+use super::ops::{MAX_TRANSFER, Session, SyncJob};
 use super::owner::Owner;
-use super::placeholder::Source;
+use super::placeholder::ReviewSource;
 use super::request_log::LoggedRequest;
 use super::state::State;
-use super::tree::{Anchors, Tree};
+use super::tree::{Tree, TreeConfig};
 use super::watch::Watches;
 use super::wire::{self, InHeader, InitIn, InitOut, RenameIn, feature, opcode};
 use super::{ChangeRecorder, Share, ShareOptions};
@@ -37,18 +37,19 @@ const FEATURES: u64 = feature::ASYNC_DIO
 /// Without the patch, a guest could neither wait for a host lock nor be killed while it does.
 const PATCHED_FEATURES: u64 = feature::FLOCK_LOCKS | feature::PATCHED | feature::POSIX_LOCKS;
 
-/// What became of a request.
+/// The result of handling a request: a finished reply, or a job that is still to run.
 pub enum Outcome {
     /// The reply is written, and has this length.
     Done(u32),
     /// The request waits for the disk, which need not hold up others.
-    Slow(Job),
+    Slow(SyncJob),
 }
 
+/// The FUSE server for one sandbox's files. It parses each request and passes it to the session.
 pub struct Server {
-    anchors: Arc<Anchors>,
+    tree_config: Arc<TreeConfig>,
     events: Arc<OwnedFd>,
-    notices: Notices,
+    notifications: NotificationQueue,
     recorder: ChangeRecorder,
     /// Present while the guest has the share mounted.
     session: Option<Session>,
@@ -58,13 +59,13 @@ impl Server {
     /// The process must have been through [`prepare_process`](super::prepare_process).
     pub fn new(share: Share) -> io::Result<Self> {
         let ShareOptions { hidden, reviewed, undo_log } = share.share_options;
-        let locate = |mount| Source::locate(share.root.as_fd(), mount);
+        let locate = |mount| ReviewSource::locate(share.root.as_fd(), mount);
         let reviewed = reviewed.into_iter().map(locate).collect::<Result<_>>()?;
         let recorder = ChangeRecorder::default();
         recorder.record(undo_log)?;
         let root = Arc::new(share.root);
         Ok(Self {
-            anchors: Arc::new(Anchors {
+            tree_config: Arc::new(TreeConfig {
                 root,
                 own_descriptors: share.own_descriptors,
                 hidden,
@@ -72,7 +73,7 @@ impl Server {
             }),
             recorder,
             events: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
-            notices: Notices::new(share.service),
+            notifications: NotificationQueue::new(share.service),
             session: None,
         })
     }
@@ -115,18 +116,19 @@ impl Server {
                 }
             }
             (_, Some(session)) => {
-                let notices = &mut self.notices;
-                let is_ambiguous = changes_files(header.opcode) && session.tree.watches.echoes();
+                let notifications = &mut self.notifications;
+                let is_ambiguous =
+                    changes_files(header.opcode) && session.tree.watches.confuses_own_changes();
                 if is_ambiguous {
-                    notices.gather(&mut session.tree, None);
+                    notifications.collect_events(&mut session.tree, None);
                 }
-                let result = dispatch(session, notices, &header, &mut request, &mut reply);
+                let result = dispatch(session, notifications, &header, &mut request, &mut reply);
                 if is_ambiguous {
                     let own = session.names_touched(header.node, request.into_names());
-                    notices.gather(&mut session.tree, Some(&own));
+                    notifications.collect_events(&mut session.tree, Some(&own));
                 }
-                notices.check_crowding(&session.tree);
-                notices.ring();
+                notifications.check_node_count(&session.tree);
+                notifications.wake_guest();
                 result
             }
         };
@@ -136,9 +138,9 @@ impl Server {
     /// Does the background work. To be called whenever the server's descriptor is readable.
     pub fn poll(&mut self) {
         if let Some(session) = &mut self.session {
-            let heard_host = self.notices.gather(&mut session.tree, None);
-            session.tree.watches.pace(heard_host);
-            self.notices.ring();
+            let has_host_changes = self.notifications.collect_events(&mut session.tree, None);
+            session.tree.watches.throttle(has_host_changes);
+            self.notifications.wake_guest();
         }
     }
 
@@ -150,8 +152,8 @@ impl Server {
         self.session = None;
         self.session = state.resume(|is_patched| self.start_session(is_patched))?;
         if self.session.is_some() {
-            self.notices.expire_all();
-            self.notices.ring();
+            self.notifications.expire_all();
+            self.notifications.wake_guest();
         }
         Ok(())
     }
@@ -182,11 +184,11 @@ impl Server {
     }
 
     fn start_session(&mut self, is_patched: bool) -> Result<Session> {
-        self.notices.reset(is_patched);
+        self.notifications.reset(is_patched);
 
         let watches = Watches::new(self.events.clone(), is_patched)?;
         Ok(Session {
-            tree: Tree::new(self.anchors.clone(), watches)?,
+            tree: Tree::new(self.tree_config.clone(), watches)?,
             locks: Locks::default(),
             server: Owner::of_process(),
             recorder: self.recorder.clone(),
@@ -204,7 +206,7 @@ impl AsFd for Server {
 
 fn dispatch(
     session: &mut Session,
-    notices: &mut Notices,
+    notifications: &mut NotificationQueue,
     header: &InHeader,
     request: &mut Request<'_>,
     reply: &mut Reply<'_>,
@@ -248,7 +250,9 @@ fn dispatch(
         opcode::OPEN => reply.put(&session.open(node, request.take()?)?),
         opcode::RELEASE => session.release(node),
         opcode::READ => session.read(node, request.take()?, reply),
-        opcode::WRITE => reply.put(&session.write(header, request.take()?, request, notices)?),
+        opcode::WRITE => {
+            reply.put(&session.write(header, request.take()?, request, notifications)?)
+        }
         opcode::FALLOCATE => session.allocate(header, request.take()?),
         opcode::LSEEK => reply.put(&session.seek(node, request.take()?)?),
         opcode::COPY_FILE_RANGE => reply.put(&session.copy(header, request.take()?)?),
@@ -259,8 +263,8 @@ fn dispatch(
         opcode::REMOVEXATTR => session.remove_xattr(node, &request.string()?),
 
         opcode::GETLK => reply.put(&session.test_lock(node, request.take()?)?),
-        opcode::SETLK => reply.put(&session.set_lock(node, request.take()?, notices)?),
-        opcode::NOTICES => session.deliver_notices(request.take()?, notices, reply),
+        opcode::SETLK => reply.put(&session.set_lock(node, request.take()?, notifications)?),
+        opcode::NOTICES => session.deliver_notifications(request.take()?, notifications, reply),
 
         // Among these are OPENDIR and FLUSH. The guest stops sending them, which saves round trips.
         _ => Err(Errno::NOSYS),

@@ -1,4 +1,4 @@
-//! The server's state as plain data.
+//! Saves the server's state for a snapshot, and restores it.
 //!
 //! A restored view is a new mount tree, and perhaps a copy of the files, so identities are not
 //! saved. Each node is found again by its name, and must be of the same kind.
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::descriptors::Descriptor;
 use super::hide::own;
 use super::inode_numbers::InodeNumbers;
-use super::locks::Claim;
+use super::locks::LockRequest;
 use super::meta::set_modified;
 use super::nodes::{Node, NodeId, Place};
 use super::ops::Session;
@@ -30,6 +30,7 @@ const VERSION: u32 = 1;
 /// The most data that a snapshot keeps of files that are in use but have no name.
 const MAX_NAMELESS_BYTES: u64 = 64 << 20;
 
+/// The file server's part of a snapshot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct State {
     version: u32,
@@ -37,14 +38,16 @@ pub struct State {
     session: Option<SavedSession>,
 }
 
+/// The nodes and locks of a session, as a snapshot stores them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct SavedSession {
     is_patched: bool,
     /// Parents come first.
     nodes: Vec<SavedNode>,
-    locks: Vec<(NodeId, Claim)>,
+    locks: Vec<(NodeId, LockRequest)>,
 }
 
+/// One node, as a snapshot stores it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct SavedNode {
     id: NodeId,
@@ -54,12 +57,12 @@ struct SavedNode {
     number: u64,
     lookups: u64,
     opens: u32,
-    copy: Option<Nameless>,
+    copy: Option<UnlinkedFile>,
 }
 
-/// A file or directory that exists only as long as the guest uses it.
+/// A snapshot's copy of a file or directory that has been removed, but that the guest still uses.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Nameless {
+struct UnlinkedFile {
     mode: u32,
     uid: u32,
     gid: u32,
@@ -88,11 +91,11 @@ impl State {
         for node in saved.nodes {
             restore_node(&mut session.tree, node)?;
         }
-        for (id, claim) in saved.locks {
-            if Range::new(claim.range.start, claim.range.end).is_none() {
+        for (id, wanted) in saved.locks {
+            if Range::new(wanted.range.start, wanted.range.end).is_none() {
                 return Err(io::Error::other("a saved lock has an impossible range"));
             }
-            session.locks.set(&mut session.tree, id, claim).map_err(|errno| {
+            session.locks.set(&mut session.tree, id, wanted).map_err(|errno| {
                 io::Error::other(format!(
                     "cannot take back the container's lock on {} ({errno}); stop what holds it",
                     describe(&session.tree, id)
@@ -133,7 +136,7 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
         let mut contents = vec![0; usize::try_from(status.size()).map_err(io::Error::other)?];
         File::from(tree.reopen(node.id, &path, OFlags::RDONLY)?).read_exact_at(&mut contents, 0)?;
         let (uid, gid) = status.owner();
-        node.copy = Some(Nameless { mode: status.mode(), uid, gid, contents });
+        node.copy = Some(UnlinkedFile { mode: status.mode(), uid, gid, contents });
         node.displaced = true;
     }
     for node in nodes.iter_mut().filter(|node| node.kind == libc::S_IFDIR && node.id != ROOT) {
@@ -141,10 +144,10 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
         // overlayfs goes on counting the links of a deleted directory from a lower layer.
         let Some(status) = status.filter(|it| node.displaced || it.links() == 0) else { continue };
         let (uid, gid) = status.owner();
-        node.copy = Some(Nameless { mode: status.mode(), uid, gid, contents: Vec::new() });
+        node.copy = Some(UnlinkedFile { mode: status.mode(), uid, gid, contents: Vec::new() });
         node.displaced = true;
     }
-    Ok(SavedSession { is_patched: session.is_patched, nodes, locks: session.locks.claims() })
+    Ok(SavedSession { is_patched: session.is_patched, nodes, locks: session.locks.requests() })
 }
 
 fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
@@ -189,7 +192,7 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
         Some((path, status))
             if kind == FileType::Directory || status.identity().mount != parent_mount =>
         {
-            tree.admit(saved.id, &path, &status)?;
+            tree.start_watching(saved.id, &path, &status)?;
         }
         _ => {}
     }
@@ -199,7 +202,7 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
 /// Makes a nameless file again: in its old directory if that can be done, so that it can be linked.
 fn recreate(
     directory: Option<Descriptor>,
-    copy: &Nameless,
+    copy: &UnlinkedFile,
 ) -> io::Result<(Descriptor, FileStatus)> {
     let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
     let file = directory.and_then(|it| rustix::fs::openat(it, c".", flags, Mode::empty()).ok());
@@ -216,7 +219,7 @@ fn recreate(
 /// Makes a deleted directory again. Linux has no call for that, so it has a name for a moment.
 fn recreate_directory(
     parent: &Descriptor,
-    copy: &Nameless,
+    copy: &UnlinkedFile,
 ) -> io::Result<(Descriptor, FileStatus)> {
     let modified = FileStatus::of(parent)?.modified();
     let name = format!(".agentvm-{:016x}", RandomState::new().hash_one(()));

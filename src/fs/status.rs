@@ -1,4 +1,4 @@
-//! What the host says about a file.
+//! Reads a file's status from the host, and derives its identity from that.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsFd;
@@ -10,9 +10,10 @@ use rustix::io::Result;
 use super::name::Name;
 use super::wire::Attr;
 
-/// A file, as seen through one mount. The same file through another may have other rights.
+/// Identifies a file as seen through one mount. The same file through another may have other
+/// rights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Identity {
+pub struct FileIdentity {
     pub mount: u64,
     pub device: u64,
     pub inode: u64,
@@ -20,10 +21,11 @@ pub struct Identity {
     pub alias: u64,
 }
 
-/// Changes when a file's contents may have.
+/// A value that changes whenever a file's contents may have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stamp(u64);
+pub struct ContentStamp(u64);
 
+/// The result of `statx` for one file.
 pub struct FileStatus(Statx);
 
 impl FileStatus {
@@ -45,9 +47,9 @@ impl FileStatus {
         rustix::fs::statx(start, path, flags, wanted).map(Self)
     }
 
-    pub fn identity(&self) -> Identity {
+    pub fn identity(&self) -> FileIdentity {
         let device = rustix::fs::makedev(self.0.stx_dev_major, self.0.stx_dev_minor);
-        Identity { mount: self.0.stx_mnt_id, device, inode: self.0.stx_ino, alias: 0 }
+        FileIdentity { mount: self.0.stx_mnt_id, device, inode: self.0.stx_ino, alias: 0 }
     }
 
     /// Tells a file from an earlier one that had its inode number.
@@ -78,11 +80,11 @@ impl FileStatus {
         i128::from(nanoseconds(self.0.stx_ctime)) < since_epoch.as_nanos().cast_signed()
     }
 
-    pub fn stamp(&self) -> Stamp {
+    pub fn stamp(&self) -> ContentStamp {
         let mut hasher = DefaultHasher::new();
         let Statx { stx_mtime, stx_ctime, stx_size, .. } = self.0;
         (nanoseconds(stx_mtime), nanoseconds(stx_ctime), stx_size).hash(&mut hasher);
-        Stamp(hasher.finish())
+        ContentStamp(hasher.finish())
     }
 
     pub fn kind(&self) -> FileType {

@@ -1,4 +1,4 @@
-//! FUSE's wire format, version 7.38, and the additions of our kernel patch.
+//! Defines FUSE's wire format, version 7.38, and the additions of our kernel patch.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

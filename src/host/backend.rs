@@ -1,4 +1,4 @@
-//! What this host offers each backend, and which one to use.
+//! Finds out whether this host can use KVM, and chooses a backend.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -11,8 +11,9 @@ use crate::plan::BackendKind;
 pub const EMULATOR_CAVEAT: &str = "programs compute about 20 times slower, and QEMU does not \
                                    treat its emulation as a security boundary";
 
+/// Whether KVM can be used on this host, or why not.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Kvm {
+pub enum KvmStatus {
     Usable,
     /// `/dev/kvm` may still open, as under PVM, where it cannot run our kernel.
     NoHardware,
@@ -20,7 +21,7 @@ pub enum Kvm {
     NoAccess,
 }
 
-impl Kvm {
+impl KvmStatus {
     pub fn probe() -> Self {
         if !crate::machine::has_virtualization() {
             return Self::NoHardware;
@@ -53,16 +54,17 @@ impl Kvm {
 pub fn choose(
     asked: Option<BackendKind>,
     recorded: Option<BackendKind>,
-    kvm: Kvm,
+    kvm: KvmStatus,
 ) -> Result<(BackendKind, &'static str)> {
     Ok(match (asked.or(recorded), kvm) {
-        (None | Some(BackendKind::Kvm), Kvm::Usable) => (BackendKind::Kvm, kvm.explain()),
-        (Some(BackendKind::Kvm), _) | (None, Kvm::NoAccess) => {
+        (None | Some(BackendKind::Kvm), KvmStatus::Usable) => (BackendKind::Kvm, kvm.explain()),
+        (Some(BackendKind::Kvm), _) | (None, KvmStatus::NoAccess) => {
             bail!("{}; or settle for `agentvm setup --backend emulator`", kvm.explain())
         }
-        (Some(BackendKind::Emulator), Kvm::Usable) => {
-            (BackendKind::Emulator, "it was chosen, though `--backend kvm` should work here")
-        }
+        (Some(BackendKind::Emulator), KvmStatus::Usable) => (
+            BackendKind::Emulator,
+            "the emulator was chosen, though `--backend kvm` should work here",
+        ),
         _ => (BackendKind::Emulator, kvm.explain()),
     })
 }
@@ -75,15 +77,15 @@ mod tests {
     fn the_emulator_is_never_a_silent_downgrade() {
         let (kvm, emulator) = (Some(BackendKind::Kvm), Some(BackendKind::Emulator));
         for (asked, recorded, host, expected) in [
-            (None, None, Kvm::Usable, kvm),
-            (None, None, Kvm::NoHardware, emulator),
-            (None, None, Kvm::NoDevice, emulator),
-            (None, None, Kvm::NoAccess, None),
-            (None, kvm, Kvm::NoDevice, None),
-            (None, emulator, Kvm::Usable, emulator),
-            (kvm, emulator, Kvm::Usable, kvm),
-            (kvm, None, Kvm::NoHardware, None),
-            (emulator, kvm, Kvm::NoAccess, emulator),
+            (None, None, KvmStatus::Usable, kvm),
+            (None, None, KvmStatus::NoHardware, emulator),
+            (None, None, KvmStatus::NoDevice, emulator),
+            (None, None, KvmStatus::NoAccess, None),
+            (None, kvm, KvmStatus::NoDevice, None),
+            (None, emulator, KvmStatus::Usable, emulator),
+            (kvm, emulator, KvmStatus::Usable, kvm),
+            (kvm, None, KvmStatus::NoHardware, None),
+            (emulator, kvm, KvmStatus::NoAccess, emulator),
         ] {
             let chosen = choose(asked, recorded, host).ok().map(|(backend, _)| backend);
             assert_eq!(chosen, expected, "{asked:?}, {recorded:?}, {host:?}");

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use agentvm_sys::errors::one_line;
 use anyhow::Result;
 
-use super::backend::Kvm;
+use super::backend::KvmStatus;
 use super::config::Config;
 use super::doctor::{self, Audience};
 use super::{find_program, kernel, paths, say};
@@ -94,7 +94,7 @@ fn host() -> Vec<Row> {
     vec![
         ("cpu", format!("{}; {cpus} available; {place}", field("/proc/cpuinfo", "model name"))),
         ("memory", field("/proc/meminfo", "MemTotal")),
-        ("kvm", Kvm::probe().explain().into()),
+        ("kvm", KvmStatus::probe().explain().into()),
         ("cgroups", if Version::of_host() == Version::V2 { "v2" } else { "v1" }.into()),
         ("user", if caller::is_real_root() { "root" } else { "rootless" }.into()),
     ]

@@ -247,11 +247,11 @@ mod tests {
             ("version = 1\n\nkernal = '/k'", "line 3: unknown key \"kernal\""),
             ("# a\n[engine]\nx = 1", "line 2: unknown key \"engine\""),
             ("future = 1\nversion = 2", "line 2: this agentvm reads only `version = 1`"),
-            ("\nbackend = kvm", "line 2: this is not TOML"),
+            ("\nbackend = kvm", "line 2: the file is not TOML"),
             ("version = '1'", "line 1: version must be a number"),
             (
                 "backend\u{a0}= 'kvm'",
-                "line 1: this is not TOML: it has the invisible character U+00A0",
+                "line 1: the file is not TOML: the line has the invisible character U+00A0",
             ),
             ("backend = 'xen'", "line 1: backend must be"),
             ("max_vcpus = 0", "line 1: max_vcpus must be"),

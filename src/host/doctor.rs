@@ -1,4 +1,4 @@
-//! `agentvm doctor`: checks the host, and says how to mend each finding.
+//! `agentvm doctor`: checks the host, and says how to fix each finding.
 
 use std::fs;
 use std::io::Write;
@@ -8,9 +8,9 @@ use agentvm_sys::errors::one_line;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Access, access};
 
-use super::backend::{EMULATOR_CAVEAT, Kvm};
+use super::backend::{EMULATOR_CAVEAT, KvmStatus};
 use super::engines::EngineConfig;
-use super::{config, explain, kernel, paths, proof, say};
+use super::{config, explain, kernel, paths, say, self_test};
 use crate::jail::caller;
 use crate::jail::cgroup::Version;
 use crate::plan::{BackendKind, Settings};
@@ -37,14 +37,15 @@ impl Audience {
     }
 }
 
-/// A check that fails returns an error instead.
+/// The result of a check that did not fail. One that fails returns an error instead.
 enum Finding {
-    Fine(String),
+    Passed(String),
     /// Containers run, but less well than they could.
     Note(String),
 }
-use Finding::{Fine, Note};
+use Finding::{Note, Passed};
 
+/// Prints the findings, and counts the failures.
 struct Report<W> {
     out: W,
     faults: usize,
@@ -55,7 +56,7 @@ impl<W: Write> Report<W> {
     fn add(&mut self, subject: &str, finding: Result<Finding>) -> Result<bool> {
         let passed = finding.is_ok();
         let (verdict, text) = match finding {
-            Ok(Fine(text)) => ("ok", text),
+            Ok(Passed(text)) => ("ok", text),
             Ok(Note(text)) => ("note", text),
             Err(error) => ("FAIL", one_line(&error)),
         };
@@ -75,7 +76,7 @@ pub fn run(explicit_config: Option<&Path>, audience: Audience, out: impl Write) 
         Ok(settings) => {
             report.add(
                 "config",
-                Ok(Fine(paths::find_config(explicit_config)?.display().to_string())),
+                Ok(Passed(paths::find_config(explicit_config)?.display().to_string())),
             )?;
             check_guest(&settings, &mut report)?;
         }
@@ -130,7 +131,7 @@ fn linux() -> Result<Finding> {
         version_in(&release) >= Some(OLDEST_LINUX),
         "{release} is too old; upgrade the host to Linux {major}.{minor} or later"
     );
-    Ok(Fine(release))
+    Ok(Passed(release))
 }
 
 fn cgroups() -> Result<Finding> {
@@ -142,7 +143,7 @@ fn cgroups() -> Result<Finding> {
             mounted.iter().any(|file| access(file, Access::WRITE_OK).is_ok()),
             "none are writable; run `mount -t cgroup2 cgroup2 /sys/fs/cgroup`"
         );
-        return Ok(Fine(version.into()));
+        return Ok(Passed(version.into()));
     }
     let uid = caller::outer_uid();
     let own = format!("/sys/fs/cgroup/user.slice/user-{uid}.slice/user@{uid}.service");
@@ -150,7 +151,7 @@ fn cgroups() -> Result<Finding> {
     let mut lacking = vec!["cpu", "cpuset", "io"];
     lacking.retain(|name| !delegated.split_whitespace().any(|other| other == *name));
     if lacking.is_empty() {
-        return Ok(Fine(version.into()));
+        return Ok(Passed(version.into()));
     }
     Ok(Note(format!(
         "{version}; limits on {} are refused for this user; they need cgroup v2 and \
@@ -163,14 +164,14 @@ fn guest_kernel(path: &Path) -> Result<Finding> {
     ensure!(path.exists(), "{} is missing; run `agentvm setup`", path.display());
     kernel::check(path)?;
     let release = kernel::release(path)?.unwrap_or_else(|| "of an unknown version".into());
-    Ok(Fine(format!("{} (Linux {release})", path.display())))
+    Ok(Passed(format!("{} (Linux {release})", path.display())))
 }
 
 fn backend(backend: BackendKind) -> Result<Finding> {
-    match (backend, Kvm::probe()) {
-        (BackendKind::Kvm, Kvm::Usable) => Ok(Fine(backend.to_string())),
+    match (backend, KvmStatus::probe()) {
+        (BackendKind::Kvm, KvmStatus::Usable) => Ok(Passed(backend.to_string())),
         (BackendKind::Kvm, kvm) => bail!("{}", kvm.explain()),
-        (_, Kvm::Usable) => {
+        (_, KvmStatus::Usable) => {
             Ok(Note(format!("emulator: {EMULATOR_CAVEAT}; run `agentvm setup --backend kvm`")))
         }
         (_, kvm) => Ok(Note(format!("emulator: {EMULATOR_CAVEAT}; {}", kvm.explain()))),
@@ -180,7 +181,7 @@ fn backend(backend: BackendKind) -> Result<Finding> {
 fn qemu(settings: &Settings) -> Result<Finding> {
     let name = settings.qemu.display();
     Ok(match machine::can_save(settings)? {
-        true => Fine(name.to_string()),
+        true => Passed(name.to_string()),
         false => Note(format!("{name} is old; for fast starts and checkpoints, install QEMU 8.2")),
     })
 }
@@ -191,14 +192,14 @@ fn cache(settings: &Settings) -> Result<Finding> {
         anyhow!("cannot use {name}: {}; set cache_dir to another folder", one_line(&error))
     })?;
     Ok(match damaged {
-        0 => Fine(name.to_string()),
+        0 => Passed(name.to_string()),
         _ => Note(format!("{name}: removed damaged templates ({damaged}), which will be rebuilt")),
     })
 }
 
 fn boot(settings: &Settings) -> Result<Finding> {
-    match proof::boot(settings) {
-        Ok(()) => Ok(Fine("a guest booted and answered".into())),
+    match self_test::boot(settings) {
+        Ok(()) => Ok(Passed("a guest booted and answered".into())),
         Err(error) => {
             bail!("{}; try another kernel or backend with `agentvm setup`", one_line(&error))
         }
@@ -206,13 +207,13 @@ fn boot(settings: &Settings) -> Result<Finding> {
 }
 
 fn restore(settings: &Settings) -> Result<Finding> {
-    match proof::restore(settings) {
-        Ok(true) => Ok(Fine("a guest was restored from a template and answered".into())),
+    match self_test::restore(settings) {
+        Ok(true) => Ok(Passed("a guest was restored from a template and answered".into())),
         Ok(false) if settings.templates => {
-            Ok(Note("this backend cannot, so every start boots".into()))
+            Ok(Note("this backend cannot restore a guest, so every start boots".into()))
         }
         Ok(false) => Ok(Note("every start boots; for fast starts, set `templates = true`".into())),
-        Err(error) => bail!("{}; {}", one_line(&error), proof::RESTORE_MEND),
+        Err(error) => bail!("{}; {}", one_line(&error), self_test::RESTORE_ADVICE),
     }
 }
 
@@ -231,7 +232,7 @@ fn registration(engine: &EngineConfig) -> Result<Finding> {
             "{file} names another copy, {name}; to use this one, run `agentvm setup`"
         )));
     }
-    Ok(Fine(format!("registered in {file}")))
+    Ok(Passed(format!("registered in {file}")))
 }
 
 /// The first two numbers in `text`.

@@ -16,7 +16,7 @@ const BACKUP_SUFFIX: &str = ".before-agentvm";
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_LINKS: usize = 40;
 
-/// A change that has been worked out, and not yet made.
+/// A change to a configuration file that has been worked out, and not yet made.
 pub struct Edit {
     /// Behind any symbolic links, which stay as they are.
     path: PathBuf,
@@ -26,7 +26,7 @@ pub struct Edit {
     backup: Option<Vec<u8>>,
 }
 
-/// Takes our changes out of a file's text. It also gets the backup's.
+/// A function that takes our changes out of a file's text. It also gets the backup's.
 pub trait Inverse: Fn(&str, &str) -> Result<String> {}
 impl<F: Fn(&str, &str) -> Result<String>> Inverse for F {}
 
@@ -164,8 +164,8 @@ fn read(path: &Path) -> Result<Option<(Vec<u8>, Metadata)>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         metadata => metadata?,
     };
-    ensure!(metadata.is_file(), "this must be a regular file");
-    ensure!(metadata.len() <= MAX_FILE_BYTES, "this is too large to be a configuration file");
+    ensure!(metadata.is_file(), "the path must lead to a regular file");
+    ensure!(metadata.len() <= MAX_FILE_BYTES, "the file is too large to be a configuration file");
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
     Ok(Some((bytes, metadata)))
@@ -179,7 +179,7 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
         path.pop();
         path.push(target);
     }
-    bail!("this is a loop of symbolic links")
+    bail!("the path is a loop of symbolic links")
 }
 
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {

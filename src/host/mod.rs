@@ -12,7 +12,7 @@ pub mod explain;
 mod kernel;
 pub mod paths;
 mod profiles;
-mod proof;
+mod self_test;
 pub mod setup;
 mod text;
 mod toml;

@@ -1,4 +1,4 @@
-//! `agentvm setup`: gets a kernel, chooses a backend, proves both, and tells the engines.
+//! `agentvm setup`: gets a kernel, chooses a backend, tests both, and registers with the engines.
 
 use std::env;
 use std::fmt::Display;
@@ -8,14 +8,15 @@ use std::path::{Path, PathBuf, absolute};
 use agentvm_sys::errors::one_line;
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::backend::{self, EMULATOR_CAVEAT, Kvm};
+use super::backend::{self, EMULATOR_CAVEAT, KvmStatus};
 use super::config::{self, Config};
 use super::edit::Edit;
-use super::engines::{self, EngineConfig, Kind, Registration, Runtime, buildkit};
-use super::toml::{self, Draft};
-use super::{explain, find_program, kernel, paths, proof, say};
+use super::engines::{self, EngineConfig, EngineKind, Registration, RuntimeName, buildkit};
+use super::toml::{self, TomlEditor};
+use super::{explain, find_program, kernel, paths, say, self_test};
 use crate::plan::{BackendKind, Settings};
 
+/// The options that the user gave to `agentvm setup`.
 pub struct Choices<'a> {
     pub config: Option<&'a Path>,
     pub backend: Option<BackendKind>,
@@ -40,7 +41,7 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
         config: elsewhere.then_some(&file),
         profiles: profiles.iter().map(|profile| &*profile.name).collect(),
         scripts: scripts_beside(&file),
-        default: choices.make_default.then_some(Runtime(choices.profile)),
+        default: choices.make_default.then_some(RuntimeName(choices.profile)),
     };
     if let Some(name) = choices.profile.filter(|name| !registration.profiles.contains(name)) {
         bail!("{} has no profile {name:?}; `agentvm policy list` names them", file.display());
@@ -50,16 +51,16 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
     engines.iter().try_for_each(|engine| engine.plan(&registration).map(drop))?;
 
     let settings = choose_guest(choices, &old, out)?;
-    let mut scribe = Scribe { out, is_dry_run: choices.is_dry_run };
-    scribe.apply("config", &file, Edit::plan(&file, |text| record(text, &settings))?)?;
+    let mut writer = ConfigWriter { out, is_dry_run: choices.is_dry_run };
+    writer.apply("config", &file, Edit::plan(&file, |text| record(text, &settings))?)?;
     for engine in &engines {
-        scribe.register(engine, &registration)?;
+        writer.register(engine, &registration)?;
     }
     if choices.is_dry_run {
         return Ok(());
     }
     for &profile in registration.profiles.iter().filter(|_| !engines.is_empty()) {
-        say(out, "profile", format_args!("--runtime={}", Runtime(Some(profile))))?;
+        say(out, "profile", format_args!("--runtime={}", RuntimeName(Some(profile))))?;
     }
     for profile in &profiles {
         for obstacle in explain::obstacles(&profile.policy) {
@@ -68,7 +69,7 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
     }
     let flag = if choices.make_default { "" } else { " --runtime=agentvm" };
     match engines.first().map(|engine| engine.kind) {
-        Some(Kind::Containerd) => say(out, "try", "a RuntimeClass whose handler is agentvm"),
+        Some(EngineKind::Containerd) => say(out, "try", "a RuntimeClass whose handler is agentvm"),
         Some(engine) => say(out, "try", format_args!("{engine} run --rm{flag} IMAGE uname -r")),
         None if choices.register => {
             say(out, "engines", "install Docker or Podman, then run this again")
@@ -81,16 +82,16 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
 pub fn undo(config: Option<&Path>, is_dry_run: bool, out: &mut impl Write) -> Result<()> {
     let engines = EngineConfig::all()?;
     let edits = engines.iter().map(EngineConfig::plan_undo).collect::<Result<Vec<_>>>()?;
-    let mut scribe = Scribe { out, is_dry_run };
+    let mut writer = ConfigWriter { out, is_dry_run };
     for (engine, edit) in engines.iter().zip(edits) {
-        let needs_restart = engine.kind == Kind::Docker && edit.is_some() && !is_dry_run;
-        scribe.change_engine(engine, edit)?;
+        let needs_restart = engine.kind == EngineKind::Docker && edit.is_some() && !is_dry_run;
+        writer.change_engine(engine, edit)?;
         if needs_restart {
             // A reload leaves alone each setting whose key has gone from the file.
-            say(scribe.out, "", "it may go on using agentvm until: systemctl restart docker")?;
+            say(writer.out, "", "Docker may go on using agentvm until: systemctl restart docker")?;
         }
     }
-    scribe.change_buildkit(None)?;
+    writer.change_buildkit(None)?;
     if is_dry_run {
         Ok(())
     } else {
@@ -104,7 +105,7 @@ fn scripts_beside(config: &Path) -> PathBuf {
 
 /// Settings that have been seen to work, unless this is a dry run.
 fn choose_guest(choices: &Choices<'_>, old: &Config, out: &mut impl Write) -> Result<Settings> {
-    let (backend, reason) = backend::choose(choices.backend, old.backend, Kvm::probe())?;
+    let (backend, reason) = backend::choose(choices.backend, old.backend, KvmStatus::probe())?;
     say(out, "backend", format_args!("{backend}: {reason}"))?;
     let mut settings = old.settings(backend)?;
     if backend == BackendKind::Emulator {
@@ -116,10 +117,10 @@ fn choose_guest(choices: &Choices<'_>, old: &Config, out: &mut impl Write) -> Re
     if choices.is_dry_run {
         return Ok(settings);
     }
-    proof::boot(&settings).context("the guest did not boot, so nothing was changed")?;
+    self_test::boot(&settings).context("the guest did not boot, so nothing was changed")?;
     say(out, "boot", "a guest booted and answered")?;
-    let restored = proof::restore(&settings)
-        .map_err(|error| anyhow!("{}; {}", one_line(&error), proof::RESTORE_MEND))?;
+    let restored = self_test::restore(&settings)
+        .map_err(|error| anyhow!("{}; {}", one_line(&error), self_test::RESTORE_ADVICE))?;
     if restored {
         say(out, "restore", "a guest was restored from a template and answered")?;
     }
@@ -156,36 +157,37 @@ fn get_kernel(choices: &Choices<'_>, settings: &Settings, out: &mut impl Write) 
 
 /// The configuration's text with our choices in it.
 fn record(text: &str, settings: &Settings) -> Result<String> {
-    let mut draft = Draft::parse(text)?;
-    toml::set(draft.root(), "version", config::VERSION);
-    toml::set(draft.root(), "backend", settings.backend.to_string());
+    let mut editor = TomlEditor::parse(text)?;
+    toml::set(editor.root(), "version", config::VERSION);
+    toml::set(editor.root(), "backend", settings.backend.to_string());
     let qemu = (settings.backend == BackendKind::Emulator).then_some(("qemu", &settings.qemu));
     for (key, path) in [("kernel", &settings.kernel)].into_iter().chain(qemu) {
         let path = path.to_str().with_context(|| format!("the path {path:?} is not UTF-8"))?;
-        toml::set(draft.root(), key, path);
+        toml::set(editor.root(), key, path);
     }
-    Ok(draft.text())
+    Ok(editor.text())
 }
 
-/// Makes edits, or only shows them, and tells the user.
-struct Scribe<'a, W> {
+/// Writes `setup`'s edits to configuration files, or only shows them, and reports each to the user.
+struct ConfigWriter<'a, W> {
     out: &'a mut W,
     is_dry_run: bool,
 }
 
-impl<W: Write> Scribe<'_, W> {
+impl<W: Write> ConfigWriter<'_, W> {
     fn register(&mut self, engine: &EngineConfig, registration: &Registration<'_>) -> Result<()> {
         let edit = engine.plan(registration)?;
-        if !self.is_dry_run && (engine.kind != Kind::Docker || registration.default.is_some()) {
+        if !self.is_dry_run && (engine.kind != EngineKind::Docker || registration.default.is_some())
+        {
             registration.write_scripts()?;
         }
         self.change_engine(engine, edit)?;
         match (engine.kind, registration.default, registration.config) {
-            (Kind::Docker, Some(runtime), config) => {
+            (EngineKind::Docker, Some(runtime), config) => {
                 let program = registration.program_for(runtime);
                 self.change_buildkit(Some(buildkit::drop_in(&program, config)?))
             }
-            (Kind::Podman | Kind::Containerd, _, Some(config)) => {
+            (EngineKind::Podman | EngineKind::Containerd, _, Some(config)) => {
                 let (kind, config) = (engine.kind, config.display());
                 say(self.out, "", format_args!("run {kind} with AGENTVM_CONFIG={config}"))
             }
@@ -212,7 +214,7 @@ impl<W: Write> Scribe<'_, W> {
         say(
             self.out,
             "",
-            "this takes effect after: systemctl daemon-reload && systemctl restart docker",
+            "the change takes effect after: systemctl daemon-reload && systemctl restart docker",
         )?;
         let caveat = "before Docker 25, BuildKit always uses runc; DOCKER_BUILDKIT=0 avoids it";
         if is_wanted { say(self.out, "", caveat) } else { Ok(()) }

@@ -1,4 +1,4 @@
-//! Text files as editors save them.
+//! Decodes and encodes text files, keeping their byte order mark and line ends.
 
 use anyhow::{Context, Result, ensure};
 
@@ -13,8 +13,8 @@ pub struct Text {
 
 impl Text {
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        ensure!(!bytes.contains(&0), "this looks like UTF-16 or binary data; save it as UTF-8");
-        let text = str::from_utf8(bytes).ok().context("this is not UTF-8; save it as UTF-8")?;
+        ensure!(!bytes.contains(&0), "the file looks like UTF-16 or binary data; save it as UTF-8");
+        let text = str::from_utf8(bytes).ok().context("the file is not UTF-8; save it as UTF-8")?;
         Ok(Self {
             body: text.trim_start_matches(BYTE_ORDER_MARK).replace("\r\n", "\n"),
             marked: text.starts_with(BYTE_ORDER_MARK),

@@ -11,10 +11,12 @@ pub fn parse(text: &str) -> Result<Document<&str>> {
         // Text that was copied from a web page looks right with one of these in it.
         let is_invisible = |c: &char| (c.is_whitespace() && !c.is_ascii()) || *c == '\u{200b}';
         let reason = match text.lines().nth(line - 1).and_then(|it| it.chars().find(is_invisible)) {
-            Some(c) => format!("it has the invisible character U+{:04X}; retype it", u32::from(c)),
+            Some(c) => {
+                format!("the line has the invisible character U+{:04X}; retype it", u32::from(c))
+            }
             None => error.message().replace('\n', ", "),
         };
-        anyhow!("line {line}: this is not TOML: {reason}")
+        anyhow!("line {line}: the file is not TOML: {reason}")
     })
 }
 
@@ -54,7 +56,7 @@ pub fn table<'a>(root: &'a mut dyn TableLike, keys: &[&str]) -> Result<&'a mut d
             parent.insert(key, Item::Table(new));
         }
         let table = parent.get_mut(key).and_then(Item::as_table_like_mut);
-        table.with_context(|| format!("{key} must be a table; mend it first"))
+        table.with_context(|| format!("{key} must be a table; correct the file first"))
     })
 }
 
@@ -99,14 +101,14 @@ pub fn prune(root: &mut dyn TableLike, before: &dyn TableLike, mut keys: &[&str]
     }
 }
 
-/// A file's text while it is being changed.
-pub struct Draft {
+/// A TOML document that is being changed, with its comments and layout kept.
+pub struct TomlEditor {
     /// The text of a file that has nothing but comments. What is added goes below them.
     heading: String,
     document: DocumentMut,
 }
 
-impl Draft {
+impl TomlEditor {
     pub fn parse(text: &str) -> Result<Self> {
         let document = parse(text)?.into_mut();
         if !document.is_empty() {
@@ -139,6 +141,6 @@ mod tests {
     #[test]
     fn a_key_that_builds_on_a_broken_one_gets_an_error() {
         let text = format!("[p]\nk{}.a.b= 1\nk.a.b= 2", "=".repeat(114));
-        assert!(parse(&text).unwrap_err().to_string().starts_with("line 2: this is not TOML"));
+        assert!(parse(&text).unwrap_err().to_string().starts_with("line 2: the file is not TOML"));
     }
 }

@@ -1,4 +1,4 @@
-//! Who runs this command, and which files that user can rely on.
+//! Finds out who runs this command, and opens only files that this user can trust.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read};

@@ -1,4 +1,4 @@
-//! Landlock, as a second fence behind a jail's root and its seccomp list.
+//! Applies Landlock, as a second layer of confinement behind a jail's root and its seccomp list.
 //!
 //! A host that lacks Landlock, or some of it, enforces the rest of the jail alone.
 
@@ -12,6 +12,8 @@ use landlock::{
 /// Later versions also govern connections to Unix sockets by path, which the broker makes.
 const VERSION: ABI = ABI::V6;
 
+/// The files and signals that Landlock leaves to a jailed process.
+///
 /// Behind any of these, a process reaches no abstract Unix socket of another's, such as those that
 /// share the network namespace under `--network=host`.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +33,7 @@ pub enum LandlockPolicy<'a> {
 
 impl LandlockPolicy<'_> {
     /// Binds this thread and all that it starts. Descriptors that are open keep their rights.
-    pub(super) fn raise(self) -> Result<()> {
+    pub(super) fn apply(self) -> Result<()> {
         let mut ruleset = Ruleset::default().scope(Scope::AbstractUnixSocket)?;
         if !matches!(self, Self::Supervisor) {
             ruleset = ruleset.scope(Scope::Signal)?;
@@ -66,7 +68,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_fence_refuses_what_the_host_can_refuse_and_no_more() {
+    fn each_policy_refuses_what_the_host_can_refuse_and_no_more() {
         let host = || Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
         let lacks_files = host().handle_access(AccessFs::ReadFile).is_err();
         let lacks_scopes = host().scope(Scope::Signal).is_err();
@@ -78,7 +80,7 @@ mod tests {
         let _listener = UnixListener::bind_addr(&name).unwrap();
         let mut neighbour = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
 
-        for (fence, reads, writes_ram, changes_others, signals) in [
+        for (policy, reads, writes_ram, changes_others, signals) in [
             (LandlockPolicy::Closed, false, false, false, false),
             (LandlockPolicy::Supervisor, false, false, false, true),
             (LandlockPolicy::ReadOnly, true, false, false, false),
@@ -87,7 +89,7 @@ mod tests {
         ] {
             [&ram, &other].into_iter().for_each(|file| fs::write(file, "").unwrap());
             let confined = || {
-                fence.raise().unwrap();
+                policy.apply().unwrap();
                 let files = [
                     fs::read(&other).is_ok(),
                     fs::write(&ram, "x").is_ok(),
@@ -101,7 +103,7 @@ mod tests {
             let files = [reads, writes_ram, changes_others, changes_others];
             let expected =
                 (files.map(|it| it || lacks_files), [signals || lacks_scopes, lacks_scopes]);
-            assert_eq!(seen, expected, "{fence:?}");
+            assert_eq!(seen, expected, "{policy:?}");
         }
         assert!(neighbour.wait().unwrap().success());
     }

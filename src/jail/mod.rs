@@ -1,4 +1,4 @@
-//! What confines our host processes. Breaking out of the VM lands in one of these jails.
+//! Confines our host processes. Breaking out of the VM lands in one of these jails.
 
 pub mod caller;
 pub mod cgroup;
@@ -29,14 +29,15 @@ pub enum Root<'a> {
     Directory(&'a Path),
 }
 
-/// All that a process keeps.
+/// The confinement of one process: the root, descriptors, capabilities and system calls that it
+/// keeps.
 #[derive(Debug)]
 pub struct Jail<'a> {
     pub root: Root<'a>,
     /// Besides 0, 1 and 2.
     pub descriptors: &'a [RawFd],
     pub capabilities: CapabilitySet,
-    pub fence: LandlockPolicy<'a>,
+    pub landlock: LandlockPolicy<'a>,
     pub syscalls: Syscalls,
 }
 
@@ -50,7 +51,7 @@ impl Jail<'_> {
                 .with_context(|| format!("bind {}", path.display()))?,
         };
         pivot_into(root)?;
-        seal(self.descriptors, self.capabilities, self.fence, self.syscalls)
+        seal(self.descriptors, self.capabilities, self.landlock, self.syscalls)
     }
 }
 
@@ -85,11 +86,11 @@ pub fn pivot_into(root: OwnedFd) -> Result<()> {
 pub fn seal(
     descriptors: &[RawFd],
     capabilities: CapabilitySet,
-    fence: LandlockPolicy<'_>,
+    landlock: LandlockPolicy<'_>,
     syscalls: Syscalls,
 ) -> Result<()> {
     close_descriptors_except(descriptors).context("close descriptors")?;
-    restrict(capabilities, fence, syscalls)
+    restrict(capabilities, landlock, syscalls)
 }
 
 /// Closes what a forked child has of its parent's, but for these and the debug log's socket.
@@ -100,10 +101,10 @@ pub fn close_descriptors_except(keep: &[RawFd]) -> std::io::Result<()> {
 /// Like [`seal`], for a process that has closed its parent's descriptors already.
 pub fn restrict(
     capabilities: CapabilitySet,
-    fence: LandlockPolicy<'_>,
+    landlock: LandlockPolicy<'_>,
     syscalls: Syscalls,
 ) -> Result<()> {
-    fence.raise().context("apply Landlock")?;
+    landlock.apply().context("apply Landlock")?;
     drop_capabilities(capabilities).context("drop capabilities")?;
     syscalls.enforce()
 }

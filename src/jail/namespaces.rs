@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use super::users;
 use crate::plan::Namespaces;
 
-/// Opened with the host's files and rights, and entered later.
+/// The namespaces that a sandbox is to make or join. They are opened with the host's files and
+/// rights, and entered later.
 pub struct OpenNamespaces {
     new: CloneFlags,
     joined: Vec<(CloneFlags, File)>,

@@ -1,4 +1,4 @@
-//! The seccomp allow-lists of our own processes.
+//! Builds and installs the seccomp allow-lists of our own processes.
 
 use std::collections::BTreeMap;
 
@@ -40,7 +40,7 @@ const THREAD_SETUP: &[c_long] = &[
     libc::SYS_sigaltstack,
 ];
 
-/// The low half of an argument, masked, has a value.
+/// A seccomp test on one argument of a system call: its low half, masked, must have a value.
 #[derive(Clone, Copy, Debug)]
 struct Condition {
     argument: u8,

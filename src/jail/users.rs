@@ -1,4 +1,4 @@
-//! User namespaces.
+//! Makes user namespaces, and writes their id maps.
 
 use std::fs::{self, File};
 use std::io::{self, Read};

@@ -1,8 +1,9 @@
-//! The guest's first file system: guest-init, in a cpio archive of the "newc" kind.
+//! Builds the guest's first file system: guest-init, in a cpio archive of the "newc" kind.
 
 const GUEST_INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
 
-/// The archive, in pieces, so that guest-init is copied only once.
+/// The cpio archive that holds guest-init. It is kept in pieces, so that guest-init is copied only
+/// once.
 pub struct Initramfs {
     before: Vec<u8>,
     after: Vec<u8>,

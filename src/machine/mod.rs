@@ -3,6 +3,7 @@
 //! A machine starts in two steps. [`prepare`] opens what it needs with the host's files and rights,
 //! and [`PreparedMachine::spawn`] forks and jails it from inside the sandbox.
 
+mod client;
 mod emulator;
 mod image;
 mod initramfs;
@@ -10,7 +11,6 @@ mod kvm;
 mod page_map;
 mod process;
 mod ram;
-mod remote;
 mod setup;
 pub mod virtio;
 mod x86;
@@ -22,20 +22,21 @@ use std::path::{Path, PathBuf};
 use agentvm_sys::process::Child;
 use anyhow::{Context, Result};
 
-use self::setup::Source;
+use self::ram::Ram;
+use self::setup::RamSource;
 use crate::jail::caller;
 use crate::plan::{BackendKind, Settings, Shape};
 
+pub use client::MachineClient;
 pub use emulator::locate as locate_qemu;
 pub use image::{Image, Piece};
 pub use process::pivot_into_view;
-pub use ram::Ram;
-pub use remote::MachineClient;
+
 pub use setup::MachineSetup;
 pub use x86::host::{TscMeter, cpu_features, has_virtualization};
 pub use x86::program::smallest_program;
 
-/// Where a guest comes from.
+/// Whether a new machine boots the kernel or restores a saved guest.
 #[derive(Debug)]
 pub enum BootSource {
     /// The kernel boots, and guest-init sends `Hello`.
@@ -44,31 +45,36 @@ pub enum BootSource {
     Snapshot(Image),
 }
 
-/// A machine that needs nothing more from the host's files.
+/// A machine that is ready to be forked, with all that it needs of the host's files open.
 #[derive(Debug)]
 pub struct PreparedMachine {
     shape: Shape,
-    source: Source,
-    engine: Engine,
+    source: RamSource,
+    backend: OpenBackend,
 }
 
+/// What the chosen backend needs from the host: the open `/dev/kvm`, or the path of QEMU.
 #[derive(Debug)]
-enum Engine {
+enum OpenBackend {
     Kvm(kvm_ioctls::Kvm),
     Qemu(PathBuf),
 }
 
-pub fn prepare(settings: &Settings, shape: Shape, origin: BootSource) -> Result<PreparedMachine> {
+pub fn prepare(
+    settings: &Settings,
+    shape: Shape,
+    boot_source: BootSource,
+) -> Result<PreparedMachine> {
     x86::layout::check(shape)?;
-    let engine = match settings.backend {
-        BackendKind::Kvm => Engine::Kvm(kvm::open()?),
-        BackendKind::Emulator => Engine::Qemu(emulator::locate(&settings.qemu)?),
+    let backend = match settings.backend {
+        BackendKind::Kvm => OpenBackend::Kvm(kvm::open()?),
+        BackendKind::Emulator => OpenBackend::Qemu(emulator::locate(&settings.qemu)?),
     };
-    let source = match origin {
-        BootSource::Boot => Source::Kernel(open_kernel(&settings.kernel)?),
-        BootSource::Snapshot(image) => Source::Image(image),
+    let source = match boot_source {
+        BootSource::Boot => RamSource::Kernel(open_kernel(&settings.kernel)?),
+        BootSource::Snapshot(image) => RamSource::Image(image),
     };
-    Ok(PreparedMachine { shape, source, engine })
+    Ok(PreparedMachine { shape, source, backend })
 }
 
 /// Whether the backend can save a guest. This may run a program, so it is not for every start.
@@ -82,25 +88,25 @@ pub fn can_save(settings: &Settings) -> Result<bool> {
 impl PreparedMachine {
     /// What must stay open until [`PreparedMachine::spawn`].
     pub fn descriptors(&self) -> Vec<RawFd> {
-        match &self.engine {
-            Engine::Kvm(kvm) => [self.source.descriptors(), vec![kvm.as_raw_fd()]].concat(),
-            Engine::Qemu(_) => self.source.descriptors(),
+        match &self.backend {
+            OpenBackend::Kvm(kvm) => [self.source.descriptors(), vec![kvm.as_raw_fd()]].concat(),
+            OpenBackend::Qemu(_) => self.source.descriptors(),
         }
     }
 
     /// Forks the machine's processes, and does not wait for the guest. The caller has one thread.
-    pub fn spawn(self, wiring: MachineSetup) -> Result<Vec<Child>> {
+    pub fn spawn(self, setup: MachineSetup) -> Result<Vec<Child>> {
         log::debug!(
             target: "devices",
             "machine: {} with {} MiB and {} vCPUs, on {}",
-            if matches!(self.source, Source::Kernel(_)) { "booting" } else { "restoring a guest" },
+            if matches!(self.source, RamSource::Kernel(_)) { "booting" } else { "restoring a guest" },
             self.shape.memory_mib,
             self.shape.vcpus,
-            if matches!(self.engine, Engine::Kvm(_)) { "kvm" } else { "the emulator" },
+            if matches!(self.backend, OpenBackend::Kvm(_)) { "kvm" } else { "the emulator" },
         );
-        match self.engine {
-            Engine::Kvm(kvm) => Ok(vec![kvm::spawn(kvm, self.shape, self.source, wiring)?]),
-            Engine::Qemu(qemu) => emulator::spawn(&qemu, self.shape, self.source, wiring),
+        match self.backend {
+            OpenBackend::Kvm(kvm) => Ok(vec![kvm::spawn(kvm, self.shape, self.source, setup)?]),
+            OpenBackend::Qemu(qemu) => emulator::spawn(&qemu, self.shape, self.source, setup),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What the host's kernel knows about each page of the guest's RAM.
+//! Asks the host's kernel which pages of the guest's RAM have been touched or changed.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,7 +8,8 @@ use super::ram::{self, Extent, PAGE, Ram};
 
 const ENTRY: usize = size_of::<PageEntry>();
 
-/// This process's files in `/proc`, which its jail cannot open.
+/// Reads this process's page table through `/proc`. The files are opened early, since its jail
+/// cannot open them.
 #[derive(Debug)]
 pub struct PageMap {
     entries: File,
@@ -63,6 +64,7 @@ impl PageMap {
     }
 }
 
+/// The flags of one page in `/proc/self/pagemap`.
 #[derive(Clone, Copy, Debug)]
 pub struct PageEntry(u64);
 

@@ -1,4 +1,4 @@
-//! What the machine process does on either backend: enter its jail, and obey commands.
+//! Implements what the machine process does on either backend: enter its jail, and serve commands.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::fs::CWD;
 use rustix::process::{Resource, Rlimit};
 
-use super::remote::{Reply, Request, Stage};
+use super::client::{Reply, Request, Stage};
 use super::virtio::Events;
 use crate::debug_log::Subscription;
 use crate::fs::{ChangeRecorder, ShareOptions};
@@ -23,7 +23,7 @@ use crate::jail::{self, Syscalls};
 const NEW_CLIENT: u64 = 1 << 32;
 const MAX_CLIENTS: usize = 8;
 
-/// A running guest.
+/// Pauses, resumes and saves a running guest. KVM and the emulator each implement it.
 pub trait Backend {
     /// Handles an event that the backend asked for.
     fn wake(&mut self, token: u64) -> Result<()>;
@@ -149,13 +149,18 @@ impl Clients {
     }
 
     fn answer(&mut self, token: u64, backend: &mut impl Backend, recorder: &ChangeRecorder) {
-        self.connected
-            .retain(|(own, client)| *own != token || obey(client, backend, recorder).is_ok());
+        self.connected.retain(|(own, client)| {
+            *own != token || handle_request(client, backend, recorder).is_ok()
+        });
     }
 }
 
 /// Carries out one request. An error means that the client is gone.
-fn obey(client: &UnixStream, backend: &mut impl Backend, recorder: &ChangeRecorder) -> Result<()> {
+fn handle_request(
+    client: &UnixStream,
+    backend: &mut impl Backend,
+    recorder: &ChangeRecorder,
+) -> Result<()> {
     let (request, mut descriptors) = socket::receive_with(client)?.context("hung up")?;
     log::debug!(target: "devices", "machine: {request:?}");
     let mut file = || descriptors.pop().map(File::from).context("no file");

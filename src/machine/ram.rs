@@ -1,4 +1,4 @@
-//! The guest's RAM: one mapping of the host's, which the guest sees in up to two banks.
+//! Maps the guest's RAM: one mapping of the host's, which the guest sees in up to two banks.
 
 use std::fs::File;
 use std::io;
@@ -16,9 +16,10 @@ use super::x86::layout::{self, Bank};
 pub const PAGE: usize = 4096;
 pub const HUGE_PAGE: usize = 2 << 20;
 
-/// Bytes of RAM, counted from the start of the mapping rather than by guest address.
+/// A range of guest RAM, counted from the start of the mapping rather than by guest address.
 pub type Extent = Range<usize>;
 
+/// The mapping that holds a guest's RAM, with checked access by guest address.
 #[derive(Debug)]
 pub struct Ram {
     guest: GuestMemoryMmap,

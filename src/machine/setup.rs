@@ -9,7 +9,7 @@ use rustix::thread::CapabilitySet;
 
 use super::image::Image;
 
-/// What connects a machine to the rest of its sandbox.
+/// The sockets, files and rights that connect a new machine to the rest of its sandbox.
 #[derive(Debug)]
 pub struct MachineSetup {
     /// The control channel to guest-init.
@@ -37,14 +37,14 @@ impl MachineSetup {
     }
 }
 
-/// What fills the guest's RAM.
+/// The open file from which the guest's RAM is filled: a kernel or a memory image.
 #[derive(Debug)]
-pub(super) enum Source {
+pub(super) enum RamSource {
     Kernel(File),
     Image(Image),
 }
 
-impl Source {
+impl RamSource {
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
         match self {
             Self::Kernel(kernel) => vec![kernel.as_raw_fd()],

@@ -35,7 +35,7 @@ pub fn serve(monitor: &Client, terminal: Option<&Terminal>) -> Result<u8> {
         root: Root::Empty,
         descriptors,
         capabilities: CapabilitySet::empty(),
-        fence: LandlockPolicy::Closed,
+        landlock: LandlockPolicy::Closed,
         syscalls: syscalls(),
     }
     .enter()?;

@@ -62,7 +62,7 @@ impl MemoryLimiter {
                 root: Root::Empty,
                 descriptors: &[self.limit.as_raw_fd(), self.usage.as_raw_fd(), theirs.as_raw_fd()],
                 capabilities: CapabilitySet::empty(),
-                fence: LandlockPolicy::Closed,
+                landlock: LandlockPolicy::Closed,
                 syscalls: Syscalls::basic().allow(&calls),
             };
             jail.enter()?;

@@ -1,4 +1,5 @@
-//! The snapshot file: a header that the command writes, and then the machine's [`Image`].
+//! Reads and writes the snapshot file: a header that the command writes, and then the machine's
+//! [`Image`].
 //!
 //! ```text
 //! | "agentvm snapshot" | version, u32 | manifest, as JSON | spaces, up to 4096 | image |
@@ -22,7 +23,8 @@ const IMAGE_AT: u64 = Image::HEADER_LEN as u64;
 /// The TSC's rate is measured to one part in this many, and may differ by a few times as much.
 const TSC_PRECISION: u32 = 2000;
 
-/// What a guest takes for granted about the host that it was saved on.
+/// The properties of a host that must be the same when a saved guest is restored: its backend, CPU
+/// and clock rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Host {
     backend: BackendKind,
@@ -33,6 +35,7 @@ pub struct Host {
     qemu: Option<(u64, i64)>,
 }
 
+/// The header of a snapshot file, which says where the guest can run and lets damage be detected.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Manifest {
     host: Host,
@@ -61,12 +64,15 @@ impl Host {
 
     /// Whether a guest that was saved on this host can go on on `this` one.
     pub fn check(&self, this: &Self) -> Result<()> {
-        ensure!(self.backend == this.backend, "it needs the {} backend", self.backend);
-        ensure!(self.protocol == this.protocol, "another version of agentvm made it");
-        ensure!(self.qemu == this.qemu, "another build of QEMU made it");
-        ensure!(self.cpu_features == this.cpu_features, "it was made on another kind of CPU");
+        ensure!(self.backend == this.backend, "the saved guest needs the {} backend", self.backend);
+        ensure!(self.protocol == this.protocol, "another version of agentvm saved the guest");
+        ensure!(self.qemu == this.qemu, "another build of QEMU saved the guest");
+        ensure!(
+            self.cpu_features == this.cpu_features,
+            "the guest was saved on another kind of CPU"
+        );
         let is_same_rate = self.tsc_khz.abs_diff(this.tsc_khz) <= this.tsc_khz / TSC_PRECISION * 4;
-        ensure!(is_same_rate, "it was made on a CPU whose clock has another rate");
+        ensure!(is_same_rate, "the guest was saved on a CPU whose clock has another rate");
         Ok(())
     }
 
@@ -76,7 +82,7 @@ impl Host {
     }
 }
 
-/// A file whose owner, mode, version and size are right.
+/// An open snapshot file whose owner, mode, version and size have been checked.
 #[derive(Debug)]
 pub struct SavedGuest {
     file: File,
@@ -88,9 +94,9 @@ impl SavedGuest {
     pub fn open(path: &Path) -> Result<Option<Self>> {
         let Some(file) = caller::open_trusted(path)? else { return Ok(None) };
         let mut header = [0; Image::HEADER_LEN];
-        file.read_exact_at(&mut header, 0).ok().context("it is cut off")?;
+        file.read_exact_at(&mut header, 0).ok().context("the file is cut off")?;
         let manifest = parse_header(&header)?;
-        ensure!(file.metadata()?.size() == manifest.size, "it is cut off, or has grown");
+        ensure!(file.metadata()?.size() == manifest.size, "the file is cut off, or has grown");
         Ok(Some(Self { file, manifest }))
     }
 
@@ -108,7 +114,7 @@ impl SavedGuest {
 
     /// Reads all of the file, which is too slow for a template's every use.
     pub fn check_content(&self) -> Result<()> {
-        ensure!(checksum(&self.file, IMAGE_AT)? == self.manifest.checksum, "it is damaged");
+        ensure!(checksum(&self.file, IMAGE_AT)? == self.manifest.checksum, "the file is damaged");
         Ok(())
     }
 
@@ -119,9 +125,9 @@ impl SavedGuest {
 
 fn parse_header(header: &[u8]) -> Result<Manifest> {
     let rest = header.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
-    let (version, manifest) = rest.context("it is not a snapshot")?;
+    let (version, manifest) = rest.context("the file is not a snapshot")?;
     crate::stored::check_version(u32::from_le_bytes(*version), VERSION)?;
-    serde_json::from_slice(manifest).context("its manifest is malformed")
+    serde_json::from_slice(manifest).context("the file's manifest is malformed")
 }
 
 fn header(manifest: &Manifest) -> Result<Vec<u8>> {

@@ -1,9 +1,9 @@
 //! Saved guests: templates, which make a start fast, and checkpoints.
 
-mod bare;
 mod format;
-mod rehearsal;
 pub(crate) mod template;
+mod temporary_guest;
+mod working_set;
 
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
@@ -25,7 +25,7 @@ const CHECKPOINT: &str = "agentvm.snapshot";
 /// Writes a checkpoint of a quiesced guest into `dir`, and leaves the machine paused.
 /// A checkpoint that is there already stays whole until the new one is.
 pub fn save(
-    remote: &mut MachineClient,
+    client: &mut MachineClient,
     dir: &Path,
     settings: &Settings,
     shape: Shape,
@@ -33,7 +33,7 @@ pub fn save(
     let mut save = || {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         let draft = Draft::create(dir.join(CHECKPOINT))?;
-        remote.save(draft.file())?;
+        client.save(draft.file())?;
         draft.publish(Host::this(settings)?, shape)
     };
     save().with_context(|| format!("write a checkpoint to {}", dir.display()))
@@ -42,7 +42,8 @@ pub fn save(
 /// Opens the checkpoint in `dir`, if it is whole and this host can run it.
 pub fn open(dir: &Path, settings: &Settings) -> Result<(Shape, BootSource)> {
     let open = || -> Result<_> {
-        let snapshot = SavedGuest::open(&dir.join(CHECKPOINT))?.context("there is none")?;
+        let snapshot =
+            SavedGuest::open(&dir.join(CHECKPOINT))?.context("the folder holds no checkpoint")?;
         snapshot.check_host(&Host::this(settings)?)?;
         snapshot.check_content()?;
         Ok((snapshot.shape(), snapshot.into_origin()?))
@@ -50,12 +51,12 @@ pub fn open(dir: &Path, settings: &Settings) -> Result<(Shape, BootSource)> {
     open().with_context(|| format!("cannot use the checkpoint in {}", dir.display()))
 }
 
-/// Proves that the backend works: starts a guest with no container, hears from it, and ends it.
+/// Tests that the backend works: starts a guest with no container, hears from it, and ends it.
 /// Any user may call this, from a process with one thread.
-pub fn prove(settings: &Settings, shape: Shape, origin: BootSource) -> Result<()> {
-    let is_restored = matches!(origin, BootSource::Snapshot(_));
-    let machine = machine::prepare(settings, shape, origin)?;
-    bare::run(machine, None, |guest| {
+pub fn test_guest(settings: &Settings, shape: Shape, boot_source: BootSource) -> Result<()> {
+    let is_restored = matches!(boot_source, BootSource::Snapshot(_));
+    let machine = machine::prepare(settings, shape, boot_source)?;
+    temporary_guest::run(machine, None, |guest| {
         if is_restored {
             guest.send(&HostMessage::Attach(Attach::now(true)?))?;
         } else {

@@ -1,4 +1,5 @@
-//! Templates: snapshots of a guest that has booted and knows nothing of any container.
+//! Builds and caches templates, which are snapshots of a guest that has booted and knows nothing of
+//! any container.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -9,9 +10,9 @@ use agentvm_sys::errors::one_line;
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use super::bare;
 use super::format::{Draft, Host, SavedGuest};
-use super::rehearsal::rehearse;
+use super::temporary_guest;
+use super::working_set::record_working_set;
 use crate::machine::{self, BootSource, Image, MachineClient};
 use crate::plan::{BackendKind, Settings, Shape};
 
@@ -28,8 +29,8 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<BootSource> {
     let (true, Ok(kernel)) = (settings.templates, kernel) else { return Ok(BootSource::Boot) };
     let host = Host::this(settings)?;
     let path = folder(settings).join(name(&host, &kernel, shape)?);
-    if let Ok(origin) = open(&path, &host, shape) {
-        return Ok(origin);
+    if let Ok(boot_source) = open(&path, &host, shape) {
+        return Ok(boot_source);
     }
     if !machine::can_save(settings)? {
         return Ok(BootSource::Boot);
@@ -43,21 +44,24 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<BootSource> {
             log::debug!("building a template, since {}", one_line(&reason));
             make_room(&folder(settings))?;
             let draft = Draft::create(path.clone())?;
-            bare::run(machine, Some((draft.file(), MachineClient::save)), |guest| {
+            temporary_guest::run(machine, Some((draft.file(), MachineClient::save)), |guest| {
                 guest.await_hello()?;
                 guest.quiesce()
             })?;
             if settings.backend == BackendKind::Kvm
-                && let Err(error) = rehearse(settings, shape, draft.file())
+                && let Err(error) = record_working_set(settings, shape, draft.file())
             {
-                log::warn!("starts will be slower, since a rehearsal failed: {}", one_line(&error));
+                log::warn!(
+                    "starts will be slower, since the template's working set was not recorded: {}",
+                    one_line(&error)
+                );
             }
             draft.publish(host.clone(), shape)?;
             open(&path, &host, shape)
         })
     };
     match find_or_build() {
-        Err(error) if !error.is::<bare::GuestFailed>() => {
+        Err(error) if !error.is::<temporary_guest::GuestFailed>() => {
             log::warn!("booting, since {} cannot be kept: {}", path.display(), one_line(&error));
             Ok(BootSource::Boot)
         }
@@ -103,10 +107,10 @@ fn name(host: &Host, kernel: &Metadata, shape: Shape) -> Result<String> {
 }
 
 fn open(path: &Path, host: &Host, shape: Shape) -> Result<BootSource> {
-    let snapshot = SavedGuest::open(path)?.context("there is none")?;
+    let snapshot = SavedGuest::open(path)?.context("the template is missing")?;
     // Whoever can read a template knows what its clones share, such as the kernel's secrets.
-    ensure!(is_private(&snapshot.file().metadata()?), "it is not private to this user");
-    ensure!(snapshot.shape() == shape, "it has another shape");
+    ensure!(is_private(&snapshot.file().metadata()?), "the template is not private to this user");
+    ensure!(snapshot.shape() == shape, "the template has another size of VM");
     snapshot.check_host(host)?;
     snapshot.into_origin()
 }

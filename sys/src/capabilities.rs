@@ -1,4 +1,4 @@
-//! The capability sets that are changed one capability at a time.
+//! Changes the bounding and ambient capability sets, which take one capability at a time.
 
 use std::io;
 

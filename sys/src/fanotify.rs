@@ -15,6 +15,7 @@ const MAX_HANDLE: usize = 128;
 const MAX_READS: usize = 512;
 const BUFFER: usize = 16384;
 
+/// The id by which fanotify names a file system.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FileSystemId([u8; 8]);
 
@@ -25,7 +26,7 @@ impl FileSystemId {
     }
 }
 
-/// How events name a file: its file system's id, then a `file_handle`.
+/// The id by which fanotify's events name a file: its file system's id, then a `file_handle`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct FileId(Box<[u8]>);
 
@@ -54,6 +55,7 @@ impl FileId {
     }
 }
 
+/// One change that fanotify has reported.
 pub struct Event<'a> {
     /// inotify's bits.
     pub events: u32,
@@ -65,6 +67,7 @@ pub struct Event<'a> {
     pub file: Option<FileId>,
 }
 
+/// A fanotify group, which watches the files that are marked in it.
 pub struct Fanotify {
     group: OwnedFd,
     own_pid: u32,

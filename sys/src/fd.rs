@@ -1,4 +1,4 @@
-//! Descriptors by number, and waiting on them.
+//! Closes, copies and polls descriptors by their numbers.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};

@@ -1,4 +1,4 @@
-//! When glibc's allocator gives memory back to the kernel.
+//! Controls when glibc's allocator gives memory back to the kernel.
 
 /// Keeps up to `bytes` of freed memory for reuse, rather than faulting it in again and again.
 pub fn retain(bytes: i32) {

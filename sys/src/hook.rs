@@ -17,6 +17,7 @@ use crate::process::Child;
 /// How much of a failed hook's output is quoted.
 const MAX_QUOTED: u64 = 2048;
 
+/// An OCI hook: a program with its arguments, environment and time limit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hook {
     pub path: PathBuf,

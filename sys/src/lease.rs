@@ -1,4 +1,4 @@
-//! Leases, which tell whether any process has a file open for writing.
+//! Uses a file lease to tell whether any process has a file open for writing.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};

@@ -1,4 +1,4 @@
-//! Mounts by descriptor, so that no path is checked and then used again.
+//! Makes and attaches mounts by descriptor, so that no path is checked and then used again.
 
 use std::ffi::OsString;
 use std::io;
@@ -18,7 +18,7 @@ use crate::check;
 /// the stack, and an image's links can name tens of thousands.
 const MAX_MISSING: u32 = 256;
 
-/// The argument of mount_setattr(2).
+/// Changes to a mount's flags, propagation or id mapping, as mount_setattr(2) takes them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attributes<'a> {
     pub set: u64,
@@ -103,7 +103,8 @@ pub fn is_directory(fd: impl AsFd) -> io::Result<bool> {
     Ok(FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode).is_dir())
 }
 
-/// A tree that is not trusted. Its symbolic links resolve as if it were the root directory.
+/// Finds and makes paths inside a directory tree that is not trusted. Its symbolic links resolve as
+/// if it were the root directory.
 #[derive(Clone, Copy, Debug)]
 pub struct Tree<'a> {
     root: BorrowedFd<'a>,

@@ -1,4 +1,4 @@
-//! What a new network namespace needs.
+//! Brings up the loopback interface of a new network namespace.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -8,6 +8,7 @@ use rustix::net::{AddressFamily, SocketType};
 use crate::check;
 
 pub fn bring_up_loopback() -> io::Result<()> {
+    /// A `struct ifreq` for reading or setting an interface's flags.
     #[repr(C)]
     struct FlagsRequest {
         name: [u8; 16],

@@ -1,4 +1,4 @@
-//! Byte-range locks that belong to an open file description. Nothing here waits.
+//! Takes and tests byte-range locks that belong to an open file description. Nothing here waits.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 const LAST_BYTE: u64 = i64::MAX.cast_unsigned();
 
+/// The type of a byte-range lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Shared,

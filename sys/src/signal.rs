@@ -1,4 +1,4 @@
-//! Signals by number, since containers use the real-time ones too.
+//! Sends and catches signals by number, since containers use the real-time ones too.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -32,7 +32,7 @@ pub struct Caught {
     pub is_own: bool,
 }
 
-/// Every signal that can be caught, as a descriptor to poll.
+/// Catches every signal that can be caught, and offers them as a descriptor to poll.
 #[derive(Debug)]
 pub struct Signals(SignalFd);
 

@@ -1,4 +1,4 @@
-//! Messages and descriptors between our own processes, over Unix stream sockets.
+//! Sends messages and descriptors between our own processes, over Unix stream sockets.
 //!
 //! A message is its length, in four little-endian bytes, and then JSON.
 

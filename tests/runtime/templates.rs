@@ -181,8 +181,8 @@ fn a_damaged_checkpoint_is_refused() {
     let refusal = || fail(&mut bundle.command("restore --image-path image"));
 
     flip_byte(&snapshot, size(&snapshot) / 2);
-    assert_has(&refusal(), "it is damaged");
+    assert_has(&refusal(), "the file is damaged");
     edit(&snapshot).set_len(size(&snapshot) / 2).unwrap();
-    assert_has(&refusal(), "it is cut off");
+    assert_has(&refusal(), "the file is cut off");
     bundle.assert_gone();
 }

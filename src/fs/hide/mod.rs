@@ -1,4 +1,4 @@
-//! The patterns of `hide`, which say what files in mounts the guest is not to know of.
+//! Matches paths against the patterns of `hide`, which name the files that the guest must not see.
 
 mod check;
 pub(super) mod own;
@@ -18,11 +18,14 @@ const OPTIONS: MatchOptions = MatchOptions {
 /// How far below its folder an exception such as `!fixtures/**` reaches. No path has more names.
 const MAX_DEPTH: usize = 2048;
 
+/// The shell patterns that decide which paths are hidden from the guest.
+///
 /// Shell patterns. Each matches the last names of a path, or all of them if it begins with a slash.
 /// One that begins with `!` is an exception, and the last pattern that matches decides.
 #[derive(Clone, Debug, Default)]
 pub struct HidePatterns(Vec<Rule>);
 
+/// One parsed pattern of `hide`.
 #[derive(Clone, Debug)]
 struct Rule {
     text: String,
@@ -33,7 +36,7 @@ struct Rule {
     is_recursive: bool,
 }
 
-/// A path's names, from the last to the first.
+/// An iterator over a path's components, from the last to the first.
 pub trait Names<'a>: Iterator<Item = &'a [u8]> + Clone {}
 impl<'a, T: Iterator<Item = &'a [u8]> + Clone> Names<'a> for T {}
 

@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 use crate::fs::descriptors::path_of;
 use crate::fs::message::errno;
 use crate::fs::meta;
-use crate::fs::status::{FileStatus, Identity, Stamp};
+use crate::fs::status::{ContentStamp, FileIdentity, FileStatus};
 
 /// The guest can neither see nor set this attribute.
 pub const MARK: &CStr = c"user.agentvm.guest.v1";
@@ -31,17 +31,17 @@ const MAX_SIZE: usize = 16 << 20;
 /// Enough for a copy from one such file to another.
 const MAX_CACHED: usize = 2;
 
-/// The contents of one of the guest's files.
+/// The verified contents of a file that the guest made under a hidden name.
 #[derive(Default)]
 pub struct OwnFile {
     bytes: Vec<u8>,
     /// Has taken in `bytes`, so that appending does not hash them again.
     hasher: Sha256,
     /// The file as it was when it held these bytes.
-    version: (Identity, i64, Stamp),
+    version: (FileIdentity, i64, ContentStamp),
 }
 
-fn version(status: &FileStatus) -> (Identity, i64, Stamp) {
+fn version(status: &FileStatus) -> (FileIdentity, i64, ContentStamp) {
     (status.identity(), status.birth(), status.stamp())
 }
 
@@ -102,7 +102,8 @@ impl OwnFile {
     }
 }
 
-/// The files that the guest used last. One whose times or size have changed is checked again.
+/// Caches the contents of the last files that the guest used under hidden names. One whose times or
+/// size have changed is checked again.
 #[derive(Default)]
 pub struct OwnFiles(VecDeque<OwnFile>);
 

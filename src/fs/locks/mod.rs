@@ -1,4 +1,4 @@
-//! The guest's locks, held on the host. Each holder has an open file description of its own.
+//! Holds the guest's file locks on the host. Each holder has an open file description of its own.
 
 mod ranges;
 
@@ -14,7 +14,7 @@ use super::descriptors::quarter_of_budget;
 use super::message::errno;
 use super::nodes::NodeId;
 use super::tree::Tree;
-use ranges::Ranges;
+use ranges::LockedRanges;
 
 const MAX_RANGES_PER_HOLDER: usize = 1024;
 
@@ -23,30 +23,34 @@ const MAX_RANGES_PER_HOLDER: usize = 1024;
 /// exclusively for the whole guest, and whichever side comes second is refused.
 const WAL_PRESENCE: Range = Range { start: 128, end: 128 };
 
+/// Identifies who in the guest holds a lock, and whether by `flock` or by byte range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Holder {
+pub enum LockHolder {
     /// The guest as a whole, for `WAL_PRESENCE`.
     Guest,
     Flock(u64),
     Records(u64),
 }
 
+/// A request to take, change or drop a lock on a range of a file.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Claim {
-    pub holder: Holder,
+pub struct LockRequest {
+    pub holder: LockHolder,
     pub kind: Kind,
     pub range: Range,
 }
 
-struct Held {
+/// The locks that one holder has on one file, with the open file that holds them on the host.
+struct HeldLocks {
     file: OwnedFd,
     is_writable: bool,
-    ranges: Ranges,
+    ranges: LockedRanges,
 }
 
+/// The table of all locks that the server holds on the host for the guest.
 #[derive(Default)]
 pub struct Locks {
-    held: BTreeMap<(NodeId, Holder), Held>,
+    held: BTreeMap<(NodeId, LockHolder), HeldLocks>,
 }
 
 impl Locks {
@@ -55,15 +59,15 @@ impl Locks {
         &self,
         tree: &mut Tree,
         id: NodeId,
-        claim: Claim,
+        wanted: LockRequest,
     ) -> Result<Option<(Kind, Range)>> {
-        let is_presence = is_wal_presence(tree, id, claim);
-        let holder = if is_presence { Holder::Guest } else { claim.holder };
-        let kind = if is_presence { Kind::Exclusive } else { claim.kind };
+        let is_presence = is_wal_presence(tree, id, wanted);
+        let holder = if is_presence { LockHolder::Guest } else { wanted.holder };
+        let kind = if is_presence { Kind::Exclusive } else { wanted.kind };
         let found = match self.held.get(&(id, holder)) {
-            Some(held) => record_lock::conflict(held.file.as_fd(), kind, claim.range),
+            Some(held) => record_lock::conflict(held.file.as_fd(), kind, wanted.range),
             None => {
-                record_lock::conflict(tree.open(id, OFlags::RDONLY)?.as_fd(), kind, claim.range)
+                record_lock::conflict(tree.open(id, OFlags::RDONLY)?.as_fd(), kind, wanted.range)
             }
         };
         let found = found.map_err(|error| errno(&error))?;
@@ -71,24 +75,30 @@ impl Locks {
     }
 
     /// Takes, changes or drops a lock, or fails with `EAGAIN`.
-    pub fn set(&mut self, tree: &mut Tree, id: NodeId, claim: Claim) -> Result<()> {
-        let is_presence = claim.kind != Kind::Unlocked && is_wal_presence(tree, id, claim);
+    pub fn set(&mut self, tree: &mut Tree, id: NodeId, wanted: LockRequest) -> Result<()> {
+        let is_presence = wanted.kind != Kind::Unlocked && is_wal_presence(tree, id, wanted);
         let result = if is_presence {
-            let whole = Claim { holder: Holder::Guest, kind: Kind::Exclusive, ..claim };
-            self.apply(tree, id, whole, true).and_then(|()| self.apply(tree, id, claim, false))
+            let whole = LockRequest { holder: LockHolder::Guest, kind: Kind::Exclusive, ..wanted };
+            self.apply(tree, id, whole, true).and_then(|()| self.apply(tree, id, wanted, false))
         } else {
-            self.apply(tree, id, claim, true)
+            self.apply(tree, id, wanted, true)
         };
         self.tidy(id);
         result
     }
 
-    fn apply(&mut self, tree: &mut Tree, id: NodeId, claim: Claim, on_host: bool) -> Result<()> {
-        let key = (id, claim.holder);
-        let is_flock = matches!(claim.holder, Holder::Flock(_));
-        let must_write = on_host && !is_flock && claim.kind == Kind::Exclusive;
+    fn apply(
+        &mut self,
+        tree: &mut Tree,
+        id: NodeId,
+        wanted: LockRequest,
+        on_host: bool,
+    ) -> Result<()> {
+        let key = (id, wanted.holder);
+        let is_flock = matches!(wanted.holder, LockHolder::Flock(_));
+        let must_write = on_host && !is_flock && wanted.kind == Kind::Exclusive;
         match self.held.get(&key) {
-            None if claim.kind == Kind::Unlocked => return Ok(()),
+            None if wanted.kind == Kind::Unlocked => return Ok(()),
             None if self.held.len() >= quarter_of_budget() => return Err(Errno::NOLCK),
             Some(held) if held.is_writable || !must_write => {}
             old => {
@@ -98,15 +108,16 @@ impl Locks {
         }
         let held = self.held.get_mut(&key).ok_or(Errno::NOLCK)?;
         let mut ranges = held.ranges.clone();
-        ranges.set(claim.kind, claim.range);
+        ranges.set(wanted.kind, wanted.range);
         if ranges.as_slice().len() > MAX_RANGES_PER_HOLDER {
             return Err(Errno::NOLCK);
         }
         if is_flock {
             // Linux drops the old lock even if it cannot grant the new one.
-            flock(&held.file, claim.kind).inspect_err(|_| held.ranges = Ranges::default())?;
+            flock(&held.file, wanted.kind)
+                .inspect_err(|_| held.ranges = LockedRanges::default())?;
         } else if on_host {
-            lock_range(&held.file, claim.kind, claim.range)?;
+            lock_range(&held.file, wanted.kind, wanted.range)?;
         }
         held.ranges = ranges;
         Ok(())
@@ -114,20 +125,20 @@ impl Locks {
 
     /// Closes the descriptions that hold nothing any more.
     fn tidy(&mut self, id: NodeId) {
-        let is_present = |held: &Held| {
+        let is_present = |held: &HeldLocks| {
             let covers = |it: &Range| (it.start..=it.end).contains(&WAL_PRESENCE.start);
             held.ranges.as_slice().iter().any(|(_, range)| covers(range))
         };
-        let records = (id, Holder::Records(0))..=(id, Holder::Records(u64::MAX));
+        let records = (id, LockHolder::Records(0))..=(id, LockHolder::Records(u64::MAX));
         if !self.held.range(records).any(|(_, held)| is_present(held)) {
-            self.held.remove(&(id, Holder::Guest));
+            self.held.remove(&(id, LockHolder::Guest));
         }
         self.held.extract_if(of_node(id), |_, held| held.ranges.as_slice().is_empty()).count();
     }
 
     /// Whether no one outside the guest can be using the file that this lock guards.
-    pub fn is_guests_alone(&self, id: NodeId, claim: Claim) -> bool {
-        claim.range != WAL_PRESENCE && self.held.contains_key(&(id, Holder::Guest))
+    pub fn is_guests_alone(&self, id: NodeId, wanted: LockRequest) -> bool {
+        wanted.range != WAL_PRESENCE && self.held.contains_key(&(id, LockHolder::Guest))
     }
 
     pub fn release_all(&mut self, id: NodeId) {
@@ -135,39 +146,44 @@ impl Locks {
     }
 
     /// What it takes to hold the same locks again.
-    pub fn claims(&self) -> Vec<(NodeId, Claim)> {
-        let owned = self.held.iter().filter(|((_, holder), _)| *holder != Holder::Guest);
-        let claims = owned.flat_map(|(&(id, holder), held)| {
+    pub fn requests(&self) -> Vec<(NodeId, LockRequest)> {
+        let owned = self.held.iter().filter(|((_, holder), _)| *holder != LockHolder::Guest);
+        let requests = owned.flat_map(|(&(id, holder), held)| {
             held.ranges
                 .as_slice()
                 .iter()
-                .map(move |&(kind, range)| (id, Claim { holder, kind, range }))
+                .map(move |&(kind, range)| (id, LockRequest { holder, kind, range }))
         });
-        claims.collect()
+        requests.collect()
     }
 }
 
-fn of_node(id: NodeId) -> std::ops::RangeInclusive<(NodeId, Holder)> {
-    (id, Holder::Guest)..=(id, Holder::Records(u64::MAX))
+fn of_node(id: NodeId) -> std::ops::RangeInclusive<(NodeId, LockHolder)> {
+    (id, LockHolder::Guest)..=(id, LockHolder::Records(u64::MAX))
 }
 
-fn is_wal_presence(tree: &Tree, id: NodeId, claim: Claim) -> bool {
+fn is_wal_presence(tree: &Tree, id: NodeId, wanted: LockRequest) -> bool {
     let place = tree.nodes.get(id).ok().and_then(|node| node.place());
-    claim.range == WAL_PRESENCE && place.is_some_and(|it| it.name.as_bytes().ends_with(b"-shm"))
+    wanted.range == WAL_PRESENCE && place.is_some_and(|it| it.name.as_bytes().ends_with(b"-shm"))
 }
 
 /// Opens a description for a holder, and moves to it the locks that the holder has. They are all
 /// shared, or its old description would have been writable.
-fn reopen(tree: &mut Tree, id: NodeId, is_writable: bool, ranges: Ranges) -> Result<Held> {
+fn reopen(
+    tree: &mut Tree,
+    id: NodeId,
+    is_writable: bool,
+    ranges: LockedRanges,
+) -> Result<HeldLocks> {
     let path = tree.path(id)?;
     let file = tree.reopen(id, &path, if is_writable { OFlags::RDWR } else { OFlags::RDONLY })?;
     for &(kind, range) in ranges.as_slice() {
-        let whole = Claim { holder: Holder::Guest, kind, range };
+        let whole = LockRequest { holder: LockHolder::Guest, kind, range };
         if !is_wal_presence(tree, id, whole) {
             lock_range(&file, kind, range)?;
         }
     }
-    Ok(Held { file, is_writable, ranges })
+    Ok(HeldLocks { file, is_writable, ranges })
 }
 
 fn lock_range(file: &OwnedFd, kind: Kind, range: Range) -> Result<()> {

@@ -1,11 +1,12 @@
-//! The byte ranges that one owner has locked.
+//! Tracks the byte ranges that one holder has locked.
 
 use agentvm_sys::record_lock::{Kind, Range};
 
+/// The byte ranges that one holder has locked in a file, each shared or exclusive.
 #[derive(Clone, Default)]
-pub struct Ranges(Vec<(Kind, Range)>);
+pub struct LockedRanges(Vec<(Kind, Range)>);
 
-impl Ranges {
+impl LockedRanges {
     pub fn as_slice(&self) -> &[(Kind, Range)] {
         &self.0
     }
@@ -45,7 +46,7 @@ mod tests {
         fn agrees_with_a_lock_for_each_byte(
             steps in prop::collection::vec((0..3, 0..16usize, 0..16usize), 0..20),
         ) {
-            let (mut ranges, mut bytes) = (Ranges::default(), [Kind::Unlocked; 16]);
+            let (mut ranges, mut bytes) = (LockedRanges::default(), [Kind::Unlocked; 16]);
             for (kind, a, b) in steps {
                 let (kind, start, end) = (Kind::from_raw(kind).unwrap(), a.min(b), a.max(b));
                 ranges.set(kind, Range::new(start as u64, end as u64).unwrap());

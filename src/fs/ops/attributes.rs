@@ -1,4 +1,4 @@
-//! Attributes, and how long the guest may cache them.
+//! Answers requests for attributes, and decides how long the guest may cache them.
 
 use std::ops::Range;
 use std::os::fd::AsFd;

@@ -1,4 +1,4 @@
-//! Opening, reading and writing files.
+//! Answers requests that open, read and write files.
 //!
 //! A handle is only an access mode. The descriptor behind it lives in the cache, so the guest can
 //! have more files open than the server can.
@@ -14,8 +14,8 @@ use super::{MAX_TRANSFER, Session};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::message::{Reply, Request};
 use crate::fs::nodes::NodeId;
-use crate::fs::notices::Notices;
-use crate::fs::status::{FileStatus, Stamp};
+use crate::fs::notifications::NotificationQueue;
+use crate::fs::status::{ContentStamp, FileStatus};
 use crate::fs::wire::{
     CopyIn, FallocateIn, InHeader, LseekIn, OPEN_KEEP_CACHE, OPEN_NO_FLUSH, OpenIn, OpenOut, Size,
     TransferIn, WRITE_FROM_CACHE,
@@ -93,7 +93,7 @@ impl Session {
         caller: &InHeader,
         write: TransferIn,
         data: &mut Request<'_>,
-        notices: &mut Notices,
+        notifications: &mut NotificationQueue,
     ) -> Result<Size> {
         let (id, len) = (caller.node, write.size.min(MAX_TRANSFER) as usize);
         let appends = write.flags & OFlags::APPEND.bits() != 0
@@ -116,8 +116,8 @@ impl Session {
         };
         if appends && old_size != write.offset {
             // The host appended too, so the guest has cached these bytes at the wrong offset.
-            self.tree.nodes.get_mut(id)?.stamp = Stamp::default();
-            notices.invalidate(id);
+            self.tree.nodes.get_mut(id)?.stamp = ContentStamp::default();
+            notifications.invalidate(id);
         }
         Ok(Size { size: u32::try_from(count).map_err(|_| Errno::IO)?, padding: 0 })
     }

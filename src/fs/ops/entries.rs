@@ -1,4 +1,4 @@
-//! Making, moving and removing names.
+//! Answers requests that make, move and remove directory entries.
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, OwnedFd};

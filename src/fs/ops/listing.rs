@@ -1,4 +1,5 @@
-//! Reading directories. The guest never opens one: each request says where to go on from.
+//! Answers requests to list directories. The guest never opens one: each request says where to go
+//! on from.
 
 use std::mem::MaybeUninit;
 
@@ -10,7 +11,7 @@ use super::{MAX_TRANSFER, Session};
 use crate::fs::message::Reply;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
-use crate::fs::status::Identity;
+use crate::fs::status::FileIdentity;
 use crate::fs::wire::{Dirent, END_OF_DIRECTORY, EntryOut, TransferIn};
 
 const RECORD_HEAD: usize = size_of::<EntryOut>() + size_of::<Dirent>();
@@ -59,7 +60,7 @@ impl Session {
         entry: &RawDirEntry<'_>,
     ) -> Result<(EntryOut, Dirent)> {
         let directory = self.tree.nodes.get(id)?;
-        let identity = Identity { inode: entry.ino(), ..directory.identity() };
+        let identity = FileIdentity { inode: entry.ino(), ..directory.identity() };
         // What the guest has, and would hear about, need not be read again.
         let known = self.tree.nodes.find(identity).and_then(|id| self.tree.nodes.get(id).ok());
         let name = Name::try_from(entry.file_name()).ok();

@@ -1,19 +1,19 @@
-//! Lock requests. The guest's kernel settles conflicts among its own processes and does the
+//! Answers lock requests. The guest's kernel settles conflicts among its own processes and does the
 //! waiting; the server only takes the same locks on the host, and never blocks.
 
 use agentvm_sys::record_lock::{Kind, Range};
 use rustix::io::{Errno, Result};
 
 use super::Session;
-use crate::fs::locks::{Claim, Holder};
+use crate::fs::locks::{LockHolder, LockRequest};
 use crate::fs::nodes::NodeId;
-use crate::fs::notices::Notices;
+use crate::fs::notifications::NotificationQueue;
 use crate::fs::wire::{LOCK_IS_FLOCK, Lock, LockIn, LockOut};
 
 impl Session {
     pub fn test_lock(&mut self, id: NodeId, request: LockIn) -> Result<Lock> {
-        let claim = parse(&request)?;
-        Ok(match self.locks.conflict(&mut self.tree, id, claim)? {
+        let wanted = parse(&request)?;
+        Ok(match self.locks.conflict(&mut self.tree, id, wanted)? {
             Some((kind, Range { start, end })) => Lock { start, end, kind: kind.to_raw(), pid: 0 },
             None => Lock { kind: Kind::Unlocked.to_raw(), ..request.lock },
         })
@@ -23,30 +23,30 @@ impl Session {
         &mut self,
         id: NodeId,
         request: LockIn,
-        notices: &mut Notices,
+        notifications: &mut NotificationQueue,
     ) -> Result<LockOut> {
-        let claim = parse(&request)?;
-        self.locks.set(&mut self.tree, id, claim)?;
-        if claim.kind == Kind::Unlocked || self.locks.is_guests_alone(id, claim) {
+        let wanted = parse(&request)?;
+        self.locks.set(&mut self.tree, id, wanted)?;
+        if wanted.kind == Kind::Unlocked || self.locks.is_guests_alone(id, wanted) {
             return Ok(LockOut::default());
         }
         // The lock's new holder must see what its last holder wrote.
-        notices.gather(&mut self.tree, None);
+        notifications.collect_events(&mut self.tree, None);
         let (_, status) = self.tree.status(id)?;
         let is_watched = self.is_watched(id, &status)?;
         let stamp = std::mem::replace(&mut self.tree.nodes.get_mut(id)?.stamp, status.stamp());
         if stamp != status.stamp() || !is_watched {
-            notices.invalidate(id);
+            notifications.invalidate(id);
         }
-        Ok(LockOut { notices: notices.are_waiting().into(), padding: 0 })
+        Ok(LockOut { notices: notifications.are_waiting().into(), padding: 0 })
     }
 }
 
-fn parse(request: &LockIn) -> Result<Claim> {
+fn parse(request: &LockIn) -> Result<LockRequest> {
     let LockIn { owner, lock: Lock { start, end, kind, .. }, .. } = *request;
     let is_flock = request.flags & LOCK_IS_FLOCK != 0;
-    Ok(Claim {
-        holder: if is_flock { Holder::Flock(owner) } else { Holder::Records(owner) },
+    Ok(LockRequest {
+        holder: if is_flock { LockHolder::Flock(owner) } else { LockHolder::Records(owner) },
         kind: Kind::from_raw(kind).ok_or(Errno::INVAL)?,
         range: if is_flock { Range::ALL } else { Range::new(start, end).ok_or(Errno::INVAL)? },
     })

@@ -1,4 +1,4 @@
-//! The operations of one mounted session, a file to each family.
+//! Implements the FUSE operations, with one file for each family of them.
 
 mod attributes;
 mod data;
@@ -17,15 +17,17 @@ use super::locks::Locks;
 use super::message::{Reply, Request};
 use super::name::Name;
 use super::nodes::NodeId;
-use super::notices::Notices;
+use super::notifications::NotificationQueue;
 use super::owner::Owner;
 use super::tree::Tree;
 use super::wire::{BatchForgetIn, ForgetOne, NoticesIn};
-pub use sync::Job;
+pub use sync::SyncJob;
 
 /// The most data in one request or reply.
 pub const MAX_TRANSFER: u32 = 1 << 20;
 
+/// The server's state for one mount by the guest, from `INIT` to `DESTROY`. The operations are its
+/// methods.
 pub struct Session {
     pub tree: Tree,
     pub locks: Locks,
@@ -53,17 +55,17 @@ impl Session {
         Ok(())
     }
 
-    pub fn deliver_notices(
+    pub fn deliver_notifications(
         &mut self,
         request: NoticesIn,
-        notices: &mut Notices,
+        notifications: &mut NotificationQueue,
         reply: &mut Reply<'_>,
     ) -> Result<()> {
-        notices.gather(&mut self.tree, None);
+        notifications.collect_events(&mut self.tree, None);
         if request.settle != 0 && std::mem::take(&mut self.has_short_leases) {
-            notices.expire_short();
+            notifications.expire_short();
         }
-        notices.deliver(&mut self.tree, request.size as usize, reply)
+        notifications.deliver(&mut self.tree, request.size as usize, reply)
     }
 
     /// The names under which a watch reports a request that concerned `id` and held `names`.

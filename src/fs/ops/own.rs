@@ -1,4 +1,4 @@
-//! The guest's [own files](crate::fs::hide::own) under names that `hide` covers.
+//! Handles the guest's [own files](crate::fs::hide::own) under names that `hide` covers.
 //!
 //! The owner may later write a secret to such a name. So the file has no other name through which
 //! to read it: it is no link of either kind, and it is never renamed to a name that is not covered.

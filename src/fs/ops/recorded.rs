@@ -1,4 +1,4 @@
-//! Shows the recorder what an operation is about to change.
+//! Tells the undo log what an operation is about to change.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use rustix::io::{Errno, Result};
 
 use super::Session;
-use crate::fs::change::{Altered, Change, Renamed};
+use crate::fs::change::{FileChange, NameChange, PendingChange};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
@@ -33,8 +33,9 @@ impl Session {
             return make(self);
         }
         let bytes = [bytes];
-        let change = Change { altered: Some(self.altered(id, file, &bytes)?), names: Vec::new() };
-        self.recorder.clone().see(&change, || make(self))
+        let change =
+            PendingChange { altered: Some(self.altered(id, file, &bytes)?), names: Vec::new() };
+        self.recorder.clone().record_change(&change, || make(self))
     }
 
     /// Runs `make`, which makes or removes one name or moves a file between two.
@@ -69,7 +70,7 @@ impl Session {
         for (id, directory, parent, name) in &located {
             for rest in &moved {
                 let (directory, rest) = (directory.as_fd(), name.join(rest.as_bytes())?);
-                let name = Renamed { directory, parent: parent.clone(), rest };
+                let name = NameChange { directory, parent: parent.clone(), rest };
                 // The log must not come to hold a hidden file. `mv` copies instead.
                 if self.tree.covers_path(*id, &name.rest)
                     && let Some(found) = name.find()?
@@ -81,7 +82,7 @@ impl Session {
             }
         }
         let altered = linked.map(|(id, file)| self.altered(id, file, &[])).transpose()?;
-        self.recorder.clone().see(&Change { altered, names }, || make(self))
+        self.recorder.clone().record_change(&PendingChange { altered, names }, || make(self))
     }
 
     fn altered<'a>(
@@ -89,8 +90,8 @@ impl Session {
         id: NodeId,
         file: &'a Descriptor,
         bytes: &'a [Range<u64>],
-    ) -> Result<Altered<'a>> {
+    ) -> Result<FileChange<'a>> {
         let path = (!self.tree.nodes.get(id)?.displaced).then(|| self.tree.path_in_view(id));
-        Ok(Altered { file: file.as_fd(), path: path.transpose()?, bytes })
+        Ok(FileChange { file: file.as_fd(), path: path.transpose()?, bytes })
     }
 }

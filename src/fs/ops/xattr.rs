@@ -1,4 +1,4 @@
-//! Extended attributes, which carry ACLs and file capabilities too.
+//! Answers requests for extended attributes, which carry ACLs and file capabilities too.
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,13 +12,13 @@ use crate::fs::copy::PLACEHOLDER_MARK;
 use crate::fs::descriptors::path_of;
 use crate::fs::hide::own::MARK;
 use crate::fs::message::{Reply, Request};
-use crate::fs::meta::{LABEL, MAX_XATTR};
+use crate::fs::meta::{MAX_XATTR, SELINUX_LABEL};
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::status::FileStatus;
 use crate::fs::wire::{SETXATTR_CLEARS_SETGID, SetxattrIn, Size};
 
-const HIDDEN: &[u8] = LABEL.to_bytes_with_nul();
+const HIDDEN: &[u8] = SELINUX_LABEL.to_bytes_with_nul();
 const DEFAULT_ACL: &CStr = c"system.posix_acl_default";
 
 pub fn has_none(file: BorrowedFd<'_>) -> bool {
@@ -44,7 +44,7 @@ fn check_visible(name: &CStr) -> Result<()> {
 }
 
 fn is_visible(name: &[u8]) -> bool {
-    ![LABEL, MARK, PLACEHOLDER_MARK].map(CStr::to_bytes_with_nul).contains(&name)
+    ![SELINUX_LABEL, MARK, PLACEHOLDER_MARK].map(CStr::to_bytes_with_nul).contains(&name)
 }
 
 /// Answers with `value`, or with its size if that is what the guest asked for.

@@ -1,4 +1,4 @@
-//! How files become nodes, and how nodes follow their files.
+//! Makes nodes for the files that the guest looks up, and keeps each node's place up to date.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsFd;
@@ -10,7 +10,7 @@ use super::{Tree, open_entry};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::name::Name;
 use crate::fs::nodes::{Node, NodeId, Place};
-use crate::fs::status::{FileStatus, Identity};
+use crate::fs::status::{FileIdentity, FileStatus};
 
 impl Tree {
     /// Gives the guest one more reference to the file of this name.
@@ -29,8 +29,9 @@ impl Tree {
         let (descriptor, status) = open_entry(&directory, name)?;
         let id = self.refer_to(parent, name, &status)?;
         // Only what is read after the watch is set may be cached for long.
-        let status =
-            self.admit(id, &descriptor, &status).and_then(|()| FileStatus::of(&descriptor));
+        let status = self
+            .start_watching(id, &descriptor, &status)
+            .and_then(|()| FileStatus::of(&descriptor));
         status.map(|status| (id, status)).inspect_err(|_| self.forget(id, 1))
     }
 
@@ -53,7 +54,7 @@ impl Tree {
     }
 
     /// Starts to watch a directory, or a file that is a mount of its own.
-    pub fn admit(
+    pub fn start_watching(
         &mut self,
         id: NodeId,
         descriptor: &Descriptor,
@@ -70,7 +71,9 @@ impl Tree {
         for id in self.watches.covered() {
             if self.nodes.get(id).is_ok_and(|node| self.mounts.is_overlay(node.identity())) {
                 // A directory that has gone needs no watch.
-                let _ = self.status(id).and_then(|(path, status)| self.admit(id, &path, &status));
+                let _ = self
+                    .status(id)
+                    .and_then(|(path, status)| self.start_watching(id, &path, &status));
             }
         }
     }
@@ -109,14 +112,14 @@ impl Tree {
     }
 
     /// The identity of a file that has been seen at this place.
-    pub fn identity_at(&self, parent: NodeId, name: &Name, status: &FileStatus) -> Identity {
+    pub fn identity_at(&self, parent: NodeId, name: &Name, status: &FileStatus) -> FileIdentity {
         if !self.mounts.is_link_in_image(status) {
             return status.identity();
         }
         // A request names a node, and overlayfs must be told which of the names to copy up.
         let mut hasher = DefaultHasher::new();
         (parent, name.as_bytes()).hash(&mut hasher);
-        Identity { alias: hasher.finish(), ..status.identity() }
+        FileIdentity { alias: hasher.finish(), ..status.identity() }
     }
 
     fn node_of(&self, parent: NodeId, name: &Name, status: &FileStatus) -> Option<NodeId> {

@@ -17,29 +17,30 @@ use std::sync::Arc;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
-use super::descriptors::{Descriptor, Descriptors, Worth, path_of};
+use super::descriptors::{Descriptor, DescriptorCache, EvictionCost, path_of};
 use super::hide::HidePatterns;
 use super::hide::own::OwnFiles;
 use super::inode_numbers::InodeNumbers;
 use super::name::Name;
 use super::nodes::{Node, NodeId, Nodes};
-use super::placeholder::Source;
-use super::status::{FileStatus, Identity};
+use super::placeholder::ReviewSource;
+use super::status::{FileIdentity, FileStatus};
 use super::watch::Watches;
 use super::wire::ROOT;
 pub use mounts::Mounts;
 
-/// What the server was given.
-pub struct Anchors {
+/// The fixed inputs of a [`Tree`]: its root, the hidden patterns and the mounts under review.
+pub struct TreeConfig {
     pub root: Descriptor,
     pub own_descriptors: OwnedFd,
     pub hidden: HidePatterns,
-    pub reviewed: Vec<Source>,
+    pub reviewed: Vec<ReviewSource>,
 }
 
+/// Resolves the guest's nodes to open files on the host, and owns the tables that this takes.
 pub struct Tree {
-    anchors: Arc<Anchors>,
-    descriptors: Descriptors,
+    config: Arc<TreeConfig>,
+    descriptors: DescriptorCache,
     /// Hashes of the covered names that the guest has been shown.
     shown: HashSet<u64>,
     pub own: OwnFiles,
@@ -50,12 +51,12 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn new(anchors: Arc<Anchors>, watches: Watches) -> Result<Self> {
-        let root = anchors.root.clone();
+    pub fn new(config: Arc<TreeConfig>, watches: Watches) -> Result<Self> {
+        let root = config.root.clone();
         let status = FileStatus::of(&root)?;
         let mut tree = Self {
-            anchors,
-            descriptors: Descriptors::default(),
+            config,
+            descriptors: DescriptorCache::default(),
             shown: HashSet::new(),
             own: OwnFiles::default(),
             nodes: Nodes::default(),
@@ -65,18 +66,18 @@ impl Tree {
         };
         let number = tree.numbers.of(status.identity());
         tree.nodes.add(Node::new(None, status.identity(), FileType::Directory, number))?;
-        tree.admit(ROOT, &root, &status)?;
+        tree.start_watching(ROOT, &root, &status)?;
         Ok(tree)
     }
 
     pub fn own_descriptors(&self) -> &OwnedFd {
-        &self.anchors.own_descriptors
+        &self.config.own_descriptors
     }
 
     /// A descriptor that names the node, but may not be open for reading or writing.
     pub fn path(&mut self, id: NodeId) -> Result<Descriptor> {
         let mut missing = Vec::new();
-        let mut nearest = self.anchors.root.clone();
+        let mut nearest = self.config.root.clone();
         for ancestor in self.nodes.lineage(id).take_while(|&ancestor| ancestor != ROOT) {
             if let Some(descriptor) = self.descriptors.any(ancestor) {
                 nearest = descriptor;
@@ -139,7 +140,7 @@ impl Tree {
         // overlayfs may give a file another inode number when it copies it up.
         let known = self.nodes.get(id)?.identity();
         let alias = if self.mounts.is_link_in_image(&status) { known.alias } else { 0 };
-        if known != (Identity { alias, ..status.identity() }) {
+        if known != (FileIdentity { alias, ..status.identity() }) {
             self.nodes.set_identity(id, status.identity())?;
             if known.inode != status.identity().inode {
                 self.nodes.get_mut(id)?.number = self.numbers.of(status.identity());
@@ -183,10 +184,10 @@ impl Tree {
 
     pub fn keep(&mut self, id: NodeId, flags: OFlags, descriptor: Descriptor) -> Result<()> {
         self.descriptors.insert(id, flags, descriptor, |id| match self.nodes.get(id) {
-            Ok(Node { displaced: true, opens: 1.., .. }) => Worth::Irreplaceable,
-            Ok(Node { displaced: true, .. }) => Worth::Nameless,
-            Ok(Node { opens: 1.., .. }) => Worth::Open,
-            _ => Worth::Cached,
+            Ok(Node { displaced: true, opens: 1.., .. }) => EvictionCost::Irreplaceable,
+            Ok(Node { displaced: true, .. }) => EvictionCost::Unlinked,
+            Ok(Node { opens: 1.., .. }) => EvictionCost::Open,
+            _ => EvictionCost::Cached,
         })
     }
 
@@ -230,7 +231,7 @@ impl Tree {
     fn is_same_file(&self, node: &Node, status: &FileStatus) -> bool {
         // Copying a file up changes its time of birth. A link's cached target still depends on it.
         let is_reborn = self.mounts.is_overlay(node.identity()) && node.kind != FileType::Symlink;
-        Identity { alias: 0, ..node.identity() } == status.identity()
+        FileIdentity { alias: 0, ..node.identity() } == status.identity()
             && node.kind == status.kind()
             && (is_reborn || node.birth == status.birth())
     }

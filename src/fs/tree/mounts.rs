@@ -1,4 +1,4 @@
-//! What the server knows of each mount in the view.
+//! Remembers what kind of file system each mount in the view has.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -11,7 +11,7 @@ use rustix::io::Result;
 use rustix::time::ClockId;
 
 use crate::fs::message::errno;
-use crate::fs::status::{FileStatus, Identity};
+use crate::fs::status::{FileIdentity, FileStatus};
 
 const BCACHEFS: i64 = 0xca45_1a4e;
 const ZFS: i64 = 0x2fc1_2fc1;
@@ -27,6 +27,7 @@ const LOCAL: [i64; 8] = [
     ZFS,
 ];
 
+/// The properties of one mount's file system that matter for watching it.
 #[derive(Clone, Copy)]
 pub struct FileSystem {
     pub id: FileSystemId,
@@ -34,6 +35,7 @@ pub struct FileSystem {
     is_overlay: bool,
 }
 
+/// The file systems of the mounts that the guest has reached, by mount id.
 pub struct Mounts {
     rootfs: u64,
     known: HashMap<u64, FileSystem>,
@@ -48,7 +50,7 @@ impl Mounts {
         Self { rootfs, known: HashMap::new(), started }
     }
 
-    pub fn learn(&mut self, file: Identity, descriptor: impl AsFd) -> Result<FileSystem> {
+    pub fn learn(&mut self, file: FileIdentity, descriptor: impl AsFd) -> Result<FileSystem> {
         let is_private = self.is_private(file);
         match self.known.entry(file.mount) {
             Entry::Occupied(known) => Ok(*known.get()),
@@ -64,7 +66,7 @@ impl Mounts {
     }
 
     /// Whether a file is in the container's own root file system, and not in a bind mount.
-    pub fn is_private(&self, file: Identity) -> bool {
+    pub fn is_private(&self, file: FileIdentity) -> bool {
         file.mount == self.rootfs
     }
 
@@ -76,7 +78,7 @@ impl Mounts {
             && status.changed_before(self.started)
     }
 
-    pub fn is_overlay(&self, file: Identity) -> bool {
+    pub fn is_overlay(&self, file: FileIdentity) -> bool {
         self.known.get(&file.mount).is_some_and(|known| known.is_overlay)
     }
 }

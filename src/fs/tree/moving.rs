@@ -8,7 +8,7 @@ use rustix::fs::{AtFlags, FileType, renameat, unlinkat};
 use rustix::io::{Errno, Result};
 
 use super::{Tree, open_entry};
-use crate::fs::meta::Meta;
+use crate::fs::meta::FileMetadata;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::path::TreePath;
@@ -47,30 +47,32 @@ impl Tree {
             if self.watches.covers(id) {
                 self.watches.remove(id, old.as_ref().map(AsFd::as_fd));
             }
-            self.admit(id, &descriptor, &status)?;
+            self.start_watching(id, &descriptor, &status)?;
         }
         Ok(())
     }
 }
 
 /// A directory, and a name in it.
-type Place<'a> = (BorrowedFd<'a>, &'a TreePath);
+type DirectoryEntry<'a> = (BorrowedFd<'a>, &'a TreePath);
 
 /// One file or directory to move.
-struct Step {
+struct Move {
     from: TreePath,
     to: TreePath,
     is_directory: bool,
 }
 
 /// Moves all or, if it fails, puts back what it has moved.
-fn move_all((source, old): Place<'_>, (target, new): Place<'_>) -> Result<()> {
+fn move_all((source, old): DirectoryEntry<'_>, (target, new): DirectoryEntry<'_>) -> Result<()> {
     // `mv` answers this error by copying, as it does under runc.
     let steps = plan(source, old, new).map_err(|_| Errno::XDEV)?;
     let meta_of = |root: BorrowedFd<'_>, path: &TreePath| {
-        path.find(root)?.map(|found| Meta::of(found.handle.as_fd(), &found.status)).transpose()
+        path.find(root)?
+            .map(|found| FileMetadata::of(found.handle.as_fd(), &found.status))
+            .transpose()
     };
-    let apply = |meta: &Meta, path: &TreePath| {
+    let apply = |meta: &FileMetadata, path: &TreePath| {
         meta.apply(path.find(target)?.ok_or(Errno::NOENT)?.handle.as_fd())
     };
     let remove = |root, path: &TreePath| unlinkat(root, path.as_bytes(), AtFlags::REMOVEDIR);
@@ -80,7 +82,7 @@ fn move_all((source, old): Place<'_>, (target, new): Place<'_>) -> Result<()> {
     }
 
     let (mut done, mut directories) = (0, Vec::new());
-    let filled = steps.iter().try_for_each(|Step { from, to, is_directory }| {
+    let filled = steps.iter().try_for_each(|Move { from, to, is_directory }| {
         if *is_directory {
             let meta = meta_of(source, from)?.ok_or(Errno::NOENT)?;
             meta.make(target, to.as_bytes())?;
@@ -93,7 +95,7 @@ fn move_all((source, old): Place<'_>, (target, new): Place<'_>) -> Result<()> {
     });
     let finish = |()| directories.iter().rev().try_for_each(|(_, to, meta)| apply(meta, to));
     if let Err(errno) = filled.and_then(finish) {
-        for Step { from, to, is_directory } in steps[..done].iter().rev() {
+        for Move { from, to, is_directory } in steps[..done].iter().rev() {
             let _ = match is_directory {
                 true => remove(target, to),
                 false => renameat(target, to.as_bytes(), source, from.as_bytes()),
@@ -108,13 +110,13 @@ fn move_all((source, old): Place<'_>, (target, new): Place<'_>) -> Result<()> {
 }
 
 /// Lists the steps, directories first. Fails if any is a mount point, which cannot be moved.
-fn plan(source: BorrowedFd<'_>, old: &TreePath, new: &TreePath) -> Result<Vec<Step>> {
+fn plan(source: BorrowedFd<'_>, old: &TreePath, new: &TreePath) -> Result<Vec<Move>> {
     let mount = FileStatus::of(source)?.identity().mount;
     let step = |rest: TreePath| {
         let (from, to) = (old.join(rest.as_bytes())?, new.join(rest.as_bytes())?);
         let found = from.find(source)?.ok_or(Errno::NOENT)?;
         let is_movable = found.status.identity().mount == mount;
-        is_movable.then(|| Step { from, to, is_directory: found.is_directory() }).ok_or(Errno::XDEV)
+        is_movable.then(|| Move { from, to, is_directory: found.is_directory() }).ok_or(Errno::XDEV)
     };
     [TreePath::default()].into_iter().chain(old.walk(source, MAX_MOVED)?).map(step).collect()
 }

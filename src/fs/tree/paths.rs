@@ -1,4 +1,4 @@
-//! Where nodes are in the view, and whether the guest may know of what is there.
+//! Finds a node's path in the view, and decides whether the guest may see what is there.
 //!
 //! A name is *covered* if `hide` matches it or a directory above it. What has such a name is hidden,
 //! unless it is [the guest's own](crate::fs::hide::own).
@@ -31,7 +31,7 @@ impl Tree {
     }
 
     pub fn covers_node(&self, id: NodeId) -> bool {
-        if self.anchors.hidden.is_empty() {
+        if self.config.hidden.is_empty() {
             return false;
         }
         let mut places = self.places_up_from(id).take_while(|place| self.may_hide(place.parent));
@@ -44,7 +44,7 @@ impl Tree {
             let names: Vec<_> = rest.names().collect();
             let up_from =
                 |len| names[..len].iter().rev().copied().chain(self.names_up_from(parent));
-            (1..=names.len()).any(|len| self.anchors.hidden.covers(up_from(len)))
+            (1..=names.len()).any(|len| self.config.hidden.covers(up_from(len)))
         };
         self.may_hide(parent) && (self.covers_node(parent) || is_covered())
     }
@@ -77,7 +77,7 @@ impl Tree {
     /// Whether a directory's files could be covered at one of these places and not at the other.
     pub fn differs_below(&self, from: (NodeId, &Name), to: (NodeId, &Name)) -> bool {
         let [old, new] = [from, to].map(|(parent, name)| self.names_of(parent, name));
-        self.may_hide(from.0) && self.anchors.hidden.differs_below(old, new)
+        self.may_hide(from.0) && self.config.hidden.differs_below(old, new)
     }
 
     /// Notes that the guest knows of a covered name, and so must be told when its file is hidden.
@@ -103,13 +103,13 @@ impl Tree {
     }
 
     fn matches(&self, parent: NodeId, name: &Name) -> bool {
-        self.may_hide(parent) && self.anchors.hidden.covers(self.names_of(parent, name))
+        self.may_hide(parent) && self.config.hidden.covers(self.names_of(parent, name))
     }
 
     /// Whether `hide` applies in this directory. Every check above goes through here.
     fn may_hide(&self, directory: NodeId) -> bool {
         // No hidden file is ever copied into a mount under review.
-        !self.anchors.hidden.is_empty()
+        !self.config.hidden.is_empty()
             && self.source(directory).is_none()
             && self.nodes.get(directory).is_ok_and(|node| !self.mounts.is_private(node.identity()))
     }

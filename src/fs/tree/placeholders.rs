@@ -11,16 +11,16 @@ use crate::fs::descriptors::Descriptor;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::path::TreePath;
-use crate::fs::placeholder::{Source, is_marked};
+use crate::fs::placeholder::{ReviewSource, is_marked};
 
 impl Tree {
     /// What stands behind the node's mount, if that is under review.
-    pub(super) fn source(&self, id: NodeId) -> Option<&Source> {
+    pub(super) fn source(&self, id: NodeId) -> Option<&ReviewSource> {
         let mount = || self.nodes.get(id).ok().map(|node| node.identity().mount);
-        self.anchors.reviewed.iter().find(|source| mount() == Some(source.mount_id))
+        self.config.reviewed.iter().find(|source| mount() == Some(source.mount_id))
     }
 
-    fn place_in_source(&self, id: NodeId) -> Result<(&Source, TreePath)> {
+    fn place_in_source(&self, id: NodeId) -> Result<(&ReviewSource, TreePath)> {
         let source = self.source(id).ok_or(Errno::STALE)?;
         Ok((source, self.path_in_view(id)?.below(&source.path).ok_or(Errno::STALE)?))
     }
@@ -39,7 +39,7 @@ impl Tree {
     pub fn fill(&mut self, id: NodeId) -> Result<()> {
         let Some(placeholder) = self.placeholder(id)? else { return Ok(()) };
         let (source, path) = self.place_in_source(id)?;
-        source.fill(placeholder.as_fd(), &path, &self.anchors.hidden)
+        source.fill(placeholder.as_fd(), &path, &self.config.hidden)
     }
 
     /// To be called before this name is made or removed, or its file `moves`.
@@ -56,7 +56,7 @@ impl Tree {
             return Ok(());
         }
         let (source, directory) = self.place_in_source(parent)?;
-        let (path, hidden) = (directory.join(name.as_bytes())?, &self.anchors.hidden);
+        let (path, hidden) = (directory.join(name.as_bytes())?, &self.config.hidden);
         match moves {
             true => source.fill_all(&found, &path, hidden),
             false => source.fill(found.handle.as_fd(), &path, hidden),

@@ -12,9 +12,9 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::Scope;
-use super::history::{FileId, History, OldFile, Was};
+use super::history::{FileId, History, OldFile, OriginalEntry};
 use super::log::{Log, MAX_DATA_LEN};
-use crate::fs::meta::{self, Meta};
+use crate::fs::meta::{self, FileMetadata};
 use crate::fs::path::{Found, TreePath};
 
 /// The folders that hold the changed paths as they were at each end.
@@ -22,7 +22,7 @@ pub const SIDES: [&str; 2] = ["old", "new"];
 /// Where a file is written before it is known to differ.
 const DRAFTS: [&str; 2] = ["old.draft", "new.draft"];
 
-/// Each list is in order of path.
+/// The paths that differ between the two sides of a comparison. Each list is in order of path.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Changes {
     /// Those that differ in kind, permissions, bytes or target. Special files count as absent.
@@ -42,7 +42,7 @@ pub fn compare(
     is_wanted: &dyn Fn(&TreePath) -> bool,
     out: BorrowedFd<'_>,
 ) -> Result<Changes> {
-    let ends = [End::read(root, Some(from))?, End::read(root, to)?];
+    let ends = [Side::read(root, Some(from))?, Side::read(root, to)?];
     let logged = ends.iter().flat_map(|end| end.history.paths.keys());
     let paths: BTreeSet<_> = logged.filter(|path| is_wanted(path)).collect();
     let mut changes =
@@ -55,7 +55,7 @@ pub fn compare(
             let found = path.find(root)?;
             let [old, new] = ends.each_ref().map(|end| end.version(path, found.as_ref()));
             let versions = [old?, new?];
-            if versions.iter().flatten().any(Version::is_lost) {
+            if versions.iter().flatten().any(FileVersion::is_lost) {
                 changes.unknown.push(path.clone());
             } else if copy_if_different(path, &versions, out)? {
                 changes.paths.push(path.clone());
@@ -67,22 +67,22 @@ pub fn compare(
     Ok(changes)
 }
 
-/// One of the two moments. The present has an empty history.
-struct End<'a> {
+/// One of the two moments that are compared: a snapshot, or the present, whose history is empty.
+struct Side<'a> {
     history: History,
     segments: &'a [File],
 }
 
-/// What was at a path at one end.
-struct Version<'a> {
-    meta: Meta,
+/// The file that was at a path on one side of the comparison.
+struct FileVersion<'a> {
+    meta: FileMetadata,
     /// The bytes that have changed since.
     logged: Option<(&'a OldFile, &'a [File])>,
     /// The file as it is now, which has the other bytes.
     present: Option<&'a Found>,
 }
 
-impl<'a> End<'a> {
+impl<'a> Side<'a> {
     fn read(root: BorrowedFd<'_>, log: Option<Log<'a>>) -> Result<Self> {
         let mut history = log.map(History::read).transpose()?.unwrap_or_default();
         history.find_copies(root)?;
@@ -93,23 +93,23 @@ impl<'a> End<'a> {
         &'b self,
         path: &TreePath,
         now: Option<&'b Found>,
-    ) -> Result<Option<Version<'b>>> {
+    ) -> Result<Option<FileVersion<'b>>> {
         let identity = now.and_then(|found| self.history.identify(found));
-        let logged = |id: FileId| Version {
+        let logged = |id: FileId| FileVersion {
             meta: self.history.files[id].meta.clone(),
             logged: Some((&self.history.files[id], self.segments)),
             present: now.filter(|_| identity == Some(id)),
         };
-        let version = match (self.history.paths.get(path).map(|it| &it.was), identity, now) {
-            (Some(Was::Nothing), ..) | (None, _, None) => return Ok(None),
-            (Some(Was::Directory(meta)), ..) => {
-                Version { meta: meta.clone(), logged: None, present: None }
+        let version = match (self.history.paths.get(path).map(|it| &it.original), identity, now) {
+            (Some(OriginalEntry::Nothing), ..) | (None, _, None) => return Ok(None),
+            (Some(OriginalEntry::Directory(meta)), ..) => {
+                FileVersion { meta: meta.clone(), logged: None, present: None }
             }
             // Without a trail, it has been changed through another of its names.
-            (Some(&Was::File(id)), ..) | (None, Some(id), _) => logged(id),
+            (Some(&OriginalEntry::File(id)), ..) | (None, Some(id), _) => logged(id),
             (None, None, Some(found)) => {
-                let meta = Meta::of(found.handle.as_fd(), &found.status)?;
-                Version { meta, logged: None, present: now }
+                let meta = FileMetadata::of(found.handle.as_fd(), &found.status)?;
+                FileVersion { meta, logged: None, present: now }
             }
         };
         let kinds = [FileType::RegularFile, FileType::Directory, FileType::Symlink];
@@ -117,7 +117,7 @@ impl<'a> End<'a> {
     }
 }
 
-impl Version<'_> {
+impl FileVersion<'_> {
     /// The ranges that are as in the present file.
     fn unchanged(&self) -> Vec<Range<u64>> {
         match self.logged {
@@ -161,10 +161,10 @@ impl Version<'_> {
 
 fn copy_if_different(
     path: &TreePath,
-    versions: &[Option<Version<'_>>; 2],
+    versions: &[Option<FileVersion<'_>>; 2],
     out: BorrowedFd<'_>,
 ) -> Result<bool> {
-    let is_file = |version: &Version<'_>| version.meta.kind() == FileType::RegularFile;
+    let is_file = |version: &FileVersion<'_>| version.meta.kind() == FileType::RegularFile;
     let are_alike = match versions {
         [None, None] => return Ok(false),
         [Some(old), Some(new)] if old.meta.looks_like(&new.meta) => {

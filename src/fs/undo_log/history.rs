@@ -1,4 +1,5 @@
-//! What the undo log says of each path and file: how it was at a snapshot, and how we left it.
+//! Reads the undo log into a summary of each path and file: how it was at a snapshot, and how we
+//! left it.
 
 mod copied;
 
@@ -9,31 +10,33 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 
-use super::log::{self, Key, Log, Occupant, Record, Slot, Tail};
-use super::ranges::Ranges;
-use crate::fs::meta::Meta;
+use super::log::{self, FileKey, Log, PathEntry, Payload, Record, VersionSlot};
+use super::ranges::RangeSet;
+use crate::fs::meta::FileMetadata;
 use crate::fs::path::{Found, TreePath};
 
 /// An index into [`History::files`].
 pub type FileId = usize;
 
+/// The undo log since one snapshot, summarised by path and by file.
 #[derive(Default)]
 pub struct History {
-    pub paths: BTreeMap<TreePath, Trail>,
+    pub paths: BTreeMap<TreePath, PathHistory>,
     pub files: Vec<OldFile>,
     /// The time of each directory whose entries have changed.
     pub modified: BTreeMap<TreePath, i64>,
     /// How we left the files that may since have been replaced by copies.
-    copied: HashMap<FileId, Slot>,
-    by_key: HashMap<Key, FileId>,
-    stamps: HashMap<Key, u64>,
+    copied: HashMap<FileId, VersionSlot>,
+    by_key: HashMap<FileKey, FileId>,
+    stamps: HashMap<FileKey, u64>,
     since: i64,
 }
 
-pub struct Trail {
-    pub was: Was,
+/// What the undo log says of one path: what it held at the snapshot, and who has changed it since.
+pub struct PathHistory {
+    pub original: OriginalEntry,
     /// `None` if a change was cut off.
-    left: Option<Seen>,
+    left: Option<ResolvedEntry>,
     is_foreign: bool,
     /// The last file that was found at the path.
     pub last: Option<FileId>,
@@ -43,9 +46,16 @@ pub struct Trail {
     pub is_exempt: bool,
 }
 
-impl Trail {
-    pub fn new(was: Was) -> Self {
-        Self { was, left: None, is_foreign: false, last: None, is_written: false, is_exempt: false }
+impl PathHistory {
+    pub fn new(original: OriginalEntry) -> Self {
+        Self {
+            original,
+            left: None,
+            is_foreign: false,
+            last: None,
+            is_written: false,
+            is_exempt: false,
+        }
     }
 
     /// Whether the last change was begun and never finished.
@@ -54,50 +64,55 @@ impl Trail {
     }
 }
 
-pub enum Was {
+/// What a path held at the snapshot.
+pub enum OriginalEntry {
     Nothing,
-    Directory(Meta),
+    Directory(FileMetadata),
     File(FileId),
 }
 
-/// An [`Occupant`], whichever key its file had at the time.
+/// A [`PathEntry`] whose file is named by its [`FileId`], which stays the same when its key
+/// changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Seen {
+enum ResolvedEntry {
     Known(FileId),
-    Other(Occupant),
+    Other(PathEntry),
 }
 
+/// A file as it was at the snapshot: its metadata, and the bytes that the log has saved.
 pub struct OldFile {
-    pub meta: Meta,
+    pub meta: FileMetadata,
     /// The old bytes that may have changed, in no order.
-    pub pieces: Vec<Piece>,
+    pub pieces: Vec<SavedRange>,
     /// Whether it had a name at the snapshot.
     pub is_wanted: bool,
     /// Whether it was changed while it had other names, and still has some.
     pub is_shared: bool,
-    covered: Ranges,
+    covered: RangeSet,
     changed: i64,
     is_foreign: bool,
     /// Whether it was made after the snapshot. It is then known by its latest state, not its first.
     is_new: bool,
 }
 
+/// A range of a file's old bytes, and where to read them.
 #[derive(Clone)]
-pub struct Piece {
+pub struct SavedRange {
     pub range: Range<u64>,
-    source: Source,
+    source: ByteSource,
 }
 
+/// Where the bytes of a [`SavedRange`] are.
 #[derive(Clone)]
-enum Source {
+enum ByteSource {
     Hole,
-    Log(Stored),
+    Log(DataLocation),
     Memory(Vec<u8>),
 }
 
-/// A [`Record::Data`], of which a piece may be only a part.
+/// The place of one [`Record::Data`] in the log. A [`SavedRange`] may be only a part of it.
 #[derive(Clone, Copy)]
-struct Stored {
+struct DataLocation {
     segment: usize,
     position: u64,
     offset: u64,
@@ -109,8 +124,10 @@ impl History {
     pub fn read(Log { segments, since, torn }: Log<'_>) -> Result<Self> {
         let mut history = Self { since, ..Self::default() };
         for (index, segment) in segments.iter().enumerate() {
-            log::read(segment, index < torn, |record, tail| history.learn(index, record, tail))
-                .context("cannot use the undo log")?;
+            log::read(segment, index < torn, |record, payload| {
+                history.apply_record(index, record, payload)
+            })
+            .context("cannot use the undo log")?;
         }
         // A file that was reached through a handle alone has no path to show that it is old.
         for file in history.files.iter_mut().filter(|it| it.is_shared && it.changed <= since) {
@@ -119,29 +136,29 @@ impl History {
         Ok(history)
     }
 
-    fn learn(&mut self, segment: usize, record: Record, tail: Tail) {
-        match (record, tail) {
-            (Record::Found(path, occupant, meta), _) => self.found(path, occupant, meta),
-            (Record::Left(path, occupant), _) => {
-                let left = Some(self.resolve(occupant));
-                if let Some(trail) = self.paths.get_mut(&path) {
-                    trail.left = left;
-                    trail.is_written |= matches!(occupant, Occupant::File(_));
+    fn apply_record(&mut self, segment: usize, record: Record, payload: Payload) {
+        match (record, payload) {
+            (Record::Found(path, entry, meta), _) => self.found(path, entry, meta),
+            (Record::Left(path, entry), _) => {
+                let left = Some(self.resolve(entry));
+                if let Some(path_history) = self.paths.get_mut(&path) {
+                    path_history.left = left;
+                    path_history.is_written |= matches!(entry, PathEntry::File(_));
                 }
             }
             (Record::Modified(path, time), _) => drop(self.modified.entry(path).or_insert(time)),
-            (Record::File { key, meta, changed, stamp }, Tail::Slot(slot)) => {
-                let id = self.introduce(key, meta, changed);
-                self.files[id].is_foreign |= self.has_moved_on(Slot { key, stamp });
+            (Record::File { key, meta, changed, stamp }, Payload::VersionSlot(slot)) => {
+                let id = self.register_file(key, meta, changed);
+                self.files[id].is_foreign |= self.was_changed_by_others(VersionSlot { key, stamp });
                 self.stamps.remove(&key);
                 self.stamps.insert(slot.key, slot.stamp);
                 self.by_key.insert(slot.key, id);
             }
-            (Record::Data { key, offset, len, checksum }, Tail::Data(position)) => {
-                let stored = Stored { segment, position, offset, len, checksum };
-                self.add_piece(key, offset..offset + u64::from(len), Source::Log(stored));
+            (Record::Data { key, offset, len, checksum }, Payload::Data(position)) => {
+                let stored = DataLocation { segment, position, offset, len, checksum };
+                self.add_piece(key, offset..offset + u64::from(len), ByteSource::Log(stored));
             }
-            (Record::Hole(key, range), _) => self.add_piece(key, range, Source::Hole),
+            (Record::Hole(key, range), _) => self.add_piece(key, range, ByteSource::Hole),
             (Record::Foreign(key), _) => self.amend(key, |file| file.is_foreign = true),
             (Record::Shared(key), _) => self.amend(key, |file| file.is_shared = true),
             (Record::Gone(key), _) => {
@@ -154,7 +171,7 @@ impl History {
         }
     }
 
-    fn introduce(&mut self, key: Key, meta: Meta, changed: i64) -> FileId {
+    fn register_file(&mut self, key: FileKey, meta: FileMetadata, changed: i64) -> FileId {
         let Some(&id) = self.by_key.get(&key) else {
             let is_new = meta.size == 0 && changed > self.since;
             self.files.push(OldFile { is_new, ..OldFile::new(meta, changed) });
@@ -163,118 +180,121 @@ impl History {
         };
         let file = &mut self.files[id];
         if file.is_new && !file.is_wanted {
-            (file.meta, file.pieces, file.covered) = (meta, Vec::new(), Ranges::default());
+            (file.meta, file.pieces, file.covered) = (meta, Vec::new(), RangeSet::default());
         }
         id
     }
 
     /// Does nothing for a key that the log has not introduced.
-    fn amend(&mut self, key: Key, change: impl FnOnce(&mut OldFile)) {
+    fn amend(&mut self, key: FileKey, change: impl FnOnce(&mut OldFile)) {
         if let Some(&id) = self.by_key.get(&key) {
             change(&mut self.files[id]);
         }
     }
 
-    fn found(&mut self, path: TreePath, occupant: Occupant, meta: Option<Meta>) {
-        self.join_copy(&path, occupant);
-        let seen = self.resolve(occupant);
+    fn found(&mut self, path: TreePath, entry: PathEntry, meta: Option<FileMetadata>) {
+        self.join_copy(&path, entry);
+        let resolved = self.resolve(entry);
         if let Some(meta) = &meta {
             self.modified.entry(path.clone()).or_insert(meta.modified);
         }
-        let trail = self.paths.entry(path).or_insert_with(|| {
-            let was = match (seen, meta) {
-                (Seen::Known(id), _) => {
+        let path_history = self.paths.entry(path).or_insert_with(|| {
+            let original = match (resolved, meta) {
+                (ResolvedEntry::Known(id), _) => {
                     self.files[id].is_wanted = true;
-                    Was::File(id)
+                    OriginalEntry::File(id)
                 }
-                (_, Some(meta)) => Was::Directory(meta),
-                _ => Was::Nothing,
+                (_, Some(meta)) => OriginalEntry::Directory(meta),
+                _ => OriginalEntry::Nothing,
             };
-            Trail::new(was)
+            PathHistory::new(original)
         });
-        if let Seen::Known(id) = seen {
-            trail.last = Some(id);
+        if let ResolvedEntry::Known(id) = resolved {
+            path_history.last = Some(id);
         }
-        trail.is_foreign |= trail.left.take().is_some_and(|left| left != seen);
+        path_history.is_foreign |= path_history.left.take().is_some_and(|left| left != resolved);
         // A file that is about to lose this name may have no other to be reported by.
-        trail.is_foreign |= matches!(seen, Seen::Known(id) if self.files[id].is_foreign);
+        path_history.is_foreign |=
+            matches!(resolved, ResolvedEntry::Known(id) if self.files[id].is_foreign);
     }
 
-    fn add_piece(&mut self, key: Key, range: Range<u64>, source: Source) {
+    fn add_piece(&mut self, key: FileKey, range: Range<u64>, source: ByteSource) {
         let Some(file) = self.by_key.get(&key).map(|&id| &mut self.files[id]) else { return };
         for range in file.covered.gaps(range.start..range.end.min(file.meta.size)) {
             file.covered.insert(range.clone());
-            file.pieces.push(Piece { range, source: source.clone() });
+            file.pieces.push(SavedRange { range, source: source.clone() });
         }
     }
 
-    fn resolve(&self, occupant: Occupant) -> Seen {
-        match occupant {
-            Occupant::File(key) => self.by_key.get(&key).map(|&id| Seen::Known(id)),
+    fn resolve(&self, entry: PathEntry) -> ResolvedEntry {
+        match entry {
+            PathEntry::File(key) => self.by_key.get(&key).map(|&id| ResolvedEntry::Known(id)),
             _ => None,
         }
-        .unwrap_or(Seen::Other(occupant))
+        .unwrap_or(ResolvedEntry::Other(entry))
     }
 
-    fn has_moved_on(&self, now: Slot) -> bool {
-        self.stamps.get(&now.key).is_some_and(|&left| left != Slot::CHANGING && left != now.stamp)
+    fn was_changed_by_others(&self, now: VersionSlot) -> bool {
+        self.stamps
+            .get(&now.key)
+            .is_some_and(|&left| left != VersionSlot::CHANGING && left != now.stamp)
     }
 
     /// Which of the log's files this is, if any.
     pub fn identify(&self, found: &Found) -> Option<FileId> {
-        match self.resolve(Occupant::found(Some(found))) {
-            Seen::Known(id) => Some(id),
-            Seen::Other(_) => None,
+        match self.resolve(PathEntry::found(Some(found))) {
+            ResolvedEntry::Known(id) => Some(id),
+            ResolvedEntry::Other(_) => None,
         }
     }
 
     /// Whether someone else has changed a path since the snapshot.
-    pub fn is_foreign(&self, trail: &Trail, now: Option<&Found>) -> bool {
+    pub fn is_foreign(&self, path_history: &PathHistory, now: Option<&Found>) -> bool {
         let is_newer = |file: &OldFile| file.changed.min(file.meta.modified) > self.since;
         let is_rewritten = |found: &Found| {
-            self.has_moved_on(Slot::of(&found.handle, &found.status))
+            self.was_changed_by_others(VersionSlot::of(&found.handle, &found.status))
                 || self.identify(found).is_some_and(|id| self.files[id].is_foreign)
         };
-        trail.is_foreign
-            || trail.left.is_some_and(|left| left != self.resolve(Occupant::found(now)))
+        path_history.is_foreign
+            || path_history.left.is_some_and(|left| left != self.resolve(PathEntry::found(now)))
             || now.is_some_and(is_rewritten)
-            || matches!(trail.was, Was::File(id) if is_newer(&self.files[id]))
+            || matches!(path_history.original, OriginalEntry::File(id) if is_newer(&self.files[id]))
     }
 
     /// Adds a name that one of the files has had all along.
     pub fn add_name(&mut self, path: TreePath, id: FileId) {
-        self.paths.entry(path).or_insert(Trail::new(Was::File(id)));
+        self.paths.entry(path).or_insert(PathHistory::new(OriginalEntry::File(id)));
     }
 
     /// Adds a path that the log does not know of, and that has to make way.
-    pub fn add_stranger(&mut self, path: TreePath) {
-        let left = Some(Seen::Other(Occupant::Nothing));
-        self.paths.entry(path).or_insert(Trail {
+    pub fn add_untracked_path(&mut self, path: TreePath) {
+        let left = Some(ResolvedEntry::Other(PathEntry::Nothing));
+        self.paths.entry(path).or_insert(PathHistory {
             left,
             is_foreign: true,
-            ..Trail::new(Was::Nothing)
+            ..PathHistory::new(OriginalEntry::Nothing)
         });
     }
 
     /// Adds a file that has these bytes, and otherwise the attributes in `meta`.
-    pub fn add_file(&mut self, mut meta: Meta, bytes: Vec<u8>) -> FileId {
+    pub fn add_file(&mut self, mut meta: FileMetadata, bytes: Vec<u8>) -> FileId {
         meta.size = bytes.len() as u64;
         let (range, mut file) = (0..meta.size, OldFile::new(meta, self.since));
         file.covered.insert(range.clone());
-        file.pieces.push(Piece { range, source: Source::Memory(bytes) });
+        file.pieces.push(SavedRange { range, source: ByteSource::Memory(bytes) });
         self.files.push(file);
         self.files.len() - 1
     }
 }
 
 impl OldFile {
-    fn new(meta: Meta, changed: i64) -> Self {
+    fn new(meta: FileMetadata, changed: i64) -> Self {
         Self {
             meta,
             pieces: Vec::new(),
             is_wanted: false,
             is_shared: false,
-            covered: Ranges::default(),
+            covered: RangeSet::default(),
             changed,
             is_foreign: false,
             is_new: false,
@@ -292,13 +312,13 @@ impl OldFile {
     }
 }
 
-impl Piece {
+impl SavedRange {
     /// `None` for a hole.
     pub fn bytes(&self, segments: &[File]) -> Result<Option<Vec<u8>>> {
-        let Stored { segment, position, offset, len, checksum } = match &self.source {
-            Source::Hole => return Ok(None),
-            Source::Memory(bytes) => return Ok(Some(bytes.clone())),
-            Source::Log(stored) => *stored,
+        let DataLocation { segment, position, offset, len, checksum } = match &self.source {
+            ByteSource::Hole => return Ok(None),
+            ByteSource::Memory(bytes) => return Ok(Some(bytes.clone())),
+            ByteSource::Log(stored) => *stored,
         };
         let mut bytes = vec![0; len as usize];
         segments[segment].read_exact_at(&mut bytes, position).context("read the undo log")?;

@@ -1,4 +1,4 @@
-//! One segment of the undo log, as it is stored.
+//! Reads and writes the stored format of one segment of the undo log.
 //!
 //! ```text
 //! | "agentvm undo log" | version, u64 | committed length, u64 | entries |
@@ -20,17 +20,18 @@ use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::fs::message::errno;
-use crate::fs::meta::Meta;
+use crate::fs::meta::FileMetadata;
 use crate::fs::path::{Found, TreePath};
-use crate::fs::status::{FileStatus, Identity};
+use crate::fs::status::{FileIdentity, FileStatus};
 
 const MAGIC: [u8; 16] = *b"agentvm undo log";
 const VERSION: u64 = 1;
-const CUT_OFF: &str = "it is cut off";
+const CUT_OFF: &str = "a segment is cut off";
 const MAX_RECORD_LEN: u32 = 16 << 20;
 /// The most bytes of a file in one entry.
 pub const MAX_DATA_LEN: u32 = 1 << 20;
 
+/// The start of a segment's file.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Header {
@@ -39,20 +40,20 @@ struct Header {
     committed: u64,
 }
 
-/// Tells a file from all others, whatever its names and however often it is mounted anew.
+/// Identifies a file in the log, whatever its names and however often it is mounted anew.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, FromBytes, IntoBytes, Immutable,
 )]
 #[repr(C)]
-pub struct Key {
+pub struct FileKey {
     file_system: u64,
     inode: u64,
     birth: i64,
 }
 
-impl Key {
+impl FileKey {
     pub fn of(file: impl AsFd, status: &FileStatus) -> Self {
-        let (Identity { device, inode, .. }, birth) = (status.identity(), status.birth());
+        let (FileIdentity { device, inode, .. }, birth) = (status.identity(), status.birth());
         // overlayfs and its like get another device number each time that they are mounted. Inode
         // and birth alone will not do: a btrfs snapshot has the same as its original.
         let file_system = match rustix::fs::major(device) == 0 && birth != 0 {
@@ -63,22 +64,23 @@ impl Key {
     }
 }
 
-/// How we last left a file. It is rewritten in place, so writing to a file does not grow the log.
+/// The version in which we last left a file. It is rewritten in place, so writing to a file does
+/// not grow the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Slot {
+pub struct VersionSlot {
     /// It differs from the record's once overlayfs has copied the file up.
-    pub key: Key,
-    /// [`Slot::CHANGING`] in the middle of a change.
+    pub key: FileKey,
+    /// [`VersionSlot::CHANGING`] in the middle of a change.
     pub stamp: u64,
 }
 
-impl Slot {
+impl VersionSlot {
     pub const CHANGING: u64 = 0;
 
     pub fn of(file: impl AsFd, status: &FileStatus) -> Self {
         let stamp = status.changed().cast_unsigned() ^ Self::mix(status.size(), status.modified());
-        Self { key: Key::of(file, status), stamp: stamp.max(1) }
+        Self { key: FileKey::of(file, status), stamp: stamp.max(1) }
     }
 
     /// When the file's status last changed, if it had this size and time of modification.
@@ -91,19 +93,19 @@ impl Slot {
     }
 }
 
-/// What is at a path.
+/// What a path holds at one moment, as the log stores it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Occupant {
+pub enum PathEntry {
     Nothing,
     Directory { mode: u32, owner: (u32, u32) },
-    File(Key),
+    File(FileKey),
 }
 
-impl Occupant {
+impl PathEntry {
     pub fn of(file: impl AsFd, status: &FileStatus) -> Self {
         match status.kind() {
             FileType::Directory => Self::Directory { mode: status.mode(), owner: status.owner() },
-            _ => Self::File(Key::of(file, status)),
+            _ => Self::File(FileKey::of(file, status)),
         }
     }
 
@@ -112,40 +114,41 @@ impl Occupant {
     }
 }
 
+/// One entry of the undo log.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Record {
     /// A path is about to change. A directory comes with its attributes.
-    Found(TreePath, Occupant, Option<Meta>),
+    Found(TreePath, PathEntry, Option<FileMetadata>),
     /// It has changed, or has failed to.
-    Left(TreePath, Occupant),
+    Left(TreePath, PathEntry),
     /// A directory's time, before its entries changed.
     Modified(TreePath, i64),
-    /// A file other than a directory, as this segment first met it. Its [`Slot`] follows.
+    /// A file other than a directory, as this segment first met it. Its [`VersionSlot`] follows.
     File {
-        key: Key,
-        meta: Meta,
+        key: FileKey,
+        meta: FileMetadata,
         changed: i64,
         stamp: u64,
     },
     /// Old bytes, which follow.
     Data {
-        key: Key,
+        key: FileKey,
         offset: u64,
         len: u32,
         checksum: u32,
     },
-    Hole(Key, Range<u64>),
+    Hole(FileKey, Range<u64>),
     /// The file is about to change, and has a name other than the one that it was reached by.
-    Shared(Key),
+    Shared(FileKey),
     /// Someone else has changed the file since we did.
-    Foreign(Key),
+    Foreign(FileKey),
     /// The file is no more, and another may get its key.
-    Gone(Key),
+    Gone(FileKey),
     /// The engine's store has moved, so its files may now be copies with other keys.
     Copied,
 }
 
-/// The segments from one snapshot on.
+/// The segments of the undo log from one snapshot on.
 #[derive(Clone, Copy)]
 pub struct Log<'a> {
     pub segments: &'a [File],
@@ -155,6 +158,7 @@ pub struct Log<'a> {
     pub torn: usize,
 }
 
+/// Appends records to one segment, and commits them.
 pub struct Writer {
     file: Arc<File>,
     end: u64,
@@ -176,18 +180,18 @@ impl Writer {
         self.end
     }
 
-    /// Returns where `tail` is in the file.
-    pub fn append(&mut self, record: &Record, tail: &[u8]) -> Result<u64> {
+    /// Returns where `payload` is in the file.
+    pub fn append(&mut self, record: &Record, payload: &[u8]) -> Result<u64> {
         let bytes = postcard::to_extend(record, Vec::new()).map_err(|_| Errno::IO)?;
         let len = u32::try_from(bytes.len()).ok().filter(|&len| len <= MAX_RECORD_LEN);
         let head = [len.ok_or(Errno::TOOBIG)?, crc32fast::hash(&bytes)];
-        let entry = [head.as_bytes(), &bytes, tail].concat();
+        let entry = [head.as_bytes(), &bytes, payload].concat();
         self.write(&entry, self.end)?;
         self.end += entry.len() as u64;
-        Ok(self.end - tail.len() as u64)
+        Ok(self.end - payload.len() as u64)
     }
 
-    pub fn rewrite(&self, at: u64, slot: Slot) -> Result<()> {
+    pub fn rewrite(&self, at: u64, slot: VersionSlot) -> Result<()> {
         self.write(slot.as_bytes(), at)
     }
 
@@ -213,10 +217,10 @@ pub fn note_copying(segment: File) -> Result<()> {
     rustix::fs::fdatasync(&writer.file)
 }
 
-/// What follows a record.
-pub enum Tail {
+/// The data that follows a record in a segment.
+pub enum Payload {
     Nothing,
-    Slot(Slot),
+    VersionSlot(VersionSlot),
     /// Where its bytes are in the file.
     Data(u64),
 }
@@ -227,21 +231,22 @@ fn take_plain<T: FromBytes + IntoBytes>(reader: &mut impl Read) -> anyhow::Resul
 }
 
 /// Hands over each record. A machine that a guest has taken over can have written anything.
-pub fn read(file: &File, is_torn: bool, take: impl FnMut(Record, Tail)) -> anyhow::Result<()> {
+pub fn read(file: &File, is_torn: bool, take: impl FnMut(Record, Payload)) -> anyhow::Result<()> {
     match read_until_damage(file, is_torn, take) {
         Err(error) if is_torn && !error.is::<OtherVersion>() => Ok(()),
         outcome => outcome,
     }
 }
 
+/// The error for a segment whose format has another version.
 #[derive(Debug, thiserror::Error)]
-#[error("its format is version {0}, and this agentvm reads {VERSION}")]
+#[error("a segment's format is version {0}, and this agentvm reads {VERSION}")]
 struct OtherVersion(u64);
 
 fn read_until_damage(
     file: &File,
     is_torn: bool,
-    mut take: impl FnMut(Record, Tail),
+    mut take: impl FnMut(Record, Payload),
 ) -> anyhow::Result<()> {
     let size = file.metadata()?.len();
     // No writer ever had it.
@@ -251,7 +256,7 @@ fn read_until_damage(
     let mut reader = BufReader::with_capacity(64 << 10, file);
     reader.rewind()?;
     let Header { magic, version, committed } = take_plain(&mut reader)?;
-    ensure!(magic == MAGIC, "it is not an undo log");
+    ensure!(magic == MAGIC, "a segment is not an undo log");
     ensure!(version == VERSION, OtherVersion(version));
     ensure!(is_torn || committed <= size, CUT_OFF);
 
@@ -259,29 +264,31 @@ fn read_until_damage(
     while position < committed {
         let head: [u32; 2] = take_plain(&mut reader)?;
         let [len, checksum] = head;
-        ensure!(len <= MAX_RECORD_LEN, "it is damaged");
+        ensure!(len <= MAX_RECORD_LEN, "a record is damaged");
         bytes.resize(len as usize, 0);
         reader.read_exact(&mut bytes).ok().context(CUT_OFF)?;
-        ensure!(crc32fast::hash(&bytes) == checksum, "it is damaged");
+        ensure!(crc32fast::hash(&bytes) == checksum, "a record is damaged");
         position += (size_of_val(&head) + bytes.len()) as u64;
-        let record = postcard::from_bytes(&bytes).context("it is malformed")?;
-        let (tail, len) = match record {
-            Record::File { .. } => (Tail::Slot(take_plain(&mut reader)?), size_of::<Slot>() as u64),
+        let record = postcard::from_bytes(&bytes).context("a record is malformed")?;
+        let (payload, len) = match record {
+            Record::File { .. } => {
+                (Payload::VersionSlot(take_plain(&mut reader)?), size_of::<VersionSlot>() as u64)
+            }
             Record::Data { offset, len, checksum, .. } => {
-                ensure!(len <= MAX_DATA_LEN && offset <= u64::MAX / 2, "it is malformed");
+                ensure!(len <= MAX_DATA_LEN && offset <= u64::MAX / 2, "a record is malformed");
                 if is_torn {
                     bytes.resize(len as usize, 0);
                     reader.read_exact(&mut bytes)?;
-                    ensure!(crc32fast::hash(&bytes) == checksum, "it is damaged");
+                    ensure!(crc32fast::hash(&bytes) == checksum, "a record is damaged");
                 } else {
                     reader.seek_relative(len.into())?;
                 }
-                (Tail::Data(position), len.into())
+                (Payload::Data(position), len.into())
             }
-            _ => (Tail::Nothing, 0),
+            _ => (Payload::Nothing, 0),
         };
         position += len;
-        take(record, tail);
+        take(record, payload);
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The undo log: what files were before the guest changed them, and going back to that.
+//! The undo log, which saves files as they were before the guest changed them, and sets them back.
 //!
 //! The log is a series of segments, and a snapshot begins one. What a path or a byte held at a
 //! snapshot is the first thing that the segments from there on say of it. A rewind therefore sets

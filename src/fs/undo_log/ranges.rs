@@ -1,13 +1,13 @@
-//! Which bytes of a file have been dealt with.
+//! Keeps a set of byte ranges, and finds the gaps in it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// Each range's end, by its start. No two touch.
+/// A set of byte ranges, kept as each range's end by its start. No two touch.
 #[derive(Debug, Default)]
-pub struct Ranges(BTreeMap<u64, u64>);
+pub struct RangeSet(BTreeMap<u64, u64>);
 
-impl Ranges {
+impl RangeSet {
     /// The parts of `range` that are not in the set.
     pub fn gaps(&self, range: Range<u64>) -> Vec<Range<u64>> {
         if range.is_empty() {
@@ -49,7 +49,7 @@ mod tests {
         fn gaps_are_what_was_never_inserted(
             all in prop::collection::vec((0..40u64, 1..9u64), 0..12),
         ) {
-            let (mut ranges, mut bits) = (Ranges::default(), 0u64);
+            let (mut ranges, mut bits) = (RangeSet::default(), 0u64);
             for (start, len) in all {
                 let range = start..start + len;
                 let missing: Vec<_> = range.clone().filter(|bit| bits >> bit & 1 == 0).collect();

@@ -13,11 +13,11 @@ use rustix::fs::{FileType, OFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 
 use super::git;
-use super::log::{Key, MAX_DATA_LEN, Occupant, Record, Slot, Writer};
-use super::ranges::Ranges;
-use crate::fs::change::{Altered, Change, Renamed};
+use super::log::{FileKey, MAX_DATA_LEN, PathEntry, Record, VersionSlot, Writer};
+use super::ranges::RangeSet;
+use crate::fs::change::{FileChange, NameChange, PendingChange};
 use crate::fs::message::errno;
-use crate::fs::meta::{self, Meta};
+use crate::fs::meta::{self, FileMetadata};
 use crate::fs::path::{Found, TreePath};
 use crate::fs::status::FileStatus;
 
@@ -26,24 +26,26 @@ const BLOCK: u64 = 16 << 10;
 /// Past this many entries in the tables they are emptied. That costs only bytes saved twice.
 const MAX_REMEMBERED: usize = 500_000;
 
+/// Saves what each change is about to overwrite or remove into the current segment of the undo log.
 pub struct Recorder {
     log: Writer,
     /// From this size on, changes are refused.
     room: u64,
     keeps_bytes: bool,
-    files: HashMap<Key, Tracked>,
+    files: HashMap<FileKey, TrackedFile>,
     /// Hashes of the facts about paths that need to be logged only once.
-    said: HashSet<u64>,
+    logged_once: HashSet<u64>,
     hasher: RandomState,
     /// How often a range has been added to any of `files`.
     pieces: usize,
 }
 
-struct Tracked {
+/// A file that the current segment has a record of, and which of its bytes are saved there.
+struct TrackedFile {
     /// Bytes past the size that it had are new, and need no saving.
     size: u64,
-    saved: Ranges,
-    slot: Slot,
+    saved: RangeSet,
+    slot: VersionSlot,
     slot_at: u64,
 }
 
@@ -54,7 +56,7 @@ impl Recorder {
             room,
             keeps_bytes,
             files: HashMap::new(),
-            said: HashSet::new(),
+            logged_once: HashSet::new(),
             hasher: RandomState::new(),
             pieces: 0,
         })
@@ -66,9 +68,13 @@ impl Recorder {
     }
 
     /// Logs what `make` is about to change, runs it, and logs what it left.
-    pub fn see<T>(&mut self, change: &Change<'_>, make: impl FnOnce() -> Result<T>) -> Result<T> {
-        if self.files.len() + self.said.len() + self.pieces > MAX_REMEMBERED {
-            (self.files, self.said, self.pieces) = Default::default();
+    pub fn record_change<T>(
+        &mut self,
+        change: &PendingChange<'_>,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        if self.files.len() + self.logged_once.len() + self.pieces > MAX_REMEMBERED {
+            (self.files, self.logged_once, self.pieces) = Default::default();
         }
         let altered = change.altered.as_ref().map(|it| self.before_altering(it)).transpose()?;
         let mut named = Vec::new();
@@ -83,7 +89,7 @@ impl Recorder {
             let _ = self.after_altering(altered, &before);
         }
         for Found { handle, status } in named.iter().filter_map(|(_, held)| held.as_ref()) {
-            let _ = self.let_go(handle.as_fd(), status);
+            let _ = self.mark_changed(handle.as_fd(), status);
         }
         for (name, _) in &named {
             let _ = self.after_renaming(name);
@@ -94,7 +100,7 @@ impl Recorder {
 
     fn before_altering(
         &mut self,
-        Altered { file, path, bytes }: &Altered<'_>,
+        FileChange { file, path, bytes }: &FileChange<'_>,
     ) -> Result<FileStatus> {
         let status = FileStatus::of(file)?;
         if status.links() == 0 {
@@ -111,36 +117,36 @@ impl Recorder {
             self.once(key, |this| this.append(&Record::Shared(key), &[]))?;
         }
         if let Some(path) = path {
-            let occupant = Occupant::File(key);
+            let entry = PathEntry::File(key);
             self.once((path, key), |this| {
-                this.append(&Record::Found(path.clone(), occupant, None), &[])?;
-                this.log.append(&Record::Left(path.clone(), occupant), &[]).map(drop)
+                this.append(&Record::Found(path.clone(), entry, None), &[])?;
+                this.log.append(&Record::Left(path.clone(), entry), &[]).map(drop)
             })?;
         }
         bytes.iter().try_for_each(|range| self.save(*file, key, range.clone()))?;
-        self.take_hold(key).map(|()| status)
+        self.mark_changing(key).map(|()| status)
     }
 
-    fn after_altering(&mut self, altered: &Altered<'_>, before: &FileStatus) -> Result<()> {
+    fn after_altering(&mut self, altered: &FileChange<'_>, before: &FileStatus) -> Result<()> {
         match &altered.path {
             Some(path) if before.kind() == FileType::Directory => {
-                let occupant = Occupant::of(altered.file, &FileStatus::of(altered.file)?);
-                self.log.append(&Record::Left(path.clone(), occupant), &[]).map(drop)
+                let entry = PathEntry::of(altered.file, &FileStatus::of(altered.file)?);
+                self.log.append(&Record::Left(path.clone(), entry), &[]).map(drop)
             }
             _ if before.links() == 0 => Ok(()),
-            _ => self.let_go(altered.file, before),
+            _ => self.mark_changed(altered.file, before),
         }
     }
 
     /// Returns the file that has the name, if the operation itself acts on that.
-    fn before_renaming(&mut self, name: &Renamed<'_>) -> Result<Option<Found>> {
+    fn before_renaming(&mut self, name: &NameChange<'_>) -> Result<Option<Found>> {
         self.once(&name.parent, |this| {
             let modified = FileStatus::of(name.directory)?.modified();
             this.append(&Record::Modified(name.parent.clone(), modified), &[])
         })?;
         let path = name.path()?;
         let Some(found) = name.find()? else {
-            return self.append(&Record::Found(path, Occupant::Nothing, None), &[]).map(|()| None);
+            return self.append(&Record::Found(path, PathEntry::Nothing, None), &[]).map(|()| None);
         };
         let (file, status) = (found.handle.as_fd(), &found.status);
         if found.is_directory() {
@@ -156,47 +162,47 @@ impl Recorder {
         }
         self.found(&path, file, status)?;
         let is_direct = name.rest.names().count() == 1;
-        if is_direct { self.take_hold(key).map(|()| Some(found)) } else { Ok(None) }
+        if is_direct { self.mark_changing(key).map(|()| Some(found)) } else { Ok(None) }
     }
 
-    fn after_renaming(&mut self, name: &Renamed<'_>) -> Result<()> {
+    fn after_renaming(&mut self, name: &NameChange<'_>) -> Result<()> {
         let found = name.find()?;
         if let Some(found) = found.as_ref().filter(|found| !found.is_directory()) {
-            self.introduce(found.handle.as_fd(), &found.status)?;
+            self.register_file(found.handle.as_fd(), &found.status)?;
             // A directory that is moved file by file changes each of them.
-            let slot = Slot::of(&found.handle, &found.status);
+            let slot = VersionSlot::of(&found.handle, &found.status);
             if self.tracked(slot.key)?.slot != slot {
-                self.let_go(found.handle.as_fd(), &found.status)?;
+                self.mark_changed(found.handle.as_fd(), &found.status)?;
             }
         }
-        let occupant = Occupant::found(found.as_ref());
-        self.log.append(&Record::Left(name.path()?, occupant), &[]).map(drop)
+        let entry = PathEntry::found(found.as_ref());
+        self.log.append(&Record::Left(name.path()?, entry), &[]).map(drop)
     }
 
     fn found(&mut self, path: &TreePath, file: BorrowedFd<'_>, status: &FileStatus) -> Result<()> {
-        let meta = (status.kind() == FileType::Directory).then(|| Meta::of(file, status));
-        let occupant = Occupant::of(file, status);
-        self.append(&Record::Found(path.clone(), occupant, meta.transpose()?), &[])
+        let meta = (status.kind() == FileType::Directory).then(|| FileMetadata::of(file, status));
+        let entry = PathEntry::of(file, status);
+        self.append(&Record::Found(path.clone(), entry, meta.transpose()?), &[])
     }
 
-    fn introduce(&mut self, file: BorrowedFd<'_>, status: &FileStatus) -> Result<()> {
-        let slot = Slot::of(file, status);
+    fn register_file(&mut self, file: BorrowedFd<'_>, status: &FileStatus) -> Result<()> {
+        let slot = VersionSlot::of(file, status);
         if let Entry::Vacant(unknown) = self.files.entry(slot.key) {
-            let meta = Meta::of(file, status)?;
+            let meta = FileMetadata::of(file, status)?;
             let (size, changed) = (meta.size, status.changed());
             let record = Record::File { key: slot.key, meta, changed, stamp: slot.stamp };
             let slot_at = self.log.append(&record, zerocopy::IntoBytes::as_bytes(&slot))?;
-            unknown.insert(Tracked { size, saved: Ranges::default(), slot, slot_at });
+            unknown.insert(TrackedFile { size, saved: RangeSet::default(), slot, slot_at });
         }
         Ok(())
     }
 
     /// Makes sure that the file is in the log, and that nobody else has changed it unnoticed.
-    fn track(&mut self, file: BorrowedFd<'_>, status: &FileStatus) -> Result<Key> {
-        let slot = Slot::of(file, status);
+    fn track(&mut self, file: BorrowedFd<'_>, status: &FileStatus) -> Result<FileKey> {
+        let slot = VersionSlot::of(file, status);
         if !self.files.contains_key(&slot.key) {
             self.check_room(0)?;
-            self.introduce(file, status)?;
+            self.register_file(file, status)?;
         } else if self.tracked(slot.key)?.slot != slot {
             self.append(&Record::Foreign(slot.key), &[])?;
             self.tracked(slot.key)?.slot = slot;
@@ -204,27 +210,27 @@ impl Recorder {
         Ok(slot.key)
     }
 
-    fn take_hold(&mut self, key: Key) -> Result<()> {
+    fn mark_changing(&mut self, key: FileKey) -> Result<()> {
         let at = self.tracked(key)?.slot_at;
-        self.log.rewrite(at, Slot { key, stamp: Slot::CHANGING })
+        self.log.rewrite(at, VersionSlot { key, stamp: VersionSlot::CHANGING })
     }
 
-    fn let_go(&mut self, file: BorrowedFd<'_>, before: &FileStatus) -> Result<()> {
-        let (status, old_key) = (FileStatus::of(file)?, Key::of(file, before));
+    fn mark_changed(&mut self, file: BorrowedFd<'_>, before: &FileStatus) -> Result<()> {
+        let (status, old_key) = (FileStatus::of(file)?, FileKey::of(file, before));
         let Some(tracked) = self.files.remove(&old_key) else { return Ok(()) };
-        let (slot, at) = (Slot::of(file, &status), tracked.slot_at);
+        let (slot, at) = (VersionSlot::of(file, &status), tracked.slot_at);
         if status.links() == 0 {
             self.log.append(&Record::Gone(old_key), &[])?;
             return Ok(());
         }
-        self.files.insert(slot.key, Tracked { slot, ..tracked });
+        self.files.insert(slot.key, TrackedFile { slot, ..tracked });
         self.log.rewrite(at, slot)
     }
 
     /// Logs the old bytes in `range` that are not in the log yet.
-    fn save(&mut self, file: BorrowedFd<'_>, key: Key, range: Range<u64>) -> Result<()> {
+    fn save(&mut self, file: BorrowedFd<'_>, key: FileKey, range: Range<u64>) -> Result<()> {
         let keeps_bytes = self.keeps_bytes;
-        let Tracked { size, saved, .. } = self.tracked(key)?;
+        let TrackedFile { size, saved, .. } = self.tracked(key)?;
         if !keeps_bytes || range.is_empty() || range.start >= *size {
             return Ok(());
         }
@@ -249,7 +255,7 @@ impl Recorder {
     fn save_some(
         &mut self,
         file: &File,
-        key: Key,
+        key: FileKey,
         Range { start, end }: Range<u64>,
     ) -> Result<u64> {
         let data_at = match rustix::fs::seek(file, SeekFrom::Data(start)) {
@@ -274,21 +280,21 @@ impl Recorder {
         say: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let hash = self.hasher.hash_one(fact);
-        if !self.said.contains(&hash) {
+        if !self.logged_once.contains(&hash) {
             say(self)?;
-            self.said.insert(hash);
+            self.logged_once.insert(hash);
         }
         Ok(())
     }
 
-    fn tracked(&mut self, key: Key) -> Result<&mut Tracked> {
+    fn tracked(&mut self, key: FileKey) -> Result<&mut TrackedFile> {
         self.files.get_mut(&key).ok_or(Errno::IO)
     }
 
     /// For what comes before a change. What comes after one is not refused.
-    fn append(&mut self, record: &Record, tail: &[u8]) -> Result<()> {
-        self.check_room(tail.len())?;
-        self.log.append(record, tail).map(drop)
+    fn append(&mut self, record: &Record, payload: &[u8]) -> Result<()> {
+        self.check_room(payload.len())?;
+        self.log.append(record, payload).map(drop)
     }
 
     fn check_room(&self, len: usize) -> Result<()> {

@@ -10,16 +10,17 @@ use rustix::fs::{AtFlags, CWD, FallocateFlags, FileType, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::history::{FileId, History, OldFile, Was};
+use super::history::{FileId, History, OldFile, OriginalEntry};
 use super::log::{Log, MAX_DATA_LEN};
 use super::{Recorder, Scope, git};
-use crate::fs::change::{Altered, Change, Renamed};
+use crate::fs::change::{FileChange, NameChange, PendingChange};
 use crate::fs::change_recorder::ChangeRecorder;
 use crate::fs::descriptors::path_of;
 use crate::fs::message::errno;
-use crate::fs::meta::{self, Meta};
+use crate::fs::meta::{self, FileMetadata};
 use crate::fs::path::{Found, TreePath};
 
+/// What a rewind does to one path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     /// It has been made since.
@@ -32,7 +33,7 @@ pub enum Action {
     Replace,
 }
 
-/// What a rewind would do.
+/// The steps that a rewind would take, and the paths that stand in its way.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct RewindPlan {
     /// In order of path.
@@ -43,6 +44,8 @@ pub struct RewindPlan {
     pub missing: Vec<TreePath>,
 }
 
+/// Plans and carries out one rewind of the files in a view.
+///
 /// The process must have been through [`prepare_process`](crate::fs::prepare_process).
 pub struct Rewind<'a> {
     root: BorrowedFd<'a>,
@@ -69,10 +72,10 @@ impl<'a> Rewind<'a> {
         let mut rewind = Self { root, segments, history, recorder, survey, survivors, spared };
         rewind.survey.missing = scope.missing(rewind.history.paths.keys());
         scope.narrow(&mut rewind.history);
-        for path in rewind.strangers()? {
-            rewind.history.add_stranger(path);
+        for path in rewind.untracked_paths()? {
+            rewind.history.add_untracked_path(path);
         }
-        rewind.find_strays()?;
+        rewind.find_other_links()?;
         scope.narrow(&mut rewind.history);
         rewind.spared = git::protect(&mut rewind.history, root, segments)?;
         rewind.survey()?;
@@ -80,44 +83,46 @@ impl<'a> Rewind<'a> {
     }
 
     /// What others have put into directories that must go.
-    fn strangers(&self) -> Result<Vec<TreePath>> {
-        let mut strangers = Vec::new();
-        for (path, trail) in &self.history.paths {
-            let found = path.find(self.root)?.filter(|_| !matches!(trail.was, Was::Directory(_)));
+    fn untracked_paths(&self) -> Result<Vec<TreePath>> {
+        let mut untracked_paths = Vec::new();
+        for (path, path_history) in &self.history.paths {
+            let found = path
+                .find(self.root)?
+                .filter(|_| !matches!(path_history.original, OriginalEntry::Directory(_)));
             for name in found.map_or(Ok(Vec::new()), |found| found.children())? {
                 let child = path.join(&name)?;
                 if !self.history.paths.contains_key(&child) {
                     for rest in child.walk(self.root, usize::MAX)? {
-                        strangers.push(child.join(rest.as_bytes())?);
+                        untracked_paths.push(child.join(rest.as_bytes())?);
                     }
-                    strangers.push(child);
+                    untracked_paths.push(child);
                 }
             }
         }
-        Ok(strangers)
+        Ok(untracked_paths)
     }
 
     /// Searches the view for files that were changed, lost the name that we know, and have another.
-    fn find_strays(&mut self) -> Result<()> {
+    fn find_other_links(&mut self) -> Result<()> {
         self.history.find_copies(self.root)?;
         let files = self.history.files.iter().enumerate();
-        let mut strays: HashSet<_> =
+        let mut unlocated: HashSet<_> =
             files.filter(|(_, it)| it.is_wanted && it.is_shared).map(|(id, _)| id).collect();
         let identify =
             |history: &History, path: &TreePath| history.identify(&path.find(self.root).ok()??);
         for path in self.history.paths.keys() {
-            if strays.is_empty() {
+            if unlocated.is_empty() {
                 break;
             }
-            identify(&self.history, path).map(|id| strays.remove(&id));
+            identify(&self.history, path).map(|id| unlocated.remove(&id));
         }
-        if strays.is_empty() {
+        if unlocated.is_empty() {
             return Ok(());
         }
         for path in
             TreePath::default().walk(self.root, usize::MAX).context("search for hard links")?
         {
-            if let Some(id) = identify(&self.history, &path).filter(|id| strays.contains(id)) {
+            if let Some(id) = identify(&self.history, &path).filter(|id| unlocated.contains(id)) {
                 self.history.add_name(path, id);
             }
         }
@@ -125,39 +130,42 @@ impl<'a> Rewind<'a> {
     }
 
     fn survey(&mut self) -> Result<()> {
-        let (mut verified, mut homeless) = (HashSet::new(), HashSet::new());
-        for (path, trail) in &self.history.paths {
+        let (mut verified, mut without_parent) = (HashSet::new(), HashSet::new());
+        for (path, path_history) in &self.history.paths {
             let found = path.find(self.root).with_context(|| format!("examine /{path}"))?;
             let identity = found.as_ref().and_then(|found| self.history.identify(found));
-            if let (&Was::File(id), Some(same)) = (&trail.was, identity)
+            if let (&OriginalEntry::File(id), Some(same)) = (&path_history.original, identity)
                 && id == same
             {
                 self.survivors.insert(id, path.clone());
             }
-            let mut action = self.action(&trail.was, found.as_ref())?;
-            let mut is_conflict = self.history.is_foreign(trail, found.as_ref());
+            let mut action = self.action(&path_history.original, found.as_ref())?;
+            let mut is_conflict = self.history.is_foreign(path_history, found.as_ref());
             // Someone has put a copy of the old file in its place, as `discard` does.
-            if let (Some(Action::Replace), &Was::File(id), Some(found)) =
-                (action, &trail.was, &found)
+            if let (Some(Action::Replace), &OriginalEntry::File(id), Some(found)) =
+                (action, &path_history.original, &found)
                 && is_conflict
                 && !self.differs(found, &self.history.files[id])?
             {
                 action = None;
             }
             if matches!(action, Some(Action::Restore | Action::Replace))
-                && !self.can_make(path, &trail.was, &homeless)?
+                && !self.can_make(path, &path_history.original, &without_parent)?
             {
-                homeless.insert(path);
+                without_parent.insert(path);
                 (action, is_conflict) = (None, true);
             }
-            if let (Some(_), &Was::File(id)) = (action, &trail.was)
+            if let (Some(_), &OriginalEntry::File(id)) = (action, &path_history.original)
                 && verified.insert(id)
             {
                 let pieces = &self.history.files[id].pieces;
                 pieces.iter().try_for_each(|piece| piece.bytes(self.segments).map(drop))?;
             }
             // What is as it was needs no undoing, whoever has made it so.
-            if is_conflict && !trail.is_exempt && (action.is_some() || homeless.contains(path)) {
+            if is_conflict
+                && !path_history.is_exempt
+                && (action.is_some() || without_parent.contains(path))
+            {
                 self.survey.conflicts.push(path.clone());
             }
             self.survey.steps.extend(action.map(|action| (path.clone(), action)));
@@ -165,18 +173,18 @@ impl<'a> Rewind<'a> {
         Ok(())
     }
 
-    fn action(&self, was: &Was, found: Option<&Found>) -> Result<Option<Action>> {
+    fn action(&self, original: &OriginalEntry, found: Option<&Found>) -> Result<Option<Action>> {
         let Some(found) = found else {
-            return Ok((!matches!(was, Was::Nothing)).then_some(Action::Restore));
+            return Ok((!matches!(original, OriginalEntry::Nothing)).then_some(Action::Restore));
         };
-        Ok(match was {
-            Was::Nothing => Some(Action::Remove),
-            Was::Directory(meta) if found.is_directory() => {
-                let mut now = Meta::of(found.handle.as_fd(), &found.status)?;
+        Ok(match original {
+            OriginalEntry::Nothing => Some(Action::Remove),
+            OriginalEntry::Directory(meta) if found.is_directory() => {
+                let mut now = FileMetadata::of(found.handle.as_fd(), &found.status)?;
                 now.modified = meta.modified;
                 (now != *meta).then_some(Action::Revert)
             }
-            &Was::File(id) if self.history.identify(found) == Some(id) => {
+            &OriginalEntry::File(id) if self.history.identify(found) == Some(id) => {
                 self.differs(found, &self.history.files[id])?.then_some(Action::Revert)
             }
             _ => Some(Action::Replace),
@@ -184,17 +192,26 @@ impl<'a> Rewind<'a> {
     }
 
     /// It cannot if someone else has removed its directory, or the file that had most of its bytes.
-    fn can_make(&self, path: &TreePath, was: &Was, homeless: &HashSet<&TreePath>) -> Result<bool> {
+    fn can_make(
+        &self,
+        path: &TreePath,
+        original: &OriginalEntry,
+        without_parent: &HashSet<&TreePath>,
+    ) -> Result<bool> {
         let Some((parent, _)) = path.split() else { return Ok(false) };
         let has_parent = match self.history.paths.get(&parent) {
-            Some(trail) => matches!(trail.was, Was::Directory(_)) && !homeless.contains(&parent),
+            Some(path_history) => {
+                matches!(path_history.original, OriginalEntry::Directory(_))
+                    && !without_parent.contains(&parent)
+            }
             None => parent.find(self.root)?.is_some_and(|found| found.is_directory()),
         };
-        Ok(has_parent && !matches!(was, &Was::File(id) if !self.history.files[id].is_whole()))
+        Ok(has_parent
+            && !matches!(original, &OriginalEntry::File(id) if !self.history.files[id].is_whole()))
     }
 
     fn differs(&self, found: &Found, old: &OldFile) -> Result<bool> {
-        if Meta::of(found.handle.as_fd(), &found.status)? != old.meta {
+        if FileMetadata::of(found.handle.as_fd(), &found.status)? != old.meta {
             return Ok(true);
         }
         if old.pieces.is_empty() {
@@ -255,11 +272,11 @@ impl<'a> Rewind<'a> {
     }
 
     fn revert(&self, path: &TreePath) -> Result<()> {
-        let found = path.find(self.root)?.context("it has gone")?;
-        if let Was::Directory(meta) = &self.history.paths[path].was {
+        let found = path.find(self.root)?.context("the file has gone")?;
+        if let OriginalEntry::Directory(meta) = &self.history.paths[path].original {
             return Ok(self.alter(path, &found, &[], |file| meta.apply(file))?);
         }
-        let id = self.history.identify(&found).context("it has been replaced")?;
+        let id = self.history.identify(&found).context("the file has been replaced")?;
         let old = &self.history.files[id];
         let overwritten = old.pieces.iter().map(|piece| piece.range.clone());
         let bytes: Vec<_> = overwritten.chain(std::iter::once(old.meta.size..u64::MAX)).collect();
@@ -283,10 +300,10 @@ impl<'a> Rewind<'a> {
     }
 
     fn make(&mut self, path: &TreePath) -> Result<()> {
-        let (meta, id) = match &self.history.paths[path].was {
-            Was::Nothing => return Ok(()),
-            Was::Directory(meta) => (meta, None),
-            &Was::File(id) => (&self.history.files[id].meta, Some(id)),
+        let (meta, id) = match &self.history.paths[path].original {
+            OriginalEntry::Nothing => return Ok(()),
+            OriginalEntry::Directory(meta) => (meta, None),
+            &OriginalEntry::File(id) => (&self.history.files[id].meta, Some(id)),
         };
         if let Some(other) = id.and_then(|id| self.survivors.get(&id))
             && self.link(other, path).is_ok()
@@ -311,9 +328,9 @@ impl<'a> Rewind<'a> {
     }
 
     fn link(&self, existing: &TreePath, path: &TreePath) -> Result<()> {
-        let found = existing.find(self.root)?.context("it has gone")?;
+        let found = existing.find(self.root)?.context("the file to link to has gone")?;
         let file = found.handle.as_fd();
-        let altered = Altered { file, path: Some(existing.clone()), bytes: &[] };
+        let altered = FileChange { file, path: Some(existing.clone()), bytes: &[] };
         self.rename(path, Some(altered), |directory, name| {
             rustix::fs::linkat(CWD, path_of(file), directory, name, AtFlags::SYMLINK_FOLLOW)
         })
@@ -346,21 +363,23 @@ impl<'a> Rewind<'a> {
         make: impl FnOnce(BorrowedFd<'_>) -> rustix::io::Result<()>,
     ) -> rustix::io::Result<()> {
         let file = found.handle.as_fd();
-        let altered = Some(Altered { file, path: Some(path.clone()), bytes });
-        self.recorder.see(&Change { altered, names: Vec::new() }, || make(file))
+        let altered = Some(FileChange { file, path: Some(path.clone()), bytes });
+        self.recorder.record_change(&PendingChange { altered, names: Vec::new() }, || make(file))
     }
 
     fn rename(
         &self,
         path: &TreePath,
-        altered: Option<Altered<'_>>,
+        altered: Option<FileChange<'_>>,
         make: impl FnOnce(BorrowedFd<'_>, &[u8]) -> rustix::io::Result<()>,
     ) -> Result<()> {
-        let (parent, name) = path.split().context("it is the root")?;
-        let found = parent.find(self.root)?.context("its directory has gone")?;
+        let (parent, name) = path.split().context("the root directory cannot be replaced")?;
+        let found = parent.find(self.root)?.context("the parent directory has gone")?;
         let directory = found.handle.as_fd();
-        let names = vec![Renamed { directory, parent, rest: name.to_vec().try_into()? }];
-        Ok(self.recorder.see(&Change { altered, names }, || make(directory, name))?)
+        let names = vec![NameChange { directory, parent, rest: name.to_vec().try_into()? }];
+        Ok(self
+            .recorder
+            .record_change(&PendingChange { altered, names }, || make(directory, name))?)
     }
 }
 

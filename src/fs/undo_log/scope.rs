@@ -1,10 +1,11 @@
-//! Which mounts of the view a rewind or a comparison covers.
+//! Decides which mounts of the view a rewind or a comparison covers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::history::History;
 use crate::fs::path::TreePath;
 
+/// Whether a rewind or a comparison covers one mount.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
     Included,
@@ -13,7 +14,8 @@ pub enum Reach {
     Missing,
 }
 
-/// Mounts, by their paths in the view. A path belongs to the innermost, and is excluded if to none.
+/// The mounts that a rewind or a comparison covers, by their paths in the view. A path belongs to
+/// the innermost, and is excluded if to none.
 #[derive(Clone, Debug)]
 pub struct Scope(pub BTreeMap<TreePath, Reach>);
 

@@ -1,4 +1,4 @@
-//! inotify, by descriptor.
+//! Watches files with inotify, naming them by descriptor.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,6 +12,7 @@ use crate::fs::name::Name;
 /// As many as the kernel queues by default. A busy host could otherwise keep `read` going for ever.
 const MAX_EVENTS_PER_READ: usize = 16384;
 
+/// An inotify instance.
 pub struct Inotify(OwnedFd);
 
 impl Inotify {

@@ -1,4 +1,4 @@
-//! Watches on the host's files.
+//! Watches the host's files for changes.
 //!
 //! fanotify says which changes are the server's own, so it comes first. inotify stands in where
 //! the kernel or the file system lacks it.
@@ -18,7 +18,7 @@ use super::name::Name;
 use super::nodes::NodeId;
 use inotify::Inotify;
 
-/// The events worth hearing of. fanotify, inotify and the guest's kernel number them alike.
+/// The events that are watched for. fanotify, inotify and the guest's kernel number them alike.
 const EVENTS: u32 = libc::IN_ATTRIB
     | libc::IN_CLOSE_WRITE
     | libc::IN_CREATE
@@ -29,16 +29,18 @@ const EVENTS: u32 = libc::IN_ATTRIB
 /// The host allows each user only so many, which all of that user's programs and sandboxes share.
 const MAX_WATCHES: usize = 100_000;
 /// How long the guest's own changes pile up before they are read and thrown away.
-const REST: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const THROTTLE_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
+/// How fanotify or inotify names a watched file in its events.
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Key {
+enum WatchId {
     Fanotify(FileId),
     Inotify(i32),
 }
 
+/// A change that a watch has reported, to a node or to an entry in it.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Change {
+pub struct WatchEvent {
     pub node: NodeId,
     /// The entry that changed, if it was not the node itself.
     pub name: Option<Name>,
@@ -47,27 +49,30 @@ pub struct Change {
     pub is_own: bool,
 }
 
+/// The events from one read of the watches.
 #[derive(Default)]
-pub struct Heard {
-    pub changes: Vec<Change>,
+pub struct EventBatch {
+    pub changes: Vec<WatchEvent>,
     pub has_overflowed: bool,
     /// Changes to files that no key matches. overlayfs renames a directory when it copies it up.
-    unplaced: Vec<Event>,
+    unresolved: Vec<RawEvent>,
 }
 
-impl Heard {
-    pub fn has_unplaced(&self) -> bool {
-        !self.unplaced.is_empty()
+impl EventBatch {
+    pub fn has_unresolved(&self) -> bool {
+        !self.unresolved.is_empty()
     }
 }
 
-struct Event {
-    key: Key,
+/// An event from fanotify or inotify that has not yet been matched to nodes.
+struct RawEvent {
+    key: WatchId,
     name: Option<Name>,
     events: u32,
     is_own: bool,
 }
 
+/// The fanotify and inotify watches on the nodes that the guest knows.
 pub struct Watches {
     poller: Arc<OwnedFd>,
     timer: OwnedFd,
@@ -75,8 +80,8 @@ pub struct Watches {
     /// Made when it is first needed, since a user may have only 128.
     inotify: Option<Inotify>,
     may_use_inotify: bool,
-    nodes: HashMap<Key, Vec<NodeId>>,
-    keys: HashMap<NodeId, Key>,
+    nodes: HashMap<WatchId, Vec<NodeId>>,
+    keys: HashMap<NodeId, WatchId>,
     is_busy: bool,
 }
 
@@ -113,7 +118,7 @@ impl Watches {
     }
 
     /// Whether some watch cannot tell the server's changes from the host's.
-    pub fn echoes(&self) -> bool {
+    pub fn confuses_own_changes(&self) -> bool {
         self.inotify.is_some()
     }
 
@@ -124,9 +129,9 @@ impl Watches {
         }
         let marked = self.fanotify.as_ref().map(|it| it.mark(file, file_system, EVENTS));
         let key = match marked {
-            Some(Ok(file)) => Some(Key::Fanotify(file)),
+            Some(Ok(file)) => Some(WatchId::Fanotify(file)),
             Some(Err(error)) if error.raw_os_error() == Some(libc::ENOSPC) => None,
-            _ => self.inotify().and_then(|it| it.add(file, EVENTS).ok()).map(Key::Inotify),
+            _ => self.inotify().and_then(|it| it.add(file, EVENTS).ok()).map(WatchId::Inotify),
         };
         let Some(key) = key else { return false };
         self.unlist(id);
@@ -146,16 +151,16 @@ impl Watches {
     pub fn remove(&mut self, id: NodeId, file: Option<BorrowedFd<'_>>) {
         // Removal fails only if the watch has gone already.
         match (self.unlist(id), &self.fanotify, &self.inotify, file) {
-            (Some(Key::Fanotify(_)), Some(group), _, Some(file)) => {
+            (Some(WatchId::Fanotify(_)), Some(group), _, Some(file)) => {
                 drop(group.unmark(file, EVENTS))
             }
-            (Some(Key::Inotify(watch)), _, Some(inotify), _) => drop(inotify.remove(watch)),
+            (Some(WatchId::Inotify(watch)), _, Some(inotify), _) => drop(inotify.remove(watch)),
             _ => {}
         }
     }
 
     /// Returns the node's key if no other node has it.
-    fn unlist(&mut self, id: NodeId) -> Option<Key> {
+    fn unlist(&mut self, id: NodeId) -> Option<WatchId> {
         let key = self.keys.remove(&id)?;
         let sharers = self.nodes.get_mut(&key)?;
         sharers.retain(|&other| other != id);
@@ -164,60 +169,66 @@ impl Watches {
 
     /// Reads what has happened. Under inotify, a change to one of `own_names` is taken for the
     /// server's, so those are given straight after a request, and the queue is emptied before it.
-    pub fn read(&mut self, own_names: Option<&[Name]>) -> Heard {
-        let mut heard = Heard::default();
+    pub fn read(&mut self, own_names: Option<&[Name]>) -> EventBatch {
+        let mut batch = EventBatch::default();
         if let Some(fanotify) = &self.fanotify {
-            let is_complete = fanotify.read(|event| heard.unplaced.extend(self.split(event)));
-            heard.has_overflowed |= !is_complete;
+            let is_complete = fanotify.read(|event| batch.unresolved.extend(self.split(event)));
+            batch.has_overflowed |= !is_complete;
         }
         if let Some(inotify) = &self.inotify {
             let is_complete = inotify.read(|watch, name, events| {
                 let is_own = own_names.is_some_and(|own| name.iter().all(|it| own.contains(it)));
-                heard.unplaced.push(Event { key: Key::Inotify(watch), name, events, is_own });
+                batch.unresolved.push(RawEvent {
+                    key: WatchId::Inotify(watch),
+                    name,
+                    events,
+                    is_own,
+                });
             });
-            heard.has_overflowed |= !is_complete;
+            batch.has_overflowed |= !is_complete;
         }
-        self.is_busy |= heard.has_unplaced();
-        self.place(&mut heard);
-        heard
+        self.is_busy |= batch.has_unresolved();
+        self.resolve(&mut batch);
+        batch
     }
 
     /// One fanotify event may concern both a watched file and its directory.
-    fn split(&self, event: fanotify::Event<'_>) -> impl Iterator<Item = Event> + use<> {
+    fn split(&self, event: fanotify::Event<'_>) -> impl Iterator<Item = RawEvent> + use<> {
         let fanotify::Event { events, is_own, directory, name, file } = event;
         let name = name.and_then(|name| Name::try_from(name).ok());
-        let is_watched = |key: &Key| self.nodes.contains_key(key);
-        let file = file.map(Key::Fanotify).filter(is_watched);
-        let directory = directory.map(Key::Fanotify).filter(|it| file.is_none() || is_watched(it));
-        let of_file = file.map(|key| Event { key, name: None, events, is_own });
-        of_file.into_iter().chain(directory.map(|key| Event { key, name, events, is_own }))
+        let is_watched = |key: &WatchId| self.nodes.contains_key(key);
+        let file = file.map(WatchId::Fanotify).filter(is_watched);
+        let directory =
+            directory.map(WatchId::Fanotify).filter(|it| file.is_none() || is_watched(it));
+        let of_file = file.map(|key| RawEvent { key, name: None, events, is_own });
+        of_file.into_iter().chain(directory.map(|key| RawEvent { key, name, events, is_own }))
     }
 
     /// Turns the events whose keys are known into changes.
-    pub fn place(&self, heard: &mut Heard) {
-        for event in std::mem::take(&mut heard.unplaced) {
-            let Event { events, is_own, .. } = event;
+    pub fn resolve(&self, batch: &mut EventBatch) {
+        for event in std::mem::take(&mut batch.unresolved) {
+            let RawEvent { events, is_own, .. } = event;
             match self.nodes.get(&event.key) {
                 Some(nodes) if is_own && nodes.len() == 1 => {}
-                Some(nodes) => heard.changes.extend(nodes.iter().map(|&node| Change {
+                Some(nodes) => batch.changes.extend(nodes.iter().map(|&node| WatchEvent {
                     node,
                     name: event.name.clone(),
                     events,
                     is_own,
                 })),
-                None if is_own || matches!(event.key, Key::Inotify(_)) => {}
-                None => heard.unplaced.push(event),
+                None if is_own || matches!(event.key, WatchId::Inotify(_)) => {}
+                None => batch.unresolved.push(event),
             }
         }
     }
 
     /// Stops listening for a moment if only the guest is changing files, so that its every write
     /// does not wake the server a second time.
-    pub fn pace(&mut self, heard_host: bool) {
-        let rests = std::mem::take(&mut self.is_busy) && !heard_host;
+    pub fn throttle(&mut self, has_host_changes: bool) {
+        let is_throttled = std::mem::take(&mut self.is_busy) && !has_host_changes;
         let Some(fanotify) = &self.fanotify else { return };
-        let (flags, it_value) = match rests {
-            true => (epoll::EventFlags::empty(), REST),
+        let (flags, it_value) = match is_throttled {
+            true => (epoll::EventFlags::empty(), THROTTLE_TIME),
             false => (epoll::EventFlags::IN, Timespec::default()),
         };
         let once = Itimerspec { it_interval: Timespec::default(), it_value };

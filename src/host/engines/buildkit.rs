@@ -1,4 +1,5 @@
-//! BuildKit ignores Docker's default runtime. Only a variable of the daemon's moves it off runc.
+//! Makes the systemd drop-in that has BuildKit use agentvm. BuildKit ignores Docker's default
+//! runtime, and only a variable of the daemon's moves it off runc.
 
 use std::path::{Path, PathBuf};
 

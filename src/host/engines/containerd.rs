@@ -1,4 +1,5 @@
-//! Our runtimes in containerd's `config.toml`. Only Kubernetes reads them, through the CRI plugin.
+//! Adds and removes our runtimes in containerd's `config.toml`. Only Kubernetes reads them, through
+//! the CRI plugin.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +8,7 @@ use toml_edit::{DocumentMut, Item, TableLike};
 
 use super::runtime_name::{RUNTIME, is_ours};
 use crate::host::edit;
-use crate::host::toml::{self, Draft};
+use crate::host::toml::{self, TomlEditor};
 use crate::jail::caller;
 
 const FILE: &str = "/etc/containerd/config.toml";
@@ -32,18 +33,18 @@ fn section(root: &dyn TableLike) -> Result<[&'static str; 3]> {
         None | Some(Some(1)) => PLUGINS[0],
         Some(Some(2)) => PLUGINS[1],
         Some(Some(3..)) => PLUGINS[2],
-        Some(_) => bail!("version must be a number from 1 up; mend it first"),
+        Some(_) => bail!("version must be a number from 1 up; correct the file first"),
     };
     Ok(["plugins", plugin, "containerd"])
 }
 
 pub fn register(text: &str, runtime: &str, program: &str) -> Result<String> {
-    let mut draft = Draft::parse(text)?;
-    if draft.root().is_empty() {
-        toml::set(draft.root(), "version", 2);
+    let mut editor = TomlEditor::parse(text)?;
+    if editor.root().is_empty() {
+        toml::set(editor.root(), "version", 2);
     }
-    let keys = section(draft.root())?;
-    let runtimes = toml::table(draft.root(), &[&keys[..], &["runtimes"]].concat())?;
+    let keys = section(editor.root())?;
+    let runtimes = toml::table(editor.root(), &[&keys[..], &["runtimes"]].concat())?;
     // A list in the file replaces containerd's own.
     if runtimes.is_empty() {
         toml::set(toml::table(runtimes, &["runc"])?, "runtime_type", SHIM);
@@ -58,21 +59,21 @@ pub fn register(text: &str, runtime: &str, program: &str) -> Result<String> {
     if let Some(driver) = driver {
         toml::set(options, "SystemdCgroup", driver);
     }
-    Ok(draft.text())
+    Ok(editor.text())
 }
 
 pub fn make_default(text: &str, runtime: &str) -> Result<String> {
-    let mut draft = Draft::parse(text)?;
-    let keys = section(draft.root())?;
-    toml::set(toml::table(draft.root(), &keys)?, DEFAULT, runtime);
-    Ok(draft.text())
+    let mut editor = TomlEditor::parse(text)?;
+    let keys = section(editor.root())?;
+    toml::set(toml::table(editor.root(), &keys)?, DEFAULT, runtime);
+    Ok(editor.text())
 }
 
 pub fn unregister(text: &str, before_text: &str) -> Result<String> {
-    let (mut draft, before) = (Draft::parse(text)?, toml::parse(before_text)?.into_mut());
-    let keys = section(draft.root())?;
+    let (mut editor, before) = (TomlEditor::parse(text)?, toml::parse(before_text)?.into_mut());
+    let keys = section(editor.root())?;
     let (default, list) = ([&keys[..], &[DEFAULT]].concat(), [&keys[..], &["runtimes"]].concat());
-    let Some(runtimes) = toml::get_table(draft.root(), &list) else { return Ok(text.to_owned()) };
+    let Some(runtimes) = toml::get_table(editor.root(), &list) else { return Ok(text.to_owned()) };
     if toml::remove_keys(runtimes, is_ours) == 0 {
         return Ok(text.to_owned());
     }
@@ -81,13 +82,13 @@ pub fn unregister(text: &str, before_text: &str) -> Result<String> {
     if has_only_our_runc && toml::get(before.as_table(), &list).is_none() {
         runtimes.clear();
     }
-    toml::put_back(draft.root(), before.as_table(), &default, is_ours);
-    toml::prune(draft.root(), before.as_table(), &list);
-    if before.is_empty() && draft.root().len() == 1 {
-        draft.root().remove("version");
-        draft.keep_heading_of(before_text);
+    toml::put_back(editor.root(), before.as_table(), &default, is_ours);
+    toml::prune(editor.root(), before.as_table(), &list);
+    if before.is_empty() && editor.root().len() == 1 {
+        editor.root().remove("version");
+        editor.keep_heading_of(before_text);
     }
-    Ok(draft.text())
+    Ok(editor.text())
 }
 
 pub fn registered(text: &str) -> Result<Option<String>> {

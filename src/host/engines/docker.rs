@@ -1,4 +1,4 @@
-//! Our entry in Docker's `daemon.json`.
+//! Adds and removes our runtimes in Docker's `daemon.json`.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 use serde_json::{Map, Value, json};
 
-use super::runtime_name::{RUNTIME, Runtime, is_ours};
+use super::runtime_name::{RUNTIME, RuntimeName, is_ours};
 use crate::host::paths;
 use crate::jail::caller;
 
@@ -23,7 +23,7 @@ pub fn locate() -> Result<(&'static str, PathBuf)> {
 
 pub fn register(
     text: &str,
-    runtime: Runtime<'_>,
+    runtime: RuntimeName<'_>,
     program: &str,
     config: Option<&Path>,
 ) -> Result<String> {
@@ -102,7 +102,7 @@ pub fn parse(text: &str) -> Result<Value> {
         return Ok(Value::Null);
     }
     serde_json::from_str(text).map_err(|error| {
-        anyhow!("this is not JSON, so Docker cannot read it either; mend it first: {error}")
+        anyhow!("the file is not JSON, so Docker cannot read it either; correct it first: {error}")
     })
 }
 
@@ -110,7 +110,9 @@ fn object<'a>(value: &'a mut Value, name: &str) -> Result<&'a mut Map<String, Va
     if value.is_null() {
         *value = json!({});
     }
-    value.as_object_mut().with_context(|| format!("{name} must be a JSON object; mend it first"))
+    value
+        .as_object_mut()
+        .with_context(|| format!("{name} must be a JSON object; correct the file first"))
 }
 
 fn indentation(text: &str) -> &str {
@@ -123,7 +125,7 @@ mod tests {
     use super::*;
 
     fn register(text: &str, program: &str, config: Option<&Path>) -> Result<String> {
-        super::register(text, Runtime(None), program, config)
+        super::register(text, RuntimeName(None), program, config)
     }
 
     #[test]
@@ -157,7 +159,8 @@ mod tests {
     #[test]
     fn a_profile_is_a_runtime_of_its_own() {
         let new =
-            super::register("", Runtime(Some("coding")), "/a", Some(Path::new("/c.toml"))).unwrap();
+            super::register("", RuntimeName(Some("coding")), "/a", Some(Path::new("/c.toml")))
+                .unwrap();
         let expected =
             json!({"path": "/a", "runtimeArgs": ["--config", "/c.toml", "--profile", "coding"]});
         assert_eq!(parse(&new).unwrap()["runtimes"], json!({"agentvm-coding": expected}));

@@ -1,4 +1,4 @@
-//! Makes agentvm known to the engines on this host, and unknown again.
+//! Registers agentvm with the engines on this host, and unregisters it.
 
 pub mod buildkit;
 mod containerd;
@@ -15,27 +15,28 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-pub use self::runtime_name::Runtime;
+pub use self::runtime_name::RuntimeName;
 use self::runtime_name::is_ours;
 use super::edit::{self, Edit};
 use super::find_program;
 use crate::atomic_file;
 
+/// The engines that `setup` can register with.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Kind {
+pub enum EngineKind {
     Docker,
     Podman,
     Containerd,
 }
 
-/// The file by which one engine knows its runtimes.
+/// The configuration file in which one engine lists its runtimes.
 pub struct EngineConfig {
-    pub kind: Kind,
+    pub kind: EngineKind,
     /// The engine's configuration for this user.
     pub file: PathBuf,
 }
 
-/// How an engine is to run us.
+/// What `setup` writes into an engine's configuration: our program, its flags and the profiles.
 pub struct Registration<'a> {
     pub program: &'a Path,
     /// Our configuration file, unless it is where we look anyway.
@@ -44,16 +45,16 @@ pub struct Registration<'a> {
     /// Only Docker gives a runtime flags, so each profile gets a script here that adds them.
     pub scripts: PathBuf,
     /// The runtime for containers that ask for none, if that is to change.
-    pub default: Option<Runtime<'a>>,
+    pub default: Option<RuntimeName<'a>>,
 }
 
 impl Registration<'_> {
-    fn runtimes(&self) -> impl Iterator<Item = Runtime<'_>> {
-        [None].into_iter().chain(self.profiles.iter().copied().map(Some)).map(Runtime)
+    fn runtimes(&self) -> impl Iterator<Item = RuntimeName<'_>> {
+        [None].into_iter().chain(self.profiles.iter().copied().map(Some)).map(RuntimeName)
     }
 
     /// What to run for `runtime`, with no flags.
-    pub fn program_for(&self, runtime: Runtime<'_>) -> PathBuf {
+    pub fn program_for(&self, runtime: RuntimeName<'_>) -> PathBuf {
         runtime.0.map_or(self.program.to_owned(), |_| self.scripts.join(runtime.to_string()))
     }
 
@@ -61,7 +62,8 @@ impl Registration<'_> {
         let quoted = |path: &Path| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
         let config = self.config.map_or(String::new(), |it| format!(" --config {}", quoted(it)));
         for &profile in &self.profiles {
-            let (path, program) = (self.program_for(Runtime(Some(profile))), quoted(self.program));
+            let (path, program) =
+                (self.program_for(RuntimeName(Some(profile))), quoted(self.program));
             let text = format!("#!/bin/sh\nexec {program}{config} --profile={profile} \"$@\"\n");
             let fill = |file: &mut File| {
                 file.write_all(text.as_bytes())?;
@@ -93,9 +95,9 @@ impl EngineConfig {
     /// Those that are installed or configured.
     pub fn all() -> Result<Vec<Self>> {
         let found = [
-            (Kind::Docker, Some(docker::locate()?)),
-            (Kind::Podman, Some(podman::locate()?)),
-            (Kind::Containerd, containerd::locate()),
+            (EngineKind::Docker, Some(docker::locate()?)),
+            (EngineKind::Podman, Some(podman::locate()?)),
+            (EngineKind::Containerd, containerd::locate()),
         ];
         let present = found.into_iter().filter_map(|(kind, place)| {
             let (program, file) = place?;
@@ -112,9 +114,9 @@ impl EngineConfig {
             let text = registration.runtimes().try_fold(text.to_owned(), add)?;
             let Some(runtime) = registration.default else { return Ok(text) };
             match self.kind {
-                Kind::Docker => docker::make_default(&text, &runtime.to_string()),
-                Kind::Podman => podman::make_default(&text, &runtime.to_string()),
-                Kind::Containerd => containerd::make_default(&text, &runtime.to_string()),
+                EngineKind::Docker => docker::make_default(&text, &runtime.to_string()),
+                EngineKind::Podman => podman::make_default(&text, &runtime.to_string()),
+                EngineKind::Containerd => containerd::make_default(&text, &runtime.to_string()),
             }
         };
         Edit::plan_reversible(&self.file, change, |text, before| self.unregister(text, before))
@@ -125,33 +127,40 @@ impl EngineConfig {
         Edit::plan_reversal(&self.file, |text, before| self.unregister(text, before))
     }
 
-    fn register(&self, text: &str, runtime: Runtime<'_>, how: &Registration<'_>) -> Result<String> {
+    fn register(
+        &self,
+        text: &str,
+        runtime: RuntimeName<'_>,
+        how: &Registration<'_>,
+    ) -> Result<String> {
         let program = match self.kind {
-            Kind::Docker => how.program.to_owned(),
-            Kind::Podman | Kind::Containerd => how.program_for(runtime),
+            EngineKind::Docker => how.program.to_owned(),
+            EngineKind::Podman | EngineKind::Containerd => how.program_for(runtime),
         };
         let program = program.to_str().with_context(|| format!("{program:?} is not UTF-8"))?;
         let name = runtime.to_string();
         match self.kind {
-            Kind::Docker => docker::register(text, runtime, program, how.config),
-            Kind::Podman => {
+            EngineKind::Docker => docker::register(text, runtime, program, how.config),
+            EngineKind::Podman => {
                 podman::register(text, &name, program, &podman::lower_layers(&self.file))
             }
-            Kind::Containerd => containerd::register(text, &name, program),
+            EngineKind::Containerd => containerd::register(text, &name, program),
         }
     }
 
     fn unregister(&self, text: &str, before: &str) -> Result<String> {
         match self.kind {
-            Kind::Docker => docker::unregister(text, before),
-            Kind::Podman => podman::unregister(text, before, &podman::lower_layers(&self.file)),
-            Kind::Containerd => containerd::unregister(text, before),
+            EngineKind::Docker => docker::unregister(text, before),
+            EngineKind::Podman => {
+                podman::unregister(text, before, &podman::lower_layers(&self.file))
+            }
+            EngineKind::Containerd => containerd::unregister(text, before),
         }
     }
 
     /// Whether its file has the runtime for a profile.
     pub fn knows(&self, profile: &str) -> bool {
-        let name = format!("{}\"", Runtime(Some(profile)));
+        let name = format!("{}\"", RuntimeName(Some(profile)));
         edit::read_text(&self.file).is_ok_and(|text| text.contains(&name))
     }
 
@@ -159,9 +168,9 @@ impl EngineConfig {
     pub fn registered(&self) -> Result<Option<PathBuf>> {
         let text = edit::read_text(&self.file)?;
         let program = match self.kind {
-            Kind::Docker => docker::registered(&text),
-            Kind::Podman => podman::registered(&text, &podman::lower_layers(&self.file)),
-            Kind::Containerd => containerd::registered(&text),
+            EngineKind::Docker => docker::registered(&text),
+            EngineKind::Podman => podman::registered(&text, &podman::lower_layers(&self.file)),
+            EngineKind::Containerd => containerd::registered(&text),
         };
         Ok(program.with_context(|| self.file.display().to_string())?.map(PathBuf::from))
     }
@@ -169,17 +178,19 @@ impl EngineConfig {
     /// Has the engine read its file again. Returns what the user should know about that.
     pub fn reload(&self) -> Option<&'static str> {
         match self.kind {
-            Kind::Docker => {
+            EngineKind::Docker => {
                 let file = edit::read_text(&self.file).and_then(|text| docker::parse(&text));
                 Some(dockerd::reload(&file.unwrap_or_default()))
             }
-            Kind::Podman => None,
-            Kind::Containerd => Some("Kubernetes sees this after: systemctl restart containerd"),
+            EngineKind::Podman => None,
+            EngineKind::Containerd => {
+                Some("Kubernetes sees this after: systemctl restart containerd")
+            }
         }
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for EngineKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Docker => "docker",

@@ -1,4 +1,4 @@
-//! Our entries in Podman's `containers.conf`.
+//! Adds and removes our runtimes in Podman's `containers.conf`.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use toml_edit::{Array, DocumentMut, Item, RawString, Value, value};
 
 use super::runtime_name::{RUNTIME, is_ours};
-use crate::host::toml::{self, Draft};
+use crate::host::toml::{self, TomlEditor};
 use crate::host::{edit, paths};
 use crate::jail::caller;
 
@@ -59,12 +59,13 @@ pub fn register(
     program: &str,
     lower_layers: &[DocumentMut],
 ) -> Result<String> {
-    let mut draft = Draft::parse(text)?;
-    let engine = toml::table(draft.root(), &["engine"])?;
+    let mut editor = TomlEditor::parse(text)?;
+    let engine = toml::table(editor.root(), &["engine"])?;
     for (key, built_in) in LISTS {
         let new = || value(Array::from_iter(inherited(key, built_in, lower_layers)));
         let list = engine.entry(key).or_insert_with(new).as_array_mut();
-        let list = list.with_context(|| format!("engine.{key} must be a list; mend it first"))?;
+        let list =
+            list.with_context(|| format!("engine.{key} must be a list; correct the file first"))?;
         if !list.iter().any(|name| name.as_str() == Some(runtime)) {
             append(list, runtime);
         }
@@ -73,18 +74,18 @@ pub fn register(
     if runtimes.get(runtime).and_then(first_path) != Some(program) {
         toml::set(runtimes, runtime, Array::from_iter([program]));
     }
-    Ok(draft.text())
+    Ok(editor.text())
 }
 
 pub fn make_default(text: &str, runtime: &str) -> Result<String> {
-    let mut draft = Draft::parse(text)?;
-    toml::set(toml::table(draft.root(), &["engine"])?, "runtime", runtime);
-    Ok(draft.text())
+    let mut editor = TomlEditor::parse(text)?;
+    toml::set(toml::table(editor.root(), &["engine"])?, "runtime", runtime);
+    Ok(editor.text())
 }
 
 pub fn unregister(text: &str, before_text: &str, lower_layers: &[DocumentMut]) -> Result<String> {
-    let (mut draft, before) = (Draft::parse(text)?, toml::parse(before_text)?.into_mut());
-    let Some(engine) = toml::get_table(draft.root(), &["engine"]) else {
+    let (mut editor, before) = (TomlEditor::parse(text)?, toml::parse(before_text)?.into_mut());
+    let Some(engine) = toml::get_table(editor.root(), &["engine"]) else {
         return Ok(text.to_owned());
     };
     for (key, built_in) in LISTS {
@@ -99,13 +100,13 @@ pub fn unregister(text: &str, before_text: &str, lower_layers: &[DocumentMut]) -
     if let Some(runtimes) = toml::get_table(engine, &["runtimes"]) {
         toml::remove_keys(runtimes, is_ours);
     }
-    toml::put_back(draft.root(), before.as_table(), &["engine", "runtime"], is_ours);
-    if draft.text() == text {
+    toml::put_back(editor.root(), before.as_table(), &["engine", "runtime"], is_ours);
+    if editor.text() == text {
         return Ok(text.to_owned());
     }
-    toml::prune(draft.root(), before.as_table(), &["engine", "runtimes"]);
-    draft.keep_heading_of(before_text);
-    Ok(draft.text())
+    toml::prune(editor.root(), before.as_table(), &["engine", "runtimes"]);
+    editor.keep_heading_of(before_text);
+    Ok(editor.text())
 }
 
 pub fn registered(text: &str, lower_layers: &[DocumentMut]) -> Result<Option<String>> {

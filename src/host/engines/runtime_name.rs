@@ -5,11 +5,12 @@ use std::fmt;
 /// What users pass to `--runtime`.
 pub const RUNTIME: &str = "agentvm";
 
-/// agentvm with a profile, or without.
+/// The name of one of our runtimes, as users pass it to `--runtime`. It holds the profile, if there
+/// is one.
 #[derive(Clone, Copy)]
-pub struct Runtime<'a>(pub Option<&'a str>);
+pub struct RuntimeName<'a>(pub Option<&'a str>);
 
-impl fmt::Display for Runtime<'_> {
+impl fmt::Display for RuntimeName<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(RUNTIME)?;
         self.0.map_or(Ok(()), |profile| write!(f, "-{profile}"))

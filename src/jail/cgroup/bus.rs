@@ -1,4 +1,4 @@
-//! As much of D-Bus as it takes to call systemd's manager.
+//! A minimal D-Bus client for calling systemd's manager.
 //!
 //! The command forks after it has used the bus, so the client can have no threads. It must also
 //! log in from a user namespace, where the uid that it would claim is not the one the bus sees.
@@ -16,7 +16,7 @@ const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const MAX_WAITING_SIGNALS: usize = 4096;
 const FIXED_HEADER_BYTES: usize = 16;
 
-/// A bus name and an object's path.
+/// The destination of a D-Bus call: a bus name and an object's path.
 type Peer = (&'static str, &'static str);
 const BROKER: Peer = ("org.freedesktop.DBus", "/org/freedesktop/DBus");
 const SYSTEMD: Peer = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1");
@@ -36,6 +36,7 @@ mod field {
     pub const SIGNATURE: u8 = 8;
 }
 
+/// A value that can be sent in a D-Bus message.
 #[derive(Debug, PartialEq)]
 pub enum Value {
     Byte(u8),
@@ -119,6 +120,7 @@ fn align(out: &mut Vec<u8>, signature: &str) {
     out.resize(out.len().next_multiple_of(alignment), 0);
 }
 
+/// Reads the fields of a received D-Bus message.
 pub struct Reader<'a> {
     bytes: &'a [u8],
     at: usize,
@@ -151,6 +153,7 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// A received D-Bus message: a reply, an error or a signal.
 #[derive(Default)]
 pub struct Message {
     kind: u8,
@@ -194,13 +197,15 @@ impl Message {
     }
 }
 
+/// The error with which systemd answered a D-Bus call.
 #[derive(Debug, thiserror::Error)]
 #[error("systemd refused: {reason}")]
-pub struct Refusal {
+pub struct MethodError {
     pub name: String,
     reason: String,
 }
 
+/// A D-Bus connection to systemd, either direct or through the bus daemon.
 pub struct Bus {
     stream: BufReader<UnixStream>,
     brokered: bool,
@@ -249,7 +254,7 @@ impl Bus {
             let message = self.receive()?;
             if let Some(name) = &message.error_name {
                 let reason = message.body().text().unwrap_or(name).to_owned();
-                bail!(Refusal { name: name.clone(), reason });
+                bail!(MethodError { name: name.clone(), reason });
             } else if message.reply_serial == Some(self.serial) {
                 return Ok(message);
             } else if message.kind == kind::SIGNAL && self.signals.len() < MAX_WAITING_SIGNALS {

@@ -1,4 +1,4 @@
-//! One cgroup folder in one hierarchy: finding, making and removing it.
+//! Finds, makes and removes one cgroup folder in one hierarchy.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -18,6 +18,7 @@ const REMOVAL_DEADLINE: Duration = Duration::from_secs(5);
 /// How often to start again when another sandbox removes a parent that we were about to use.
 const CREATION_ATTEMPTS: usize = 16;
 
+/// One mounted cgroup hierarchy, and the caller's place in it.
 pub struct Hierarchy {
     version: Version,
     /// Separated by commas, and empty for cgroup2.
@@ -69,6 +70,7 @@ impl Hierarchy {
     }
 }
 
+/// A sandbox's cgroup folder in one hierarchy.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Group {
     controllers: String,
@@ -208,7 +210,7 @@ fn remove_tree(folder: &Path, deadline: Instant) -> Result<()> {
 fn kill_members(folder: &Path) -> Result<()> {
     let open = |pid| Child::open(Pid::from_raw(pid)?).ok();
     let mut members: Vec<_> = pids(folder)?.into_iter().filter_map(open).collect();
-    // A number that is still listed has not gone to a stranger since it was opened.
+    // A number that is still listed has not gone to another process since it was opened.
     let listed = pids(folder)?;
     members.retain(|member| listed.contains(&member.pid().as_raw_pid()));
     members.iter().for_each(Child::kill);

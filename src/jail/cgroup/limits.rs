@@ -7,6 +7,7 @@ use super::version::Version;
 
 const DEFAULT_PERIOD: &str = "100000";
 
+/// A value to write to one file of a cgroup.
 #[derive(Debug)]
 pub struct Limit {
     pub file: String,
@@ -21,7 +22,7 @@ pub fn translate(
     version: Version,
     current: &dyn Fn(&str) -> Option<String>,
 ) -> Result<Vec<Limit>> {
-    let mut list = List { version, current, limits: Vec::new() };
+    let mut list = LimitList { version, current, limits: Vec::new() };
     if let Some(memory) = resources.memory() {
         list.memory(memory)?;
     }
@@ -74,13 +75,14 @@ fn weight_of(shares: u64) -> u64 {
     10f64.powf((power - 1.0) * (power + 126.0) / 612.0).ceil() as u64
 }
 
-struct List<'a> {
+/// Collects the [`Limit`]s for a spec's resources, for cgroup v1 or v2.
+struct LimitList<'a> {
     version: Version,
     current: &'a dyn Fn(&str) -> Option<String>,
     limits: Vec<Limit>,
 }
 
-impl List<'_> {
+impl LimitList<'_> {
     fn set(&mut self, file: &str, value: Option<impl ToString>) {
         self.limits.extend(value.map(|value| Limit {
             file: file.to_owned(),

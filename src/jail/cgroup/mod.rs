@@ -1,4 +1,4 @@
-//! The host's cgroup of a sandbox: on cgroup v1 or v2, made by us or by systemd.
+//! Manages a sandbox's cgroup on the host, on cgroup v1 or v2, directly or through systemd.
 
 mod bus;
 mod group;
@@ -25,6 +25,7 @@ pub use self::version::Version;
 use super::caller;
 use crate::plan::normal_part;
 
+/// Who makes the cgroup: agentvm through its files, systemd, or nobody.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Driver {
     Files,
@@ -32,7 +33,8 @@ pub enum Driver {
     Disabled,
 }
 
-/// Where a sandbox's cgroup is, and how much of the way there was missing before it was made.
+/// A sandbox's cgroup on the host. It also records which parent folders were missing, so that they
+/// can be removed.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Cgroup {
     version: Version,
@@ -141,11 +143,11 @@ impl Cgroup {
         let opened = self.file(file).map(|path| File::options().write(true).open(path));
         match opened.unwrap_or_else(|| Err(ErrorKind::NotFound.into())) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                let mend = if self.rootless { "have systemd delegate" } else { "enable" };
+                let advice = if self.rootless { "have systemd delegate" } else { "enable" };
                 ensure!(
                     *optional,
                     "cannot set {file}: the container has no cgroup with that setting; \
-                     {mend} its controller, or drop the limit"
+                     {advice} its controller, or drop the limit"
                 );
                 Ok(())
             }

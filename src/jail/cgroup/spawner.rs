@@ -1,4 +1,4 @@
-//! How a forked child gets into the cgroup.
+//! Creates the cgroup, and forks children into it.
 //!
 //! Writing to `cgroup.procs` waits for an RCU grace period, which takes longer than restoring a VM.
 //! Two ways do not: `CLONE_INTO_CGROUP` on cgroup2, and a thread that moves itself on v1.
@@ -14,12 +14,13 @@ use rustix::process::Pid;
 
 use super::{Cgroup, Version};
 
+/// Forks one child into a cgroup, by the fastest way that the host allows.
 pub struct Spawner<'a> {
     cgroup: &'a Cgroup,
     /// Present for the first process of a systemd scope, which cannot exist without one.
     pending: Option<&'a LinuxResources>,
     /// Whether the child must wait for its parent to move it.
-    escorted: bool,
+    is_moved_by_parent: bool,
 }
 
 impl Cgroup {
@@ -29,24 +30,28 @@ impl Cgroup {
             bail!("the cgroup {} is not empty; choose another cgroupsPath", group.path.display());
         }
         if self.scope.is_some() {
-            return Ok(Spawner { cgroup: self, pending: Some(resources), escorted: true });
+            return Ok(Spawner {
+                cgroup: self,
+                pending: Some(resources),
+                is_moved_by_parent: true,
+            });
         }
         self.make_groups()?;
         self.write(&self.limits(resources)?)?;
-        Ok(Spawner { cgroup: self, pending: None, escorted: false })
+        Ok(Spawner { cgroup: self, pending: None, is_moved_by_parent: false })
     }
 
     /// The way in for one more process.
     pub fn spawner(&self) -> Spawner<'_> {
         // An ordinary user's process may be somewhere that only systemd can fetch it from.
-        Spawner { cgroup: self, pending: None, escorted: self.rootless }
+        Spawner { cgroup: self, pending: None, is_moved_by_parent: self.rootless }
     }
 }
 
 impl Spawner<'_> {
     /// Like `fork_into`, with the child in the cgroup before `body` runs.
     pub fn fork(self, namespaces: CloneFlags, body: impl FnOnce() -> Result<i32>) -> Result<Child> {
-        if self.escorted {
+        if self.is_moved_by_parent {
             return self.fork_and_move(namespaces, body);
         }
         let (mut directory, mut tasks) = (None, Vec::new());
@@ -80,7 +85,7 @@ impl Spawner<'_> {
             body()
         })?;
         let announce = |()| Ok(announcer.as_ref().map_or(Ok(()), |mut end| end.write_all(&[1]))?);
-        if let Err(error) = self.admit(child.pid()).and_then(announce) {
+        if let Err(error) = self.add_process(child.pid()).and_then(announce) {
             child.kill();
             child.wait()?;
             return Err(error);
@@ -88,7 +93,7 @@ impl Spawner<'_> {
         Ok(child)
     }
 
-    pub(super) fn admit(&self, child: Pid) -> Result<()> {
+    pub(super) fn add_process(&self, child: Pid) -> Result<()> {
         let cgroup = self.cgroup;
         match (&cgroup.scope, self.pending) {
             (Some(scope), Some(resources)) => {

@@ -1,4 +1,4 @@
-//! A cgroup's figures, in the shape of `runc events`.
+//! Reads a cgroup's statistics into the JSON shape of `runc events`.
 
 use std::collections::BTreeMap;
 
@@ -10,6 +10,7 @@ use super::version::Version;
 const NANOSECONDS_IN_A_TICK: u64 = 10_000_000;
 const MOST_CPUS: usize = 8192;
 
+/// All of a cgroup's statistics, as `runc events` prints them.
 #[derive(Debug, Default, Serialize)]
 pub struct Stats {
     pub cpu: Cpu,
@@ -19,13 +20,14 @@ pub struct Stats {
     pub blkio: BlockIo,
 }
 
+/// A cgroup's CPU statistics.
 #[derive(Debug, Default, Serialize)]
 pub struct Cpu {
     pub usage: CpuUsage,
     pub throttling: Throttling,
 }
 
-/// In nanoseconds.
+/// The CPU time that a cgroup has used, in nanoseconds.
 #[derive(Debug, Default, Serialize)]
 pub struct CpuUsage {
     pub total: u64,
@@ -35,6 +37,7 @@ pub struct CpuUsage {
     pub user: u64,
 }
 
+/// How often and how long a cgroup's CPU quota has held it back.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Throttling {
@@ -43,12 +46,14 @@ pub struct Throttling {
     pub throttled_time: u64,
 }
 
+/// The CPUs and memory nodes that a cgroup may use.
 #[derive(Debug, Default, Serialize)]
 pub struct Cpuset {
     pub cpus: Vec<usize>,
     pub mems: Vec<usize>,
 }
 
+/// A cgroup's memory statistics.
 #[derive(Debug, Default, Serialize)]
 pub struct Memory {
     pub cache: u64,
@@ -58,6 +63,7 @@ pub struct Memory {
     pub raw: BTreeMap<String, u64>,
 }
 
+/// The use, peak and limit of memory or of swap.
 #[derive(Debug, Default, Serialize)]
 pub struct MemoryUsage {
     pub limit: u64,
@@ -66,6 +72,7 @@ pub struct MemoryUsage {
     pub failcnt: u64,
 }
 
+/// A cgroup's number of tasks, and its limit.
 #[derive(Debug, Default, Serialize)]
 pub struct Pids {
     pub current: u64,
@@ -73,6 +80,7 @@ pub struct Pids {
     pub limit: Option<u64>,
 }
 
+/// A cgroup's disk traffic, in bytes and in operations.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BlockIo {
@@ -80,6 +88,7 @@ pub struct BlockIo {
     pub io_serviced_recursive: Vec<BlockIoEntry>,
 }
 
+/// One count of disk traffic, for one device and kind of operation.
 #[derive(Debug, Serialize)]
 pub struct BlockIoEntry {
     pub major: u64,
@@ -91,7 +100,7 @@ pub struct BlockIoEntry {
 impl Stats {
     /// `read` gives a file of the cgroup. Figures whose file is absent are zero.
     pub fn gather(version: Version, read: impl Fn(&str) -> Option<String>) -> Self {
-        let files = Files(&read);
+        let files = StatFiles(&read);
         let mut stats = if version == Version::V1 { files.v1() } else { files.v2() };
         let limit = files.text("pids.max").trim().parse().ok();
         stats.pids = Pids { current: files.number("pids.current"), limit };
@@ -99,9 +108,10 @@ impl Stats {
     }
 }
 
-struct Files<'a>(&'a dyn Fn(&str) -> Option<String>);
+/// Reads and parses a cgroup's statistics files by name.
+struct StatFiles<'a>(&'a dyn Fn(&str) -> Option<String>);
 
-impl Files<'_> {
+impl StatFiles<'_> {
     fn v1(&self) -> Stats {
         let ticks = |key| self.entry("cpuacct.stat", key).saturating_mul(NANOSECONDS_IN_A_TICK);
         let percpu = self.text("cpuacct.usage_percpu");

@@ -1,4 +1,4 @@
-//! The transient scope that holds a sandbox under the systemd driver.
+//! Starts, updates and stops the transient scope that holds a sandbox under the systemd driver.
 
 use std::env;
 use std::fs;
@@ -9,12 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, geteuid};
 use serde::{Deserialize, Serialize};
 
-use super::bus::{Bus, Refusal, Value};
+use super::bus::{Bus, MethodError, Value};
 use super::limits::Limit;
 
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 const UNLIMITED: u64 = u64::MAX;
 
+/// The systemd scope unit of one sandbox.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Scope {
     unit: String,
@@ -81,7 +82,9 @@ impl Scope {
 
     pub fn stop(&self) -> Result<()> {
         let gone = |error: &anyhow::Error| {
-            error.downcast_ref::<Refusal>().is_some_and(|error| error.name.ends_with(".NoSuchUnit"))
+            error
+                .downcast_ref::<MethodError>()
+                .is_some_and(|error| error.name.ends_with(".NoSuchUnit"))
         };
         match self.run_job("StopUnit", []) {
             Err(error) if gone(&error) => Ok(()),

@@ -1,4 +1,4 @@
-//! These use the host's own cgroups, so they need root.
+//! Tests of making, limiting and removing cgroups. They use the host's own, so they need root.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
@@ -19,7 +19,7 @@ fn locate(test: &str, below: &str) -> Cgroup {
 
 fn lodger(cgroup: &Cgroup) -> Child {
     let child = Command::new("sleep").arg("60").spawn().unwrap();
-    cgroup.spawner().admit(Pid::from_child(&child)).unwrap();
+    cgroup.spawner().add_process(Pid::from_child(&child)).unwrap();
     child
 }
 

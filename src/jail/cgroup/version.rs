@@ -9,6 +9,7 @@ pub const MOUNT: &str = "/sys/fs/cgroup";
 pub const CGROUP1_MAGIC: FsWord = 0x0027_e0eb;
 pub const CGROUP2_MAGIC: FsWord = 0x6367_7270;
 
+/// The version of cgroups that a host uses.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub enum Version {
     /// With or without an empty cgroup2 hierarchy beside the others.

@@ -27,7 +27,7 @@ const MAX_INSTRUCTIONS: usize = 4096;
 /// A branch skips at most 255 instructions, and one more may yet be put in between.
 const REACH: usize = 254;
 
-/// A `struct sock_filter`.
+/// One classic BPF instruction, laid out as a `struct sock_filter`.
 #[derive(Clone, Copy, Debug)]
 pub struct Instruction {
     code: u16,
@@ -51,12 +51,14 @@ impl Instruction {
     }
 }
 
+/// One system call ABI that the filter handles, and its calls that count as unknown.
 pub struct Architecture {
     pub audit: u32,
     /// Calls that fail with `ENOSYS`, whatever the program says.
     pub unknown: Range<u32>,
 }
 
+/// The result of running a filter on partial input: a verdict, or the point at which it needs more.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Outcome {
     Verdict(u32),
@@ -135,20 +137,20 @@ fn ranges(program: &[Instruction], architecture: &Architecture) -> Result<Vec<(u
     Ok(ranges)
 }
 
-/// An instruction's distance from the end of the new program.
-type Label = usize;
+/// A jump's target, as an instruction's distance from the end of the new program.
+type Position = usize;
 
 /// Writes a program from its end, so that every jump's target is known.
 struct Writer<'a> {
     original: &'a [Instruction],
     code: Vec<Instruction>,
-    written: HashMap<Outcome, Label>,
-    /// For a label that has gone out of reach, the latest instruction with the same effect.
-    relays: HashMap<Label, Label>,
+    written: HashMap<Outcome, Position>,
+    /// For a position that has gone out of reach, the latest instruction with the same effect.
+    relays: HashMap<Position, Position>,
 }
 
 impl Writer<'_> {
-    fn search(&mut self, ranges: &[(u32, Outcome)]) -> Result<Label> {
+    fn search(&mut self, ranges: &[(u32, Outcome)]) -> Result<Position> {
         if let &[(_, outcome)] = ranges {
             return self.outcome(outcome);
         }
@@ -157,20 +159,20 @@ impl Writer<'_> {
         self.branch(IF_AT_LEAST, upper[0].0, yes, no)
     }
 
-    fn outcome(&mut self, outcome: Outcome) -> Result<Label> {
-        if let Some(&label) = self.written.get(&outcome) {
-            return Ok(label);
+    fn outcome(&mut self, outcome: Outcome) -> Result<Position> {
+        if let Some(&position) = self.written.get(&outcome) {
+            return Ok(position);
         }
-        let label = match outcome {
+        let position = match outcome {
             Outcome::Verdict(verdict) => self.push(Instruction::plain(RETURN, verdict)),
             Outcome::Undecided(index) => self.copy(index)?,
         };
-        self.written.insert(outcome, label);
-        Ok(label)
+        self.written.insert(outcome, position);
+        Ok(position)
     }
 
     /// Copies the original's tests of arguments, from `index` on.
-    fn copy(&mut self, index: usize) -> Result<Label> {
+    fn copy(&mut self, index: usize) -> Result<Position> {
         let instruction @ Instruction { code, yes, no, value } = fetch(self.original, index)?;
         let mut after = |skip: usize| self.outcome(Outcome::Undecided(index + 1 + skip));
         match code {
@@ -188,19 +190,19 @@ impl Writer<'_> {
         }
     }
 
-    fn step(&mut self, instruction: Instruction, next: Label) -> Result<Label> {
+    fn step(&mut self, instruction: Instruction, next: Position) -> Result<Position> {
         self.within(0, next)?;
         Ok(self.push(instruction))
     }
 
-    fn branch(&mut self, code: u16, value: u32, yes: Label, no: Label) -> Result<Label> {
+    fn branch(&mut self, code: u16, value: u32, yes: Position, no: Position) -> Result<Position> {
         let (yes, no) = (self.within(REACH, yes)?, self.within(REACH, no)?);
         let (yes, no) = (self.distance(yes).try_into()?, self.distance(no).try_into()?);
         Ok(self.push(Instruction { code, yes, no, value }))
     }
 
-    /// A label with the effect of `target`, at most `reach` instructions ahead.
-    fn within(&mut self, reach: usize, target: Label) -> Result<Label> {
+    /// A position with the effect of `target`, at most `reach` instructions ahead.
+    fn within(&mut self, reach: usize, target: Position) -> Result<Position> {
         let nearest = self.relays.get(&target).copied().unwrap_or(target);
         if self.distance(nearest) <= reach {
             return Ok(nearest);
@@ -213,11 +215,11 @@ impl Writer<'_> {
         Ok(relay)
     }
 
-    fn distance(&self, label: Label) -> usize {
-        self.code.len() - 1 - label
+    fn distance(&self, position: Position) -> usize {
+        self.code.len() - 1 - position
     }
 
-    fn push(&mut self, instruction: Instruction) -> Label {
+    fn push(&mut self, instruction: Instruction) -> Position {
         self.code.push(instruction);
         self.code.len() - 1
     }

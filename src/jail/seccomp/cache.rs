@@ -1,4 +1,4 @@
-//! Keeps compiled profiles, since libseccomp takes longer over one than a sandbox takes to start.
+//! Keeps compiled seccomp profiles, since libseccomp takes longer over one than a start does.
 //!
 //! A file is named by the hash of its input. It holds the hash of its program, then the program.
 
@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use crate::jail::caller;
 
-/// Changes with the format, and whenever a profile would compile differently.
+/// Changes with the format, and whenever a seccomp profile would compile differently.
 const VERSION: u32 = 1;
 const MAX_FILES: usize = 64;
 const MAX_FILE_BYTES: u64 = 64 << 10;

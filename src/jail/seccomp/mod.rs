@@ -29,17 +29,17 @@ const FLAG_LOG: u32 = 2;
 const FLAG_SPEC_ALLOW: u32 = 4;
 const ARGUMENTS: usize = 6;
 
-pub fn compile(profile: &LinuxSeccomp, cache_dir: &Path) -> Result<SeccompFilter> {
-    let input = serde_json::to_vec(&(ScmpVersion::current()?.to_string(), profile))?;
+pub fn compile(seccomp_profile: &LinuxSeccomp, cache_dir: &Path) -> Result<SeccompFilter> {
+    let input = serde_json::to_vec(&(ScmpVersion::current()?.to_string(), seccomp_profile))?;
     let program = cache::find_or_make(cache_dir, &input, || {
-        let program = bpf::condense(&expand(profile)?, &architectures(profile))?;
+        let program = bpf::condense(&expand(seccomp_profile)?, &architectures(seccomp_profile))?;
         Ok(program.into_iter().map(Instruction::to_word).collect())
     });
-    Ok(SeccompFilter { program: program.context("linux.seccomp")?, flags: flags(profile) })
+    Ok(SeccompFilter { program: program.context("linux.seccomp")?, flags: flags(seccomp_profile) })
 }
 
-fn flags(profile: &LinuxSeccomp) -> u32 {
-    let Some(flags) = profile.flags() else { return FLAG_SPEC_ALLOW };
+fn flags(seccomp_profile: &LinuxSeccomp) -> u32 {
+    let Some(flags) = seccomp_profile.flags() else { return FLAG_SPEC_ALLOW };
     flags.iter().fold(0, |bits, flag| match flag {
         Flag::SeccompFilterFlagLog => bits | FLAG_LOG,
         Flag::SeccompFilterFlagSpecAllow => bits | FLAG_SPEC_ALLOW,
@@ -48,18 +48,18 @@ fn flags(profile: &LinuxSeccomp) -> u32 {
     })
 }
 
-fn lists(profile: &LinuxSeccomp, architecture: Arch) -> bool {
-    profile.architectures().iter().flatten().any(|&listed| listed == architecture)
+fn lists(seccomp_profile: &LinuxSeccomp, architecture: Arch) -> bool {
+    seccomp_profile.architectures().iter().flatten().any(|&listed| listed == architecture)
 }
 
 /// libseccomp's program for the architectures that the guest can run.
-fn expand(profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
-    let default = action(profile.default_action(), profile.default_errno_ret())?;
+fn expand(seccomp_profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
+    let default = action(seccomp_profile.default_action(), seccomp_profile.default_errno_ret())?;
     let mut filter = ScmpFilterContext::new(default)?;
-    if lists(profile, Arch::ScmpArchX86) {
+    if lists(seccomp_profile, Arch::ScmpArchX86) {
         filter.add_arch(ScmpArch::X86)?;
     }
-    for rule in profile.syscalls().iter().flatten() {
+    for rule in seccomp_profile.syscalls().iter().flatten() {
         for name in rule.names() {
             add_rule(&mut filter, default, name, rule)
                 .with_context(|| format!("the rule for {name:?}"))?;
@@ -80,8 +80,8 @@ fn add_rule(
     rule: &LinuxSyscall,
 ) -> Result<()> {
     let action = action(rule.action(), rule.errno_ret())?;
-    // Profiles name calls that are newer than the host's libseccomp, which also refuses a rule
-    // that repeats the default.
+    // Seccomp profiles name calls that are newer than the host's libseccomp, which also refuses a
+    // rule that repeats the default.
     let Some(call) = ScmpSyscall::from_name(name).ok().filter(|_| action != default) else {
         return Ok(());
     };
@@ -138,26 +138,26 @@ fn condition(argument: &LinuxSeccompArg) -> Result<ScmpArgCompare> {
 
 /// The guest's architectures, each with the calls that are to fail with `ENOSYS`.
 ///
-/// Those are the calls newer than any that a restrictive profile names: C libraries fall back on
-/// older calls after `ENOSYS`, but not after `EPERM`. They also include all x32 calls, which the
-/// guest kernel lacks, unless the profile kills them by leaving x32 out.
-fn architectures(profile: &LinuxSeccomp) -> Vec<Architecture> {
+/// Those are the calls newer than any that a restrictive seccomp profile names: C libraries fall
+/// back on older calls after `ENOSYS`, but not after `EPERM`. They also include all x32 calls, which
+/// the guest kernel lacks, unless the seccomp profile kills them by leaving x32 out.
+fn architectures(seccomp_profile: &LinuxSeccomp) -> Vec<Architecture> {
     let permissive = [Action::ScmpActAllow, Action::ScmpActLog, Action::ScmpActTrace];
     let first_unknown = |architecture| {
-        let names = profile.syscalls().iter().flatten().flat_map(LinuxSyscall::names);
+        let names = seccomp_profile.syscalls().iter().flatten().flat_map(LinuxSyscall::names);
         names
-            .filter(|_| !permissive.contains(&profile.default_action()))
+            .filter(|_| !permissive.contains(&seccomp_profile.default_action()))
             .filter_map(|name| ScmpSyscall::from_name_by_arch(name, architecture).ok())
             .filter_map(|call| u32::try_from(call.as_raw_syscall()).ok())
             .max()
             .map_or(FIRST_X32_CALL, |newest| newest + 1)
     };
-    let end = if lists(profile, Arch::ScmpArchX32) { u32::MAX } else { FIRST_X32_CALL };
+    let end = if lists(seccomp_profile, Arch::ScmpArchX32) { u32::MAX } else { FIRST_X32_CALL };
     let mut all = vec![Architecture {
         audit: AUDIT_ARCH_X86_64,
         unknown: first_unknown(ScmpArch::X8664)..end,
     }];
-    if lists(profile, Arch::ScmpArchX86) {
+    if lists(seccomp_profile, Arch::ScmpArchX86) {
         let unknown = first_unknown(ScmpArch::X86)..u32::MAX;
         all.push(Architecture { audit: AUDIT_ARCH_I386, unknown });
     }

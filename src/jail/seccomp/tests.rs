@@ -1,3 +1,5 @@
+//! Tests that seccomp profiles compile to filters with runc's meaning.
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -8,12 +10,12 @@ const KILL: u32 = 0;
 const ALLOW: u32 = 0x7fff_0000;
 const ERRNO: u32 = 0x0005_0000;
 
-fn profile(json: Value) -> LinuxSeccomp {
+fn seccomp_profile(json: Value) -> LinuxSeccomp {
     serde_json::from_value(json).unwrap()
 }
 
-fn compiled(profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
-    let filter = compile(profile, tempfile::tempdir()?.path())?;
+fn compiled(seccomp_profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
+    let filter = compile(seccomp_profile, tempfile::tempdir()?.path())?;
     Ok(filter.program.iter().map(|word| Instruction::from_bytes(&word.to_le_bytes())).collect())
 }
 
@@ -35,7 +37,7 @@ fn name_of(number: i32) -> String {
 #[test]
 fn rules_mean_what_they_mean_to_runc() {
     let equal = |index, value| json!({"index": index, "value": value, "op": "SCMP_CMP_EQ"});
-    let program = compiled(&profile(json!({
+    let program = compiled(&seccomp_profile(json!({
         "defaultAction": "SCMP_ACT_ERRNO",
         "defaultErrnoRet": 13,
         "syscalls": [
@@ -69,8 +71,8 @@ fn rules_mean_what_they_mean_to_runc() {
 }
 
 #[test]
-fn a_permissive_profile_allows_newer_calls() {
-    let program = compiled(&profile(json!({
+fn a_permissive_seccomp_profile_allows_newer_calls() {
+    let program = compiled(&seccomp_profile(json!({
         "defaultAction": "SCMP_ACT_ALLOW",
         "architectures": ["SCMP_ARCH_X86", "SCMP_ARCH_X32", "SCMP_ARCH_AARCH64"],
         "syscalls": [{"names": ["read"], "action": "SCMP_ACT_ERRNO"}],
@@ -84,13 +86,15 @@ fn a_permissive_profile_allows_newer_calls() {
 #[test]
 fn notify_is_refused_by_name() {
     let rules = json!([{"names": ["mount"], "action": "SCMP_ACT_NOTIFY"}]);
-    let profile = profile(json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules}));
-    assert!(format!("{:#}", compiled(&profile).unwrap_err()).contains("SCMP_ACT_NOTIFY"));
+    let seccomp_profile =
+        seccomp_profile(json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules}));
+    assert!(format!("{:#}", compiled(&seccomp_profile).unwrap_err()).contains("SCMP_ACT_NOTIFY"));
 }
 
 #[test]
 fn flags_default_as_in_runc() {
-    let of = |list| flags(&profile(json!({"defaultAction": "SCMP_ACT_ALLOW", "flags": list})));
+    let of =
+        |list| flags(&seccomp_profile(json!({"defaultAction": "SCMP_ACT_ALLOW", "flags": list})));
     assert_eq!(of(Value::Null), FLAG_SPEC_ALLOW);
     assert_eq!(of(json!([])), 0);
     assert_eq!(of(json!(["SECCOMP_FILTER_FLAG_LOG", "SECCOMP_FILTER_FLAG_TSYNC"])), FLAG_LOG);
@@ -100,8 +104,9 @@ fn flags_default_as_in_runc() {
 fn neighbouring_calls_share_instructions() {
     let names: Vec<_> = (0..300).map(name_of).collect();
     let rules = json!([{"names": names, "action": "SCMP_ACT_ALLOW"}]);
-    let profile = profile(json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules}));
-    assert!(compiled(&profile).unwrap().len() < 16);
+    let seccomp_profile =
+        seccomp_profile(json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules}));
+    assert!(compiled(&seccomp_profile).unwrap().len() < 16);
 }
 
 fn any_rule() -> impl Strategy<Value = Value> {
@@ -126,12 +131,12 @@ proptest! {
             rule["names"] = json!([name_of(number)]);
             rule
         });
-        let profile = profile(json!({
+        let seccomp_profile = seccomp_profile(json!({
             "defaultAction": "SCMP_ACT_ALLOW",
             "architectures": ["SCMP_ARCH_X86"],
             "syscalls": named.collect::<Vec<_>>(),
         }));
-        let (original, condensed) = (expand(&profile).unwrap(), compiled(&profile).unwrap());
+        let (original, condensed) = (expand(&seccomp_profile).unwrap(), compiled(&seccomp_profile).unwrap());
         for audit in [AUDIT_ARCH_X86_64, AUDIT_ARCH_I386, 7] {
             for number in (0..400).chain([u32::MAX]) {
                 for arguments in [[0, 3], [1, 2], [2, 1], [3, 0]] {

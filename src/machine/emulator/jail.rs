@@ -1,4 +1,5 @@
-//! QEMU's jail. It sees its program and the libraries, read-only, and the guest's RAM.
+//! Executes QEMU in a jail, where it sees its program and the libraries, read-only, and the guest's
+//! RAM.
 
 use std::fs::File;
 use std::io::Write;

@@ -27,7 +27,7 @@ use self::qmp::Qmp;
 use self::vhost::FileDevice;
 use super::process::{self, Backend};
 use super::ram::{Extent, Ram};
-use super::setup::{MachineSetup, Source};
+use super::setup::{MachineSetup, RamSource};
 use super::virtio::{DeviceState, Events};
 use super::{Image, TscMeter, x86};
 use crate::plan::Shape;
@@ -37,6 +37,7 @@ pub use qemu::{can_save, locate};
 /// QEMU's devices take a small fraction of this.
 const MAX_STREAM: u64 = 16 << 20;
 
+/// The emulator's part of a snapshot: QEMU's devices and our file device.
 #[derive(Serialize, Deserialize)]
 struct State {
     /// QEMU's migration stream, without RAM.
@@ -44,6 +45,7 @@ struct State {
     files: DeviceState,
 }
 
+/// The [`Backend`] that controls a guest running in QEMU.
 struct Emulator {
     qmp: Qmp,
     files: FileDevice,
@@ -54,8 +56,8 @@ struct Emulator {
 pub fn spawn(
     program: &Path,
     shape: Shape,
-    source: Source,
-    wiring: MachineSetup,
+    source: RamSource,
+    setup: MachineSetup,
 ) -> Result<Vec<Child>> {
     let MachineSetup {
         control,
@@ -66,14 +68,14 @@ pub fn spawn(
         file_service,
         share_options,
         capabilities,
-    } = wiring;
+    } = setup;
     let size = x86::layout::ram_size(shape);
     let (root, ram_file) = jail::make_root(size).context("make the emulator's memory")?;
     let (vhost, files) = UnixStream::pair()?;
     let (qmp, monitor) = UnixStream::pair()?;
 
     let sockets = qemu::Sockets { control, network, files, monitor };
-    let is_restoring = matches!(source, Source::Image(_));
+    let is_restoring = matches!(source, RamSource::Image(_));
     let its_log = log.try_clone()?;
     let qemu = fork(move || run_qemu(program, shape, is_restoring, sockets, root, its_log))?;
 
@@ -142,10 +144,10 @@ fn run_qemu(
 }
 
 /// Returns the rest of a snapshot's state.
-fn fill_ram(ram: &Ram, file: &File, shape: Shape, source: Source) -> Result<Option<State>> {
+fn fill_ram(ram: &Ram, file: &File, shape: Shape, source: RamSource) -> Result<Option<State>> {
     match source {
-        Source::Image(image) => image.copy_into(file).and_then(|()| image.state()).map(Some),
-        Source::Kernel(kernel) => {
+        RamSource::Image(image) => image.copy_into(file).and_then(|()| image.state()).map(Some),
+        RamSource::Kernel(kernel) => {
             // TCG passes the host's TSC through.
             let meter = TscMeter::start();
             let parameters = || qemu::kernel_parameters(meter.khz(200_000));
@@ -161,7 +163,7 @@ impl Emulator {
             ["x-ignore-shared", "events"].map(|name| json!({ "capability": name, "state": true }));
         self.qmp.execute("migrate-set-capabilities", json!({ "capabilities": capabilities }))?;
         let (near, far) = UnixStream::pair()?;
-        self.qmp.lend("stream", far.as_fd())?;
+        self.qmp.pass_descriptor("stream", far.as_fd())?;
         self.qmp.execute(command, json!({ "uri": "fd:stream" }))?;
         Ok(near)
     }

@@ -1,4 +1,4 @@
-//! QEMU, the program: where it is, what it can do, and its arguments.
+//! Finds the QEMU program, checks its version, and builds its arguments.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
@@ -12,7 +12,7 @@ use crate::machine::virtio::{Files, Net};
 use crate::machine::x86::layout::Slot;
 use crate::plan::Shape;
 
-/// Major and minor.
+/// QEMU's major and minor version.
 pub type Version = (u64, u64);
 
 /// Older versions cannot migrate vhost-user-fs.

@@ -1,4 +1,5 @@
-//! QEMU's control protocol: lines of JSON. A guest may have taken QEMU over, so lines are bounded.
+//! A client for QEMU's control protocol, QMP. A guest may have taken QEMU over, so its lines of
+//! JSON are bounded.
 
 use std::io::{BufRead, BufReader, Read};
 use std::os::fd::BorrowedFd;
@@ -16,6 +17,7 @@ const MAX_LINE: u64 = 64 << 10;
 /// QEMU says why on the log, unless the guest's kernel already has.
 pub const ENDED: &str = "the emulator has stopped";
 
+/// A connection on which QEMU takes commands and reports events.
 pub struct Qmp {
     socket: BufReader<UnixStream>,
     version: Version,
@@ -42,7 +44,7 @@ impl Qmp {
     }
 
     /// Gives QEMU a descriptor, which later commands call `name`.
-    pub fn lend(&mut self, name: &str, fd: BorrowedFd<'_>) -> Result<()> {
+    pub fn pass_descriptor(&mut self, name: &str, fd: BorrowedFd<'_>) -> Result<()> {
         self.call("getfd", json!({ "fdname": name }), &[fd])
     }
 

@@ -16,7 +16,7 @@ use vhost::vhost_user::{
 };
 
 use crate::machine::virtio::{
-    COMMON_FEATURES, Device, DeviceState, Events, Files, Placement, Ring, Wake, Watcher,
+    COMMON_FEATURES, Device, DeviceState, Events, Files, QueueConfig, Ring, Wake, Watcher,
 };
 use crate::machine::{Ram, process};
 
@@ -24,9 +24,11 @@ const MESSAGE: u64 = 0;
 const KICK: u64 = 1;
 const HOST: u64 = 2;
 
-/// A handle on the device, which has a thread to itself.
+/// A handle on the virtio-fs device that QEMU reaches by vhost-user. The device has a thread to
+/// itself.
 pub struct FileDevice(Arc<Mutex<Transport>>);
 
+/// Answers QEMU's vhost-user requests, and runs the file device's queues.
 struct Transport {
     device: Files,
     ram: Arc<Ram>,
@@ -38,9 +40,10 @@ struct Transport {
     rings: [Ring; Files::QUEUES.len()],
 }
 
+/// One virtqueue as QEMU has configured it, with its eventfds.
 #[derive(Default)]
 struct Queue {
-    placement: Placement,
+    config: QueueConfig,
     position: u16,
     /// Present while the queue runs.
     kick: Option<File>,
@@ -126,11 +129,11 @@ impl Transport {
 
     fn start(&mut self, index: usize, kick: File) -> anyhow::Result<()> {
         self.stop(index)?;
-        let Queue { placement, position, .. } = self.queues[index];
-        log::debug!(target: "devices", "virtio Files: queue {index} starts at {position}, with {} entries", placement.size);
+        let Queue { config, position, .. } = self.queues[index];
+        log::debug!(target: "devices", "virtio Files: queue {index} starts at {position}, with {} entries", config.size);
         let max_size = Files::QUEUES[index];
-        self.rings[index] = Ring::start(&self.ram, placement, max_size, self.features, position)?;
-        self.kicks.add_doorbell(&kick)?;
+        self.rings[index] = Ring::start(&self.ram, config, max_size, self.features, position)?;
+        self.kicks.add_eventfd(&kick)?;
         // The guest may have sent requests while the queue was stopped.
         signal(Some(&kick));
         self.queues[index].kick = Some(kick);
@@ -203,7 +206,7 @@ impl VhostUserBackendReqHandlerMut for Transport {
     }
 
     fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
-        self.queue(index)?.placement.size = size.try_into().map_err(|_| Error::InvalidParam)?;
+        self.queue(index)?.config.size = size.try_into().map_err(|_| Error::InvalidParam)?;
         Ok(())
     }
 
@@ -218,9 +221,9 @@ impl VhostUserBackendReqHandlerMut for Transport {
     ) -> Result<()> {
         let [descriptors, used, available] =
             [descriptors, used, available].map(|address| self.guest_address(address));
-        let placement = &mut self.queue(index)?.placement;
-        (placement.descriptors, placement.used) = (descriptors?, used?);
-        placement.available = available?;
+        let config = &mut self.queue(index)?.config;
+        (config.descriptors, config.used) = (descriptors?, used?);
+        config.available = available?;
         Ok(())
     }
 
@@ -260,7 +263,7 @@ impl VhostUserBackendReqHandlerMut for Transport {
     }
 
     answer! {
-        Err(Error::InvalidOperation("it was not offered"));
+        Err(Error::InvalidOperation("the feature was not offered"));
         add_mem_region(&VhostUserSingleMemoryRegion, File, Option<bool>)
             -> Option<VhostUserMemoryRegionBase>;
         get_config(u32, u32, VhostUserConfigFlags) -> Vec<u8>;

@@ -1,4 +1,4 @@
-//! A saved guest: its non-zero pages and the backend's state.
+//! Reads a memory image, which holds a saved guest's non-zero pages and the backend's state.
 //!
 //! ```text
 //! | header, the owner's | each extent's pages, in order | index | index's length, u32 | CRC, u32 |
@@ -30,6 +30,7 @@ const MAX_INDEX_LEN: u32 = 512 << 20;
 const MAX_EXTENTS: usize = 16_384;
 const MAX_WORKING_SET: usize = 64 << 20;
 
+/// The table at the end of an image, which lists its pages and holds the backend's state.
 #[derive(Debug, Serialize, Deserialize)]
 struct Index {
     extents: Vec<Extent>,
@@ -45,7 +46,7 @@ pub struct WorkingSet {
     pub written: Vec<Extent>,
 }
 
-/// Some of RAM, and where its pages are.
+/// A range of guest RAM, and the file and offset at which its pages are stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Piece {
     pub extent: Extent,
@@ -54,6 +55,7 @@ pub struct Piece {
     pub offset: u64,
 }
 
+/// An open memory image of a saved guest, from which a machine can be restored.
 #[derive(Debug)]
 pub struct Image {
     files: Vec<File>,
@@ -70,22 +72,27 @@ impl Image {
 
     /// Reads the index, and checks that it describes this file and fits RAM of this shape.
     pub fn open(file: File, shape: Shape) -> Result<Self> {
-        let footer_at = file.metadata()?.len().checked_sub(FOOTER_LEN).context("it is empty")?;
+        let footer_at =
+            file.metadata()?.len().checked_sub(FOOTER_LEN).context("the memory image is empty")?;
         let mut footer = [[0; 4]; 2];
         file.read_exact_at(footer.as_flattened_mut(), footer_at)?;
         let [len, checksum] = footer.map(u32::from_le_bytes);
         let index_at = footer_at.checked_sub(len.into()).filter(|_| len <= MAX_INDEX_LEN);
-        let index_at = index_at.context("its index has an impossible length")?;
+        let index_at = index_at.context("the memory image's index has an impossible length")?;
 
         let mut bytes = vec![0; len as usize];
         file.read_exact_at(&mut bytes, index_at)?;
-        ensure!(crc32fast::hash(&bytes) == checksum, "its index is damaged");
-        let index: Index = postcard::from_bytes(&bytes).context("its index is malformed")?;
+        ensure!(crc32fast::hash(&bytes) == checksum, "the memory image's index is damaged");
+        let index: Index =
+            postcard::from_bytes(&bytes).context("the memory image's index is malformed")?;
         let stored = check_extents(&index.extents, layout::ram_size(shape))?;
-        ensure!((Self::HEADER_LEN + stored) as u64 == index_at, "its pages do not match its index");
+        ensure!(
+            (Self::HEADER_LEN + stored) as u64 == index_at,
+            "the memory image's pages do not match its index"
+        );
         for extents in [&index.working_set.touched, &index.working_set.written] {
             let size = check_extents(extents, layout::ram_size(shape))?;
-            ensure!(size <= MAX_WORKING_SET, "its working set is too large");
+            ensure!(size <= MAX_WORKING_SET, "the memory image's working set is too large");
         }
         let pieces = index.extents.iter().scan(Self::HEADER_LEN as u64, |next, extent| {
             let offset = std::mem::replace(next, *next + extent.len() as u64);
@@ -108,7 +115,10 @@ impl Image {
         for Piece { extent, file, offset } in &pieces {
             let end = offset.saturating_add(extent.len() as u64);
             let is_stored = sizes.get(*file).is_some_and(|&size| end <= size);
-            ensure!(is_stored && offset % PAGE as u64 == 0, "its pages do not match its index");
+            ensure!(
+                is_stored && offset % PAGE as u64 == 0,
+                "the memory image's pages do not match its index"
+            );
             ram::extend(&mut extents, extent.clone(), 0);
         }
         let index = Index { extents, state, working_set: WorkingSet::default() };
@@ -229,7 +239,7 @@ impl Index {
 
 /// Returns how many bytes the extents hold.
 fn check_extents(extents: &[Extent], ram_size: usize) -> Result<usize> {
-    ensure!(extents.len() <= MAX_EXTENTS, "its memory is in too many pieces");
+    ensure!(extents.len() <= MAX_EXTENTS, "the guest's memory is in too many pieces");
     check_order(extents.iter(), ram_size)?;
     Ok(extents.iter().map(Extent::len).sum())
 }
@@ -239,7 +249,10 @@ fn check_order<'a>(extents: impl Iterator<Item = &'a Extent>, ram_size: usize) -
     for &Extent { start, end } in extents {
         let is_aligned = start % PAGE == 0 && end % PAGE == 0;
         let is_in_order = free_from <= start && start < end && end <= ram_size;
-        ensure!(is_aligned && is_in_order, "its pages do not fit the guest's memory");
+        ensure!(
+            is_aligned && is_in_order,
+            "the memory image's pages do not fit the guest's memory"
+        );
         free_from = end;
     }
     Ok(())

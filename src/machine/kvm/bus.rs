@@ -18,21 +18,24 @@ use crate::machine::virtio::{
 use crate::machine::x86::layout::Slot;
 use crate::machine::x86::serial::Ports;
 
+/// Routes the guest's MMIO and port accesses to the devices, and raises their interrupts.
+///
 /// A device is served by whichever thread has cause to. A vCPU that notifies it does the work
 /// itself, which spares a request two thread switches. Only the network, whose senders wait for no
 /// answer, is handed to the event loop, by an ioeventfd.
 pub struct Bus {
     vm: VmFd,
-    devices: Vec<Attached>,
+    devices: Vec<AttachedDevice>,
     ports: Mutex<Ports>,
 }
 
-struct Attached {
+/// One device on the bus, with its interrupt line and the eventfd that wakes it.
+struct AttachedDevice {
     transport: Mutex<Mmio>,
     /// Held for a whole pulse. KVM drops an edge on a line that another thread has yet to lower.
     line: Mutex<()>,
     /// Has the event loop serve the device's queues.
-    doorbell: EventFd,
+    kick: EventFd,
 }
 
 fn token(slot: Slot, wake: Wake) -> u64 {
@@ -55,17 +58,17 @@ impl Bus {
             Box::new(Net::new(network, watcher(Slot::Network))?),
             Box::new(Balloon),
         ];
-        let attach = |(slot, device)| -> Result<Attached> {
-            let doorbell = EventFd::new(EFD_CLOEXEC)?;
-            // SAFETY: `doorbell` keeps the descriptor open past this borrow.
-            let borrowed = unsafe { BorrowedFd::borrow_raw(doorbell.as_raw_fd()) };
-            events.watcher(token(slot, Wake::Guest)).add_doorbell(borrowed)?;
+        let attach = |(slot, device)| -> Result<AttachedDevice> {
+            let kick = EventFd::new(EFD_CLOEXEC)?;
+            // SAFETY: `kick` keeps the descriptor open past this borrow.
+            let borrowed = unsafe { BorrowedFd::borrow_raw(kick.as_raw_fd()) };
+            events.watcher(token(slot, Wake::Guest)).add_eventfd(borrowed)?;
             if slot == Slot::Network {
                 let address = IoEventAddress::Mmio(slot.address() + Mmio::NOTIFY);
-                vm.register_ioevent(&doorbell, &address, NoDatamatch)?;
+                vm.register_ioevent(&kick, &address, NoDatamatch)?;
             }
             let transport = Mutex::new(Mmio::new(device, ram));
-            Ok(Attached { transport, line: Mutex::default(), doorbell })
+            Ok(AttachedDevice { transport, line: Mutex::default(), kick })
         };
         let devices = Slot::ALL.into_iter().zip(devices).map(attach).collect::<Result<_>>()?;
         Ok(Self { vm, devices, ports: Mutex::default() })
@@ -125,7 +128,7 @@ impl Bus {
             }
         }
         if outcome.serve_again {
-            device.doorbell.write(1)?;
+            device.kick.write(1)?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Guest RAM under KVM: anonymous memory, with a snapshot's pages mapped privately over it.
+//! Manages guest RAM under KVM: anonymous memory, with a snapshot's pages mapped privately over it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use crate::machine::image::WorkingSet;
 use crate::machine::page_map::{PageEntry, PageMap};
 use crate::machine::ram::{self, Extent, Ram};
-use crate::machine::setup::Source;
+use crate::machine::setup::RamSource;
 use crate::machine::x86::layout;
 use crate::plan::Shape;
 
@@ -19,24 +19,25 @@ use crate::plan::Shape;
 /// them it gets small pages, so that an idle clone pays only for what it touches.
 const SMALL_PAGE_MARGIN: usize = 16 << 20;
 
-/// A watch costs the guest a fault for each page that it next uses. With less than this in use,
+/// Tracking changes costs the guest a fault for each page that it next uses. With less than this in use,
 /// those take longer than the pause that they would save.
-const WORTH_WATCHING: usize = 256 << 20;
+const MIN_TRACKED_SIZE: usize = 256 << 20;
 
+/// A guest's RAM under KVM, and which of its pages are in use or have changed.
 pub struct Memory {
     pub ram: Arc<Ram>,
     /// What a snapshot backs. It counts as in use although it may not have been touched.
     restored: Vec<Extent>,
     page_map: Option<PageMap>,
-    is_watched: bool,
+    is_tracked: bool,
 }
 
 impl Memory {
-    pub fn new(shape: Shape, source: &Source) -> Result<Self> {
+    pub fn new(shape: Shape, source: &RamSource) -> Result<Self> {
         let ram = Arc::new(Ram::private(layout::ram_size(shape))?);
         ram.prefer_huge_pages(ram.all(), true);
         let mut restored = Vec::new();
-        if let Source::Image(image) = source {
+        if let RamSource::Image(image) = source {
             restored = image.extents().to_vec();
             for margin in margins(&restored, ram.size()) {
                 ram.prefer_huge_pages(margin, false);
@@ -45,7 +46,7 @@ impl Memory {
             image.working_set().written.iter().for_each(|extent| ram.populate(extent.clone()));
         }
         ram.omit_from_core_dumps()?;
-        Ok(Self { ram, restored, page_map: open_page_map()?, is_watched: false })
+        Ok(Self { ram, restored, page_map: open_page_map()?, is_tracked: false })
     }
 
     pub fn give_to(&self, vm: &VmFd) -> Result<()> {
@@ -65,8 +66,8 @@ impl Memory {
     }
 
     /// The guest's addresses for a snapshot's working set.
-    pub fn soon_touched(&self, source: &Source) -> Vec<Range<u64>> {
-        let Source::Image(image) = source else { return Vec::new() };
+    pub fn prefault_ranges(&self, source: &RamSource) -> Vec<Range<u64>> {
+        let RamSource::Image(image) = source else { return Vec::new() };
         let addresses = |extent: &Extent| {
             self.ram.guest_address(extent).map(|start| start..start + extent.len() as u64)
         };
@@ -90,27 +91,27 @@ impl Memory {
         Ok(extents)
     }
 
-    pub fn check_watchable(&self) -> Result<()> {
+    pub fn check_trackable(&self) -> Result<()> {
         ensure!(self.page_map()?.tracks_changes()?, "this host does not mark changed pages");
         let in_use: usize = ram::union(self.in_use(self.ram.all())?).iter().map(Extent::len).sum();
-        ensure!(in_use >= WORTH_WATCHING, "too little memory is in use");
+        ensure!(in_use >= MIN_TRACKED_SIZE, "too little memory is in use");
         Ok(())
     }
 
     /// No vCPU may be running, or a write that is under way could go unnoticed.
-    pub fn watch(&mut self) -> Result<()> {
+    pub fn track_changes(&mut self) -> Result<()> {
         self.page_map()?.forget_changes()?;
-        self.is_watched = true;
+        self.is_tracked = true;
         Ok(())
     }
 
-    /// All that can differ from a snapshot taken since the last [`Memory::watch`]. If there has been
+    /// All that can differ from a snapshot taken since the last [`Memory::track_changes`]. If there has been
     /// none, that goes for any snapshot of this memory, and for the one that it was restored from.
-    pub fn unlike_base(&self) -> Result<Vec<Extent>> {
-        if self.is_watched { self.changed() } else { self.find(PageEntry::is_anonymous) }
+    pub fn changed_since_base(&self) -> Result<Vec<Extent>> {
+        if self.is_tracked { self.changed() } else { self.find(PageEntry::is_anonymous) }
     }
 
-    /// All that the guest, KVM or a device has written since [`Memory::watch`].
+    /// All that the guest, KVM or a device has written since [`Memory::track_changes`].
     pub fn changed(&self) -> Result<Vec<Extent>> {
         self.find(PageEntry::may_have_changed)
     }
@@ -157,13 +158,14 @@ mod tests {
         first.slice(0..size / 2).copy_from(&vec![1_u8; size / 2]);
         Image::write(&base, &first, vec![first.all()], &()).unwrap();
         let open = |file: &std::fs::File| Image::open(file.try_clone().unwrap(), shape).unwrap();
-        let memory = Memory::new(shape, &Source::Image(open(&base))).unwrap();
+        let memory = Memory::new(shape, &RamSource::Image(open(&base))).unwrap();
         memory.ram.slice(0..size / 2).copy_to(&mut vec![0_u8; size / 2]);
         for (at, byte) in [(0, 2_u8), (9 * PAGE, 0), (size / 2, 3), (size - PAGE, 4)] {
             memory.ram.slice(at..at + PAGE).copy_from(&[byte; PAGE]);
         }
         let changes = tempfile::tempfile().unwrap();
-        Image::write_changes(&changes, &memory.ram, &memory.unlike_base().unwrap(), &()).unwrap();
+        Image::write_changes(&changes, &memory.ram, &memory.changed_since_base().unwrap(), &())
+            .unwrap();
 
         let (changes, mut laid, mut expected) = (open(&changes), vec![0; size], vec![0; size]);
         open(&base).read(0, &mut laid).unwrap();

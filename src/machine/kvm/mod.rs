@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 use self::bus::Bus;
 use self::memory::Memory;
 use self::vcpu::Vcpus;
+use super::client::Stage;
 use super::process::{self, Backend};
-use super::remote::Stage;
-use super::setup::{MachineSetup, Source};
+use super::setup::{MachineSetup, RamSource};
 use super::virtio::{Events, MmioState};
 use super::{Image, x86};
 use crate::jail;
@@ -27,39 +27,41 @@ use crate::plan::Shape;
 /// Our interrupts are edges, so the driver can spare itself two exits for each.
 const KERNEL_PARAMETERS: &str = "virtio_mmio.no_ack=1";
 
+/// The `kvm` backend's part of a snapshot: the vCPUs and the devices.
 #[derive(Serialize, Deserialize)]
 struct State {
     processors: x86::kvm::State,
     devices: Vec<MmioState>,
 }
 
+/// The [`Backend`] that runs a guest on KVM.
 struct Vmm {
     shape: Shape,
     bus: Arc<Bus>,
     vcpus: Vcpus,
-    model: x86::kvm::Model,
+    model: x86::kvm::CpuModel,
     memory: Memory,
-    /// A snapshot from which no page differs but those of [`Memory::unlike_base`].
+    /// A snapshot from which no page differs but those of [`Memory::changed_since_base`].
     base: Option<u64>,
 }
 
 pub fn open() -> Result<Kvm> {
-    const MEND: &str = "`agentvm doctor` says how to mend it";
+    const ADVICE: &str = "`agentvm doctor` says how to fix this";
     ensure!(
         x86::host::has_virtualization(),
         "the kvm backend needs a CPU with vmx or svm; run `agentvm setup` to choose another"
     );
     let kvm = Kvm::new().map_err(std::io::Error::from);
-    let kvm = kvm.with_context(|| format!("the kvm backend cannot open /dev/kvm; {MEND}"))?;
+    let kvm = kvm.with_context(|| format!("the kvm backend cannot open /dev/kvm; {ADVICE}"))?;
     for capability in [Cap::Irqchip, Cap::TscDeadlineTimer, Cap::ImmediateExit] {
-        ensure!(kvm.check_extension(capability), "this host's KVM lacks {capability:?}; {MEND}");
+        ensure!(kvm.check_extension(capability), "this host's KVM lacks {capability:?}; {ADVICE}");
     }
     Ok(kvm)
 }
 
-pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: MachineSetup) -> Result<Child> {
+pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> Result<Child> {
     let machine = agentvm_sys::process::fork(move || {
-        let keep = [wiring.descriptors(), source.descriptors(), vec![kvm.as_raw_fd()]].concat();
+        let keep = [setup.descriptors(), source.descriptors(), vec![kvm.as_raw_fd()]].concat();
         let MachineSetup {
             control,
             network,
@@ -69,7 +71,7 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: MachineSetup) -> Re
             file_service,
             share_options,
             capabilities,
-        } = wiring;
+        } = setup;
         process::detach(log, &keep)?;
 
         // RAM comes first. Once there is a VM, KVM must hear of each change to the mappings; and
@@ -78,8 +80,8 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: MachineSetup) -> Re
         let vm = create_vm(&kvm)?;
         memory.give_to(&vm)?;
         let saved = match &source {
-            Source::Image(image) => Some(image.state::<State>()?),
-            Source::Kernel(kernel) => {
+            RamSource::Image(image) => Some(image.state::<State>()?),
+            RamSource::Kernel(kernel) => {
                 x86::boot::load(&memory.ram, kernel, shape.vcpus, || KERNEL_PARAMETERS.into())?;
                 None
             }
@@ -93,14 +95,14 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: Source, wiring: MachineSetup) -> Re
             Some(state) => state.processors.restore(&vm, &vcpus).context("restore the vCPUs")?,
             None => x86::kvm::prepare_boot(&vcpus)?,
         }
-        let soon_touched = memory.soon_touched(&source);
+        let prefault_ranges = memory.prefault_ranges(&source);
         drop((kvm, source));
 
         let events = Events::new()?;
         let server = process::enter_view(&view, file_service, share_options)?;
         let recorder = server.recorder();
         let bus = Arc::new(Bus::new(vm, &memory.ram, &events, control, network, server)?);
-        let vcpus = Vcpus::new(vcpus, &bus, soon_touched)?;
+        let vcpus = Vcpus::new(vcpus, &bus, prefault_ranges)?;
         let syscalls = process::syscalls()
             .allow_when(libc::SYS_ioctl, 1, x86::kvm::IOCTLS)
             .allow_when(libc::SYS_ioctl, 1, &[vcpu::PRE_FAULT_MEMORY])
@@ -158,10 +160,10 @@ impl Backend for Vmm {
     fn save_stage(&mut self, stage: Stage, file: &File) -> Result<()> {
         let ram = self.memory.ram.clone();
         match stage {
-            Stage::Weigh => self.memory.check_watchable(),
-            Stage::Watch => {
+            Stage::Check => self.memory.check_trackable(),
+            Stage::TrackChanges => {
                 self.base = None;
-                self.vcpus.while_stopped(|| self.memory.watch())
+                self.vcpus.while_stopped(|| self.memory.track_changes())
             }
             Stage::Copy { part } => {
                 let at = |part: usize| part.saturating_mul(Stage::PART).min(ram.size());
@@ -182,7 +184,7 @@ impl Backend for Vmm {
     fn save_changes(&mut self, base: u64, file: &File) -> Result<()> {
         ensure!(self.base == Some(base), "the changes since that snapshot are not known");
         let state = self.stop_and_describe()?;
-        Image::write_changes(file, &self.memory.ram, &self.memory.unlike_base()?, &state)
+        Image::write_changes(file, &self.memory.ram, &self.memory.changed_since_base()?, &state)
     }
 
     fn note_working_set(&mut self, image: File) -> Result<()> {

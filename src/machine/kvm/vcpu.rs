@@ -1,4 +1,5 @@
-//! The vCPUs' threads. A paused vCPU has none: pausing joins them, and resuming starts new ones.
+//! Runs each vCPU on a thread. A paused vCPU has none: pausing joins them, and resuming starts new
+//! ones.
 
 use std::io;
 use std::ops::Range;
@@ -24,12 +25,13 @@ const STACK_SIZE: usize = 512 << 10;
 pub const PRE_FAULT_MEMORY: u32 =
     rustix::ioctl::opcode::read_write::<kvm_pre_fault_memory>(0xae, 0xd5);
 
+/// Starts and stops the threads of a guest's vCPUs.
 pub struct Vcpus {
     bus: Arc<Bus>,
     stopped: Vec<VcpuFd>,
     running: Vec<(JoinHandle<VcpuFd>, StopFlag)>,
     /// Guest addresses for the threads to map before they first run.
-    soon_touched: Vec<Range<u64>>,
+    prefault_ranges: Vec<Range<u64>>,
 }
 
 /// The `immediate_exit` byte that a vCPU shares with KVM. While it is set, KVM finishes the access
@@ -48,21 +50,26 @@ impl StopFlag {
 }
 
 impl Vcpus {
-    pub fn new(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>, soon_touched: Vec<Range<u64>>) -> Result<Self> {
+    pub fn new(
+        vcpus: Vec<VcpuFd>,
+        bus: &Arc<Bus>,
+        prefault_ranges: Vec<Range<u64>>,
+    ) -> Result<Self> {
         extern "C" fn interrupt_only(_: libc::c_int) {}
         // SAFETY: the handler does nothing.
         unsafe { nix::sys::signal::signal(KICK, SigHandler::Handler(interrupt_only)) }?;
         SigSet::from(KICK).thread_unblock()?;
-        Ok(Self { bus: bus.clone(), stopped: vcpus, running: Vec::new(), soon_touched })
+        Ok(Self { bus: bus.clone(), stopped: vcpus, running: Vec::new(), prefault_ranges })
     }
 
     pub fn start(&mut self) -> Result<()> {
-        let (soon_touched, count) = (std::mem::take(&mut self.soon_touched), self.stopped.len());
+        let (prefault_ranges, count) =
+            (std::mem::take(&mut self.prefault_ranges), self.stopped.len());
         log::debug!(target: "devices", "kvm: starting {count} vCPUs");
         for (id, mut vcpu) in self.stopped.drain(..).enumerate() {
             let (flag, bus) = (StopFlag::of(&mut vcpu), self.bus.clone());
             flag.get().store(0, Ordering::SeqCst);
-            let share: Vec<_> = soon_touched.iter().skip(id).step_by(count).cloned().collect();
+            let share: Vec<_> = prefault_ranges.iter().skip(id).step_by(count).cloned().collect();
             let builder = std::thread::Builder::new().name(format!("vcpu{id}"));
             let thread = builder.stack_size(STACK_SIZE).spawn(move || {
                 // This only saves time, and takes Linux 6.11.

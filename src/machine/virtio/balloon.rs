@@ -9,6 +9,7 @@ const REPORTING: u64 = 1 << 5;
 /// After the queues to inflate and deflate.
 const REPORTS: usize = 2;
 
+/// The virtio-balloon device, which returns the guest's free pages to the host.
 #[derive(Debug)]
 pub struct Balloon;
 

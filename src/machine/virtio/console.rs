@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Result, bail};
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 
-use super::device::Port;
+use super::device::ConsolePortState;
 use super::stream::HostStream;
 use super::{Device, DeviceState, Layout, Ring, Wake, Watcher};
 
@@ -24,20 +24,25 @@ const PORT_ADD: u16 = 1;
 const PORT_READY: u16 = 3;
 const PORT_OPEN: u16 = 6;
 
+/// The virtio-console device, which joins the guest's control port to the monitor's socket.
 #[derive(Debug)]
 pub struct Console {
     stream: HostStream,
-    port: Port,
+    port: ConsolePortState,
     /// How much of the first outgoing chain has been written.
     sent: usize,
 }
 
 impl Console {
     pub fn new(socket: UnixStream, watcher: Watcher) -> io::Result<Self> {
-        Ok(Self { stream: HostStream::new(socket, watcher)?, port: Port::default(), sent: 0 })
+        Ok(Self {
+            stream: HostStream::new(socket, watcher)?,
+            port: ConsolePortState::default(),
+            sent: 0,
+        })
     }
 
-    fn hear_driver(&mut self, ring: &mut Ring) -> Result<()> {
+    fn read_control_queue(&mut self, ring: &mut Ring) -> Result<()> {
         while let Some(chain) = ring.take()? {
             let mut message = [0; 8];
             chain.readable.read(&mut message)?;
@@ -54,8 +59,8 @@ impl Console {
         Ok(())
     }
 
-    fn tell_driver(&mut self, ring: &mut Ring) -> Result<()> {
-        let Port { owes_add, owes_open, .. } = &mut self.port;
+    fn write_control_queue(&mut self, ring: &mut Ring) -> Result<()> {
+        let ConsolePortState { owes_add, owes_open, .. } = &mut self.port;
         for (is_owed, event) in [(owes_add, PORT_ADD), (owes_open, PORT_OPEN)] {
             if *is_owed && let Some(chain) = ring.take()? {
                 let message = [&PORT.to_le_bytes()[..], &event.to_le_bytes(), &[1, 0]].concat();
@@ -105,14 +110,14 @@ impl Device for Console {
 
     fn serve(&mut self, wake: Wake, rings: &mut [Ring]) -> Result<()> {
         self.stream.wake(wake);
-        self.hear_driver(&mut rings[CONTROL_OUT])?;
-        self.tell_driver(&mut rings[CONTROL_IN])?;
+        self.read_control_queue(&mut rings[CONTROL_OUT])?;
+        self.write_control_queue(&mut rings[CONTROL_IN])?;
         self.send(&mut rings[PORT_OUT])?;
         self.receive(&mut rings[PORT_IN])
     }
 
     fn reset(&mut self) {
-        (self.port, self.sent) = (Port::default(), 0);
+        (self.port, self.sent) = (ConsolePortState::default(), 0);
     }
 
     fn save(&mut self) -> Result<DeviceState> {

@@ -11,7 +11,7 @@ use super::ring::Ring;
 pub const COMMON_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 
-/// What a driver learns about a device. It never changes.
+/// The id, features, queues and configuration that a device shows its driver. They never change.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub id: u32,
@@ -22,7 +22,7 @@ pub struct Layout {
     pub config: Vec<u8>,
 }
 
-/// Why a device is served.
+/// Which side has woken a device: the guest or the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wake {
     /// A queue may have something new.
@@ -35,13 +35,13 @@ pub enum Wake {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum DeviceState {
     Fresh,
-    Console(Port),
+    Console(ConsolePortState),
     Files(Box<crate::fs::State>),
 }
 
-/// How far the handshake has come.
+/// How far the console's handshake for its one port has come.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Port {
+pub struct ConsolePortState {
     pub(super) owes_add: bool,
     pub(super) owes_open: bool,
     /// Linux drops what arrives for a port that no program has open.

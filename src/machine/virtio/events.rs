@@ -1,4 +1,4 @@
-//! A thread's event loop.
+//! Runs a thread's event loop on epoll.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -8,10 +8,11 @@ use std::sync::Arc;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
+/// An epoll event loop, which reports each event by its token.
 #[derive(Debug)]
 pub struct Events(Arc<OwnedFd>);
 
-/// How one party asks an event loop to be woken. Any thread may use it.
+/// Registers descriptors with an event loop, all under one token. Any thread may use it.
 #[derive(Clone, Debug)]
 pub struct Watcher {
     epoll: Arc<OwnedFd>,
@@ -57,7 +58,7 @@ impl Watcher {
     }
 
     /// Watches an eventfd for each write to it. Its count never needs reading.
-    pub fn add_doorbell(&self, fd: impl AsFd) -> io::Result<()> {
+    pub fn add_eventfd(&self, fd: impl AsFd) -> io::Result<()> {
         self.add(fd, EventFlags::IN | EventFlags::ET)
     }
 }

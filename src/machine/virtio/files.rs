@@ -11,19 +11,20 @@ use rustix::event::epoll::EventFlags;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use super::{Chain, Device, DeviceState, Layout, Ring, Wake, Watcher};
-use crate::fs::{Job, Outcome, Server};
+use crate::fs::{Outcome, Server, SyncJob};
 
 /// Past this many unfinished flushes, the guest waits for each.
 const MAX_SLOW: usize = 256;
 /// A flush's reply is a bare header.
 const MAX_SLOW_REPLY: usize = 64;
 
+/// The virtio-fs device, which passes the guest's requests to the file server.
 pub struct Files {
     server: Server,
     /// A guest that has sent nothing can be restored on any tree, as a template must be.
     is_in_use: bool,
-    /// Rung when a slow job ends.
-    doorbell: Arc<OwnedFd>,
+    /// An eventfd that is signalled when a slow job ends.
+    job_done: Arc<OwnedFd>,
     /// Started by the first slow job.
     worker: Option<Worker>,
     /// The chains of the worker's jobs, in order, each with its queue's number.
@@ -32,7 +33,7 @@ pub struct Files {
 
 /// A thread for requests that wait for the disk, so that they stall no vCPU and no other request.
 struct Worker {
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<SyncJob>,
     replies: mpsc::Receiver<Vec<u8>>,
 }
 
@@ -41,10 +42,10 @@ impl Files {
     pub const QUEUES: [u16; 2] = [1024, 1024];
 
     pub fn new(server: Server, watcher: &Watcher) -> io::Result<Self> {
-        let doorbell = Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?);
+        let job_done = Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?);
         watcher.add(&server, EventFlags::IN)?;
-        watcher.add_doorbell(&doorbell)?;
-        Ok(Self { server, is_in_use: false, doorbell, worker: None, slow: VecDeque::new() })
+        watcher.add_eventfd(&job_done)?;
+        Ok(Self { server, is_in_use: false, job_done, worker: None, slow: VecDeque::new() })
     }
 
     fn answer(&mut self, queue: usize, ring: &mut Ring, chain: Chain) -> Result<()> {
@@ -56,7 +57,7 @@ impl Files {
             Outcome::Slow(job) => {
                 let worker = match &mut self.worker {
                     Some(worker) => worker,
-                    none => none.insert(Worker::start(self.doorbell.clone())?),
+                    none => none.insert(Worker::start(self.job_done.clone())?),
                 };
                 self.slow.push_back((queue, chain));
                 return worker.jobs.send(job).ok().context("the flushing thread has ended");
@@ -83,8 +84,8 @@ impl Files {
 }
 
 impl Worker {
-    fn start(doorbell: Arc<OwnedFd>) -> io::Result<Self> {
-        let (jobs, queued) = mpsc::channel::<Job>();
+    fn start(job_done: Arc<OwnedFd>) -> io::Result<Self> {
+        let (jobs, queued) = mpsc::channel::<SyncJob>();
         let (done, replies) = mpsc::channel();
         std::thread::Builder::new().name("flush".into()).spawn(move || {
             for job in queued {
@@ -93,7 +94,7 @@ impl Worker {
                 reply.truncate(len as usize);
                 // Either fails only once the device has gone.
                 let _ = done.send(reply);
-                let _ = rustix::io::write(&doorbell, &1u64.to_ne_bytes());
+                let _ = rustix::io::write(&job_done, &1u64.to_ne_bytes());
             }
         })?;
         Ok(Self { jobs, replies })

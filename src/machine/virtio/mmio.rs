@@ -10,10 +10,10 @@ use virtio_bindings::virtio_config::{
 };
 use virtio_bindings::virtio_mmio::*;
 
-use super::{COMMON_FEATURES, Device, DeviceState, Layout, Placement, Ring, Wake};
+use super::{COMMON_FEATURES, Device, DeviceState, Layout, QueueConfig, Ring, Wake};
 use crate::machine::Ram;
 
-/// All that the driver has written.
+/// The values that the driver has written to a device's MMIO registers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Registers {
     status: u32,
@@ -25,12 +25,14 @@ struct Registers {
     interrupt_status: u32,
 }
 
+/// The values that the driver has written to one queue's registers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct QueueRegisters {
-    placement: Placement,
+    config: QueueConfig,
     is_ready: bool,
 }
 
+/// One device and its transport, as a snapshot stores them.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MmioState {
     registers: Registers,
@@ -47,6 +49,7 @@ pub struct Outcome {
     pub serve_again: bool,
 }
 
+/// Presents one virtio device to the guest as memory-mapped registers.
 pub struct Mmio {
     device: Box<dyn Device>,
     layout: Layout,
@@ -133,7 +136,7 @@ impl Mmio {
             self.forget_driver();
             return Ok(Outcome::default());
         }
-        if !self.has_sound_features() {
+        if !self.has_valid_features() {
             status &= !FEATURES_OK;
         }
         // Only a reset takes a step back.
@@ -150,7 +153,7 @@ impl Mmio {
         COMMON_FEATURES | self.layout.features
     }
 
-    fn has_sound_features(&self) -> bool {
+    fn has_valid_features(&self) -> bool {
         let features = self.registers.features;
         features & !self.offered() == 0 && features & 1 << VIRTIO_F_VERSION_1 != 0
     }
@@ -163,12 +166,11 @@ impl Mmio {
 
     fn start_rings(&mut self, positions: &[u16]) -> Result<()> {
         let Registers { status, features, queues, .. } = &self.registers;
-        ensure!(status & FEATURES_OK != 0 && self.has_sound_features(), "no features were agreed");
+        ensure!(status & FEATURES_OK != 0 && self.has_valid_features(), "no features were agreed");
         for (index, queue) in queues.iter().enumerate().filter(|(_, queue)| queue.is_ready) {
             let (max_size, position) = (self.layout.queues[index], positions[index]);
-            self.rings[index] =
-                Ring::start(&self.ram, queue.placement, max_size, *features, position)
-                    .with_context(|| format!("queue {index} is unusable"))?;
+            self.rings[index] = Ring::start(&self.ram, queue.config, max_size, *features, position)
+                .with_context(|| format!("queue {index} is unusable"))?;
         }
         Ok(())
     }
@@ -215,16 +217,16 @@ impl Mmio {
 
 impl QueueRegisters {
     fn write(&mut self, offset: u32, value: u32) {
-        let placement = &mut self.placement;
+        let config = &mut self.config;
         match offset {
-            VIRTIO_MMIO_QUEUE_NUM => placement.size = value.try_into().unwrap_or(0),
+            VIRTIO_MMIO_QUEUE_NUM => config.size = value.try_into().unwrap_or(0),
             VIRTIO_MMIO_QUEUE_READY => self.is_ready = value == 1,
-            VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut placement.descriptors, 0, value),
-            VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut placement.descriptors, 1, value),
-            VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut placement.available, 0, value),
-            VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut placement.available, 1, value),
-            VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut placement.used, 0, value),
-            VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut placement.used, 1, value),
+            VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut config.descriptors, 0, value),
+            VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut config.descriptors, 1, value),
+            VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut config.available, 0, value),
+            VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut config.available, 1, value),
+            VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut config.used, 0, value),
+            VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut config.used, 1, value),
             _ => {}
         }
     }

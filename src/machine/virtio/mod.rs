@@ -22,4 +22,4 @@ pub use events::{Events, Watcher};
 pub use files::Files;
 pub use mmio::{Mmio, MmioState, Outcome};
 pub use net::Net;
-pub use ring::{Buffers, Chain, Placement, Ring};
+pub use ring::{Buffers, Chain, QueueConfig, Ring};

@@ -26,6 +26,7 @@ const MAX_FRAME: usize = 14 + 40 + 65535;
 /// How many frames go in one write.
 const BATCH: usize = 32;
 
+/// The virtio-net device, which moves Ethernet frames between the guest and the broker's socket.
 #[derive(Debug)]
 pub struct Net {
     stream: HostStream,

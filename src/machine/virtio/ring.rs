@@ -1,4 +1,5 @@
-//! A running virtqueue, whose chains reach a device only once each of their buffers is checked.
+//! Takes requests from a virtqueue and completes them. A chain reaches a device only once each of
+//! its buffers is checked.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,15 +16,16 @@ use crate::machine::ram::{Extent, Ram};
 /// The most buffers in a chain, and the most that one vectored system call takes.
 pub const MAX_BUFFERS: usize = 1024;
 
-/// Where the driver says that a queue is.
+/// A virtqueue's size and the guest addresses of its three parts, as the driver gave them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
+pub struct QueueConfig {
     pub size: u16,
     pub descriptors: u64,
     pub available: u64,
     pub used: u64,
 }
 
+/// One virtqueue, from which a device takes checked chains of buffers.
 #[derive(Debug)]
 pub struct Ring {
     ram: Arc<Ram>,
@@ -34,7 +36,7 @@ pub struct Ring {
     has_completed: bool,
 }
 
-/// One request.
+/// One request from a virtqueue: the buffers that the device may read, and those that it may write.
 #[derive(Debug)]
 pub struct Chain {
     head: u16,
@@ -42,7 +44,7 @@ pub struct Chain {
     pub writable: Buffers,
 }
 
-/// Pieces of RAM that count as one run of bytes.
+/// A list of guest buffers that is read or written as one run of bytes.
 #[derive(Debug)]
 pub struct Buffers {
     ram: Arc<Ram>,
@@ -57,7 +59,7 @@ impl Ring {
     /// Starts a queue of at most `max_size` entries, in which all before `position` is complete.
     pub fn start(
         ram: &Arc<Ram>,
-        placement: Placement,
+        config: QueueConfig,
         max_size: u16,
         features: u64,
         position: u16,
@@ -67,11 +69,11 @@ impl Ring {
             next_avail: position,
             next_used: position,
             event_idx_enabled: features & 1 << VIRTIO_RING_F_EVENT_IDX != 0,
-            size: placement.size,
+            size: config.size,
             ready: true,
-            desc_table: placement.descriptors,
-            avail_ring: placement.available,
-            used_ring: placement.used,
+            desc_table: config.descriptors,
+            avail_ring: config.available,
+            used_ring: config.used,
         })?;
         ensure!(queue.is_valid(ram.guest()), "a queue lies outside RAM");
         Ok(Self { ram: ram.clone(), budget: queue.size(), queue, has_completed: false })

@@ -1,4 +1,4 @@
-//! A socket that is read into and written from the guest's own buffers, without ever blocking.
+//! Moves bytes between a socket and the guest's own buffers, without ever blocking.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,6 +12,8 @@ use super::{Wake, Watcher};
 
 const INPUT: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
+/// The non-blocking socket on the host's side of the console or the network device.
+///
 /// Once the peer has gone, nothing arrives and what is written is dropped.
 #[derive(Debug)]
 pub struct HostStream {

@@ -34,7 +34,7 @@ const COMMAND_LINE: &[&str] = &[
 pub fn check_kernel(kernel: &File) -> Result<()> {
     let mut magic = [0; 4];
     let is_elf = kernel.read_exact_at(&mut magic, 0).is_ok() && &magic == b"\x7fELF";
-    ensure!(is_elf, "it is not an uncompressed vmlinux");
+    ensure!(is_elf, "the file is not an uncompressed vmlinux");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! What a vCPU says about itself: the host's CPU, less what we cannot save, as one socket of cores.
+//! Builds each vCPU's CPUID: the host's CPU, less what we cannot save, as one socket of cores.
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Leaf};
 

@@ -1,4 +1,4 @@
-//! The facts about the host's CPU that a running guest comes to depend on.
+//! Reads the facts about the host's CPU that a running guest comes to depend on.
 
 use std::arch::x86_64::{__cpuid_count, _rdtsc};
 use std::time::Duration;
@@ -26,28 +26,29 @@ pub fn has_virtualization() -> bool {
 
 /// Measures the rate of the host's time-stamp counter, which guests read, while other work goes on.
 #[derive(Clone, Copy, Debug)]
-pub struct TscMeter(Reading);
+pub struct TscMeter(TscReading);
 
+/// The time-stamp counter and the clock, read at the same moment.
 #[derive(Clone, Copy, Debug)]
-struct Reading {
+struct TscReading {
     time: Duration,
     ticks: u64,
     /// By how many ticks `ticks` may be off.
-    doubt: u64,
+    error_margin: u64,
 }
 
 impl TscMeter {
     pub fn start() -> Self {
-        Self(Reading::best())
+        Self(TscReading::best())
     }
 
     /// The rate in kHz, to within one part in `parts`. Waits only if it is too soon to tell.
     pub fn khz(&self, parts: u64) -> u32 {
         loop {
-            let now = Reading::best();
+            let now = TscReading::best();
             let ticks = now.ticks.abs_diff(self.0.ticks);
             let elapsed = (now.time - self.0.time).as_nanos().max(1);
-            if ticks > (self.0.doubt + now.doubt).saturating_mul(parts) {
+            if ticks > (self.0.error_margin + now.error_margin).saturating_mul(parts) {
                 return u32::try_from(u128::from(ticks) * 1_000_000 / elapsed).unwrap_or(u32::MAX);
             }
             std::thread::sleep(Duration::from_micros(100));
@@ -55,17 +56,17 @@ impl TscMeter {
     }
 }
 
-impl Reading {
+impl TscReading {
     /// We may be preempted during one reading, but hardly during each of several.
     fn best() -> Self {
         let readings = std::iter::repeat_with(Self::take).take(5);
-        readings.min_by_key(|reading| reading.doubt).expect("there are five")
+        readings.min_by_key(|reading| reading.error_margin).expect("there are five")
     }
 
     fn take() -> Self {
         let (before, time, after) = (ticks(), clock_gettime(ClockId::MonotonicRaw), ticks());
         let time = time.try_into().unwrap_or_default();
-        Self { time, ticks: before.midpoint(after), doubt: after.abs_diff(before) / 2 }
+        Self { time, ticks: before.midpoint(after), error_margin: after.abs_diff(before) / 2 }
     }
 }
 

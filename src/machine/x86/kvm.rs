@@ -1,4 +1,4 @@
-//! The vCPUs, interrupt controllers and clock under KVM: how they start, and their saved state.
+//! Sets up, saves and restores the vCPUs, interrupt controllers and clock under KVM.
 
 use std::arch::x86_64::__cpuid;
 use std::time::Instant;
@@ -76,18 +76,20 @@ const SAVED_MSRS: &[u32] = &[
     TSC_DEADLINE,
 ];
 
-/// The leaves that the vCPUs' own are derived from.
-pub type Model = Vec<kvm_cpuid_entry2>;
+/// The CPUID leaves from which each vCPU's own are derived.
+pub type CpuModel = Vec<kvm_cpuid_entry2>;
 
+/// The vCPUs, interrupt controllers and clock, as a snapshot stores them.
 #[derive(Serialize, Deserialize)]
 pub struct State {
-    pub model: Model,
+    pub model: CpuModel,
     tsc_khz: u32,
     clock: u64,
     irqchips: Vec<kvm_irqchip>,
     vcpus: Vec<VcpuState>,
 }
 
+/// One vCPU's registers and pending events, as a snapshot stores them.
 #[derive(Serialize, Deserialize)]
 struct VcpuState {
     run_state: kvm_mp_state,
@@ -101,7 +103,7 @@ struct VcpuState {
     events: kvm_vcpu_events,
 }
 
-pub fn host_model(kvm: &Kvm) -> Result<Model> {
+pub fn host_model(kvm: &Kvm) -> Result<CpuModel> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("read KVM's CPUID")?;
     let mut model = supported.as_slice().to_vec();
     // Older kernels leave out the CPU's name.
@@ -113,7 +115,7 @@ pub fn host_model(kvm: &Kvm) -> Result<Model> {
 }
 
 /// Adds the interrupt controllers and the vCPUs. The deadline timer stands in for a PIT.
-pub fn create_vcpus(vm: &VmFd, model: &Model, count: u8) -> Result<Vec<VcpuFd>> {
+pub fn create_vcpus(vm: &VmFd, model: &CpuModel, count: u8) -> Result<Vec<VcpuFd>> {
     vm.set_tss_address(layout::KVM_TSS).context("place KVM's task state segment")?;
     vm.create_irq_chip().context("create the interrupt controllers")?;
     withhold_counters(vm).context("turn off the performance counters")?;
@@ -154,7 +156,7 @@ pub fn prepare_boot(vcpus: &[VcpuFd]) -> Result<()> {
 
 impl State {
     /// No vCPU may be running, and no device.
-    pub fn save(vm: &VmFd, vcpus: &[VcpuFd], model: &Model) -> Result<Self> {
+    pub fn save(vm: &VmFd, vcpus: &[VcpuFd], model: &CpuModel) -> Result<Self> {
         let irqchip = |chip_id| {
             let mut chip = kvm_irqchip { chip_id, ..kvm_irqchip::default() };
             vm.get_irqchip(&mut chip).map(|()| chip)

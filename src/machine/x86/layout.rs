@@ -1,4 +1,5 @@
-//! The guest's physical addresses and interrupts. They are QEMU microvm's, on both backends.
+//! Defines the guest's physical addresses and interrupts. They are QEMU microvm's, on both
+//! backends.
 
 use std::ops::Range;
 
@@ -35,7 +36,8 @@ pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel, just above the one it takes by default.
 pub const KVM_TSS: usize = 0xfffb_d000;
 
-/// A virtio device's place. The set is fixed, since a snapshot depends on it.
+/// One of the four virtio devices, which fixes its address and interrupt. The set cannot change,
+/// since a snapshot depends on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Slot {
     Console,

@@ -1,4 +1,4 @@
-//! All that is particular to x86-64.
+//! Holds all of the machine that is particular to x86-64.
 
 pub mod boot;
 pub mod cpuid;

@@ -1,4 +1,5 @@
-//! The list of CPUs and interrupt wiring, as Intel's MultiProcessor Specification 1.4 lays it out.
+//! Builds the table of CPUs and interrupts, as Intel's MultiProcessor Specification 1.4 lays it
+//! out.
 
 use super::layout::{self, Slot};
 

@@ -1,4 +1,4 @@
-//! A program for a guest that has no image.
+//! Builds a tiny executable that exits at once, for a guest that has no image.
 
 /// An executable that exits with 0.
 pub fn smallest_program() -> Vec<u8> {

@@ -1,4 +1,4 @@
-//! As much of a serial port as `earlyprintk` needs to tell why the kernel stopped.
+//! Emulates as much of a serial port as `earlyprintk` needs to tell why the kernel stopped.
 
 use std::io::Write;
 
@@ -9,7 +9,7 @@ const DIVISOR_LATCH: u8 = 0x80;
 const TRANSMITTER_EMPTY: u8 = 0x60;
 const MAX_LINE: usize = 1024;
 
-/// The guest's I/O ports. No other has anything behind it.
+/// The guest's I/O ports, of which only the serial port has anything behind it.
 #[derive(Debug, Default)]
 pub struct Ports {
     line_control: u8,

@@ -1,9 +1,10 @@
-//! What a path in a git folder is for, by its name alone.
+//! Classifies a path in a git folder by its name alone.
 
 use crate::fs::path::TreePath;
 
+/// What git uses a path in its folder for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum GitFileKind {
     /// A file that is named after its contents: a loose object, part of a pack, or an LFS object.
     Object,
     /// A folder of objects, or anything else in one.
@@ -16,7 +17,7 @@ pub enum Role {
 }
 
 /// The role of the path that has these names below a git folder.
-pub fn role(names: &[&[u8]]) -> Option<Role> {
+pub fn file_kind(names: &[&[u8]]) -> Option<GitFileKind> {
     let is_hex = |name: &[u8], lengths: &[usize]| {
         lengths.contains(&name.len()) && name.iter().all(u8::is_ascii_hexdigit)
     };
@@ -25,18 +26,20 @@ pub fn role(names: &[&[u8]]) -> Option<Role> {
         return None;
     }
     Some(match names {
-        [b"objects", fan, _] if is_hex(fan, &[2]) && is_hex(name, &[38, 62]) => Role::Object,
-        [b"objects", b"pack", _] if is_part_of_pack(name) => Role::Object,
-        [b"objects", b"info", b"commit-graphs", _] if name.ends_with(b".graph") => Role::Object,
-        [b"lfs", b"objects", _, _, _] if is_hex(name, &[64]) => Role::Object,
+        [b"objects", fan, _] if is_hex(fan, &[2]) && is_hex(name, &[38, 62]) => GitFileKind::Object,
+        [b"objects", b"pack", _] if is_part_of_pack(name) => GitFileKind::Object,
+        [b"objects", b"info", b"commit-graphs", _] if name.ends_with(b".graph") => {
+            GitFileKind::Object
+        }
+        [b"lfs", b"objects", _, _, _] if is_hex(name, &[64]) => GitFileKind::Object,
         [b"objects", b"info", b"packs" | b"commit-graph"]
         | [b"objects", b"info", b"commit-graphs", b"commit-graph-chain"]
         | [b"objects", b"pack", b"multi-pack-index"]
         | [b"info", b"refs"]
-        | [b"logs", ..] => Role::Record,
-        [b"objects", ..] | [b"lfs", b"objects", ..] => Role::Store,
-        [b"refs", ..] => Role::Ref,
-        [b"packed-refs"] => Role::PackedRefs,
+        | [b"logs", ..] => GitFileKind::Record,
+        [b"objects", ..] | [b"lfs", b"objects", ..] => GitFileKind::Store,
+        [b"refs", ..] => GitFileKind::Ref,
+        [b"packed-refs"] => GitFileKind::PackedRefs,
         _ => return None,
     })
 }
@@ -50,8 +53,9 @@ fn is_part_of_pack(name: &[u8]) -> bool {
 /// Whether the path would hold objects or packed refs, if it were in a git folder.
 pub fn may_be_referred_to(path: &TreePath) -> bool {
     let names: Vec<_> = path.names().collect();
-    (names.len().saturating_sub(5)..names.len())
-        .any(|start| matches!(role(&names[start..]), Some(Role::Object | Role::PackedRefs)))
+    (names.len().saturating_sub(5)..names.len()).any(|start| {
+        matches!(file_kind(&names[start..]), Some(GitFileKind::Object | GitFileKind::PackedRefs))
+    })
 }
 
 #[cfg(test)]
@@ -62,18 +66,18 @@ mod tests {
     fn temporary_files_and_locks_are_no_objects() {
         let hash = "0123456789abcdef".repeat(4);
         for (path, expected) in [
-            (format!("objects/ab/{}", &hash[..38]), Some(Role::Object)),
-            (format!("objects/ab/{}", &hash[..62]), Some(Role::Object)),
-            (format!("objects/pack/pack-{hash}.idx"), Some(Role::Object)),
-            (format!("lfs/objects/01/23/{hash}"), Some(Role::Object)),
-            (format!("objects/pack/.tmp-7-pack-{hash}.pack"), Some(Role::Store)),
-            ("objects/ab/tmp_obj_x".into(), Some(Role::Store)),
-            ("objects/info/alternates".into(), Some(Role::Store)),
+            (format!("objects/ab/{}", &hash[..38]), Some(GitFileKind::Object)),
+            (format!("objects/ab/{}", &hash[..62]), Some(GitFileKind::Object)),
+            (format!("objects/pack/pack-{hash}.idx"), Some(GitFileKind::Object)),
+            (format!("lfs/objects/01/23/{hash}"), Some(GitFileKind::Object)),
+            (format!("objects/pack/.tmp-7-pack-{hash}.pack"), Some(GitFileKind::Store)),
+            ("objects/ab/tmp_obj_x".into(), Some(GitFileKind::Store)),
+            ("objects/info/alternates".into(), Some(GitFileKind::Store)),
             ("refs/heads/main.lock".into(), None),
             ("hooks/pre-commit".into(), None),
         ] {
             let names: Vec<_> = path.split('/').map(str::as_bytes).collect();
-            assert_eq!(role(&names), expected, "{path}");
+            assert_eq!(file_kind(&names), expected, "{path}");
         }
     }
 }

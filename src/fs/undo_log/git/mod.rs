@@ -14,10 +14,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::Result;
 use rustix::fs::{FileType, OFlags};
 
-use self::layout::Role;
+use self::layout::GitFileKind;
 use self::packed_refs::PackedRefs;
-use super::history::{FileId, History, Trail, Was};
-use crate::fs::meta::{self, Meta};
+use super::history::{FileId, History, OriginalEntry, PathHistory};
+use crate::fs::meta::{self, FileMetadata};
 use crate::fs::path::{Found, TreePath};
 use crate::fs::status::FileStatus;
 pub use layout::may_be_referred_to;
@@ -31,8 +31,8 @@ pub fn protect(
     let mut repositories = BTreeMap::<_, Vec<_>>::new();
     let mut known = HashMap::new();
     for path in history.paths.keys() {
-        if let Some((folder, role)) = locate(history, root, path, &mut known)? {
-            repositories.entry(folder).or_default().push((path.clone(), role));
+        if let Some((folder, file_kind)) = locate(history, root, path, &mut known)? {
+            repositories.entry(folder).or_default().push((path.clone(), file_kind));
         }
     }
     let mut spared = Vec::new();
@@ -48,7 +48,10 @@ pub fn protect(
 }
 
 fn is_new(history: &History, folder: &TreePath) -> bool {
-    history.paths.get(folder).is_some_and(|trail| !matches!(trail.was, Was::Directory(_)))
+    history
+        .paths
+        .get(folder)
+        .is_some_and(|path_history| !matches!(path_history.original, OriginalEntry::Directory(_)))
 }
 
 /// The git folder in which `path` has a role. `known` remembers which folders are git's.
@@ -57,10 +60,10 @@ fn locate(
     root: BorrowedFd<'_>,
     path: &TreePath,
     known: &mut HashMap<TreePath, bool>,
-) -> Result<Option<(TreePath, Role)>> {
+) -> Result<Option<(TreePath, GitFileKind)>> {
     let names: Vec<_> = path.names().collect();
     for depth in 0..names.len() {
-        let Some(role) = layout::role(&names[depth..]) else { continue };
+        let Some(file_kind) = layout::file_kind(&names[depth..]) else { continue };
         let folder = TreePath::try_from(names[..depth].join(&b'/'))?;
         if !known.contains_key(&folder) {
             let has_or_had = |name: &[u8]| {
@@ -71,7 +74,7 @@ fn locate(
             known.insert(folder.clone(), has_or_had(b"HEAD") && has_or_had(b"objects"));
         }
         if known[&folder] {
-            return Ok(Some((folder, role)));
+            return Ok(Some((folder, file_kind)));
         }
     }
     Ok(None)
@@ -86,6 +89,8 @@ fn is_file(found: Option<&Found>) -> bool {
     found.is_some_and(|it| it.status.kind() == FileType::RegularFile)
 }
 
+/// One git repository in which the guest has changed files, while a rewind is adjusted to keep it
+/// valid.
 struct Repository<'a> {
     history: &'a mut History,
     root: BorrowedFd<'a>,
@@ -96,40 +101,45 @@ struct Repository<'a> {
 
 impl Repository<'_> {
     /// For a repository that was there at the snapshot.
-    fn protect(&mut self, paths: &[(TreePath, Role)]) -> Result<()> {
+    fn protect(&mut self, paths: &[(TreePath, GitFileKind)]) -> Result<()> {
         let packed_by_others = self.merge_packed_refs()?;
-        for (path, role) in paths {
-            let Some(trail) = self.history.paths.get(path) else { continue };
+        for (path, file_kind) in paths {
+            let Some(path_history) = self.history.paths.get(path) else { continue };
             let found = path.find(self.root)?;
-            let (is_there, is_new) = (is_file(found.as_ref()), matches!(trail.was, Was::Nothing));
-            let is_folder = matches!(trail.was, Was::Directory(_))
+            let (is_there, is_new) =
+                (is_file(found.as_ref()), matches!(path_history.original, OriginalEntry::Nothing));
+            let is_folder = matches!(path_history.original, OriginalEntry::Directory(_))
                 || is_new && found.as_ref().is_some_and(Found::is_directory);
             let is_packed = || {
                 let name = path.below(&self.folder).unwrap_or_default();
                 packed_by_others.as_ref().is_some_and(|it| it.0.contains_key(name.as_bytes()))
             };
-            let is_half_restored = trail.is_cut_off()
-                && trail.last.is_some_and(|id| {
+            let is_half_restored = path_history.is_cut_off()
+                && path_history.last.is_some_and(|id| {
                     found.as_ref().and_then(|it| self.history.identify(it)) != Some(id)
                 });
-            let is_written = trail.is_written || trail.is_cut_off();
-            match role {
-                Role::Store if is_folder && is_new && is_object_folder(path) => self.leave(path),
+            let is_written = path_history.is_written || path_history.is_cut_off();
+            match file_kind {
+                GitFileKind::Store if is_folder && is_new && is_object_folder(path) => {
+                    self.leave(path)
+                }
                 _ if is_folder => self.exempt(path),
                 // A rewind that was killed may have left half of one.
-                Role::Object if is_there && is_new && !is_half_restored => self.spare(path),
-                Role::Object if is_new => self.bring_back(path, trail.last)?,
-                Role::Object => self.bring_back(path, None)?,
-                Role::Record if is_there && self.history.is_foreign(trail, found.as_ref()) => {
+                GitFileKind::Object if is_there && is_new && !is_half_restored => self.spare(path),
+                GitFileKind::Object if is_new => self.bring_back(path, path_history.last)?,
+                GitFileKind::Object => self.bring_back(path, None)?,
+                GitFileKind::Record
+                    if is_there && self.history.is_foreign(path_history, found.as_ref()) =>
+                {
                     self.leave(path)
                 }
                 // The guest has at most packed or deleted this ref, so its value is another's.
-                Role::Ref if !is_written && is_there => self.leave(path),
-                Role::Ref if !is_written && found.is_none() => match is_packed() {
+                GitFileKind::Ref if !is_written && is_there => self.leave(path),
+                GitFileKind::Ref if !is_written && found.is_none() => match is_packed() {
                     true => drop(self.history.paths.remove(path)),
-                    false => self.bring_back(path, trail.last)?,
+                    false => self.bring_back(path, path_history.last)?,
                 },
-                Role::Ref | Role::Record if !is_new => self.add_parents(path)?,
+                GitFileKind::Ref | GitFileKind::Record if !is_new => self.add_parents(path)?,
                 _ => {}
             }
         }
@@ -138,9 +148,9 @@ impl Repository<'_> {
 
     /// For a repository that has been made since, of which only the objects stay. Even they go if
     /// they were moved or linked from where they will be again, or if only the container has them.
-    fn protect_new(&mut self, paths: &[(TreePath, Role)]) -> Result<()> {
+    fn protect_new(&mut self, paths: &[(TreePath, GitFileKind)]) -> Result<()> {
         let rootfs = FileStatus::of(self.root)?.identity().mount;
-        for (path, _) in paths.iter().filter(|(_, role)| *role == Role::Object) {
+        for (path, _) in paths.iter().filter(|(_, file_kind)| *file_kind == GitFileKind::Object) {
             let Some(found) = path.find(self.root)?.filter(|it| is_file(Some(it))) else {
                 continue;
             };
@@ -154,26 +164,29 @@ impl Repository<'_> {
     }
 
     fn exempt(&mut self, path: &TreePath) {
-        if let Some(trail) = self.history.paths.get_mut(path) {
-            trail.is_exempt = true;
+        if let Some(path_history) = self.history.paths.get_mut(path) {
+            path_history.is_exempt = true;
         }
     }
 
     /// Leaves a path as it is, with the new folders around it, unless a file was in their place.
     fn leave(&mut self, path: &TreePath) {
-        let was = |path: &TreePath| self.history.paths.get(path).map(|trail| &trail.was);
-        if ancestors(path).any(|it| matches!(was(&it), Some(Was::File(_)))) {
+        let original = |path: &TreePath| {
+            self.history.paths.get(path).map(|path_history| &path_history.original)
+        };
+        if ancestors(path).any(|it| matches!(original(&it), Some(OriginalEntry::File(_)))) {
             return;
         }
-        let new: Vec<_> =
-            ancestors(path).filter(|it| matches!(was(it), Some(Was::Nothing))).collect();
+        let new: Vec<_> = ancestors(path)
+            .filter(|it| matches!(original(it), Some(OriginalEntry::Nothing)))
+            .collect();
         for path in new.iter().chain([path]) {
             self.history.paths.remove(path);
         }
     }
 
     fn spare(&mut self, path: &TreePath) {
-        if self.history.paths.get(path).is_some_and(|trail| trail.is_written) {
+        if self.history.paths.get(path).is_some_and(|path_history| path_history.is_written) {
             self.spared.push(path.clone());
         }
         self.leave(path);
@@ -183,42 +196,49 @@ impl Repository<'_> {
     fn bring_back(&mut self, path: &TreePath, version: Option<FileId>) -> Result<()> {
         let files = &self.history.files;
         let version = version.filter(|&id| files[id].meta.size > 0 && files[id].is_whole());
-        let Some(trail) = self.history.paths.get_mut(path) else { return Ok(()) };
-        trail.is_exempt = true;
+        let Some(path_history) = self.history.paths.get_mut(path) else { return Ok(()) };
+        path_history.is_exempt = true;
         if let Some(id) = version {
-            trail.was = Was::File(id);
+            path_history.original = OriginalEntry::File(id);
         }
-        if matches!(trail.was, Was::Nothing) { Ok(()) } else { self.add_parents(path) }
+        if matches!(path_history.original, OriginalEntry::Nothing) {
+            Ok(())
+        } else {
+            self.add_parents(path)
+        }
     }
 
     /// Has the folders above a path kept or made, since git removes them when they are empty.
     fn add_parents(&mut self, path: &TreePath) -> Result<()> {
         let Some(model) = self.folder_attributes()? else { return Ok(()) };
         for parent in ancestors(path).take_while(|it| *it != self.folder) {
-            let was = self.history.paths.get(&parent).map(|trail| &trail.was);
-            if matches!(was, Some(Was::Directory(_) | Was::File(_))) {
+            let original =
+                self.history.paths.get(&parent).map(|path_history| &path_history.original);
+            if matches!(original, Some(OriginalEntry::Directory(_) | OriginalEntry::File(_))) {
                 continue;
             }
             match parent.find(self.root)? {
                 Some(found) if found.is_directory() => drop(self.history.paths.remove(&parent)),
-                Some(_) if was.is_none() => {}
+                Some(_) if original.is_none() => {}
                 _ => {
-                    self.history
-                        .paths
-                        .insert(parent.clone(), Trail::new(Was::Directory(model.clone())));
+                    self.history.paths.insert(
+                        parent.clone(),
+                        PathHistory::new(OriginalEntry::Directory(model.clone())),
+                    );
                 }
             }
         }
         Ok(())
     }
 
-    fn folder_attributes(&self) -> Result<Option<Meta>> {
-        if let Some(Trail { was: Was::Directory(meta), .. }) = self.history.paths.get(&self.folder)
+    fn folder_attributes(&self) -> Result<Option<FileMetadata>> {
+        if let Some(PathHistory { original: OriginalEntry::Directory(meta), .. }) =
+            self.history.paths.get(&self.folder)
         {
             return Ok(Some(meta.clone()));
         }
         let found = self.folder.find(self.root)?.filter(Found::is_directory);
-        Ok(found.map(|it| Meta::of(it.handle.as_fd(), &it.status)).transpose()?)
+        Ok(found.map(|it| FileMetadata::of(it.handle.as_fd(), &it.status)).transpose()?)
     }
 
     /// If others have written `packed-refs` too, has only the guest's changes to it undone, and
@@ -226,17 +246,17 @@ impl Repository<'_> {
     fn merge_packed_refs(&mut self) -> Result<Option<PackedRefs>> {
         let Ok(path) = self.folder.join(b"packed-refs") else { return Ok(None) };
         let found = path.find(self.root)?;
-        let Some(trail) = self.history.paths.get(&path) else { return Ok(None) };
-        if !self.history.is_foreign(trail, found.as_ref()) {
+        let Some(path_history) = self.history.paths.get(&path) else { return Ok(None) };
+        if !self.history.is_foreign(path_history, found.as_ref()) {
             return Ok(None);
         }
         let present = found.as_ref().and_then(read_present);
         let is_intact = present.is_some();
-        let Some((now, meta)) = present.or_else(|| self.read_logged(trail.last?)) else {
+        let Some((now, meta)) = present.or_else(|| self.read_logged(path_history.last?)) else {
             return Ok(None);
         };
-        let old = match trail.was {
-            Was::File(id) => self.read_logged(id).map(|(refs, _)| refs),
+        let old = match path_history.original {
+            OriginalEntry::File(id) => self.read_logged(id).map(|(refs, _)| refs),
             _ => Some(PackedRefs::default()),
         };
         // A file that was changed in place is not all in the log.
@@ -258,14 +278,15 @@ impl Repository<'_> {
             self.history.paths.remove(&path);
         } else {
             let id = self.history.add_file(meta, merged.to_bytes());
-            if let Some(trail) = self.history.paths.get_mut(&path) {
-                (trail.was, trail.is_exempt) = (Was::File(id), !moves_a_ref);
+            if let Some(path_history) = self.history.paths.get_mut(&path) {
+                (path_history.original, path_history.is_exempt) =
+                    (OriginalEntry::File(id), !moves_a_ref);
             }
         }
         Ok(Some(now))
     }
 
-    fn read_logged(&self, id: FileId) -> Option<(PackedRefs, Meta)> {
+    fn read_logged(&self, id: FileId) -> Option<(PackedRefs, FileMetadata)> {
         let file = &self.history.files[id];
         if !file.is_whole() || file.meta.size > packed_refs::MAX_LEN {
             return None;
@@ -283,12 +304,12 @@ fn is_object_folder(path: &TreePath) -> bool {
     path.split().is_some_and(|(_, name)| name.len() == 2 || name == b"pack")
 }
 
-fn read_present(found: &Found) -> Option<(PackedRefs, Meta)> {
+fn read_present(found: &Found) -> Option<(PackedRefs, FileMetadata)> {
     if !is_file(Some(found)) || found.status.size() > packed_refs::MAX_LEN {
         return None;
     }
     let (handle, mut bytes) = (found.handle.as_fd(), Vec::new());
     let file = meta::reopen(handle, OFlags::RDONLY).ok()?;
     file.take(packed_refs::MAX_LEN).read_to_end(&mut bytes).ok()?;
-    Some((PackedRefs::parse(&bytes)?, Meta::of(handle, &found.status).ok()?))
+    Some((PackedRefs::parse(&bytes)?, FileMetadata::of(handle, &found.status).ok()?))
 }

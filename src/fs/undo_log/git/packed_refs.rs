@@ -1,11 +1,12 @@
-//! git's `packed-refs` file, which the guest may have written.
+//! Parses and writes git's `packed-refs` file, which the guest may have written.
 
 use std::collections::BTreeMap;
 
 /// A larger file is rewound like any other.
 pub const MAX_LEN: u64 = 64 << 20;
 
-/// Each ref's object id in hexadecimal, by the ref's full name.
+/// The contents of a `packed-refs` file: each ref's object id in hexadecimal, by the ref's full
+/// name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PackedRefs(pub BTreeMap<Vec<u8>, Vec<u8>>);
 

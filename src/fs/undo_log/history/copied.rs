@@ -7,13 +7,15 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result};
 
-use super::{FileId, History, Key, Occupant, Piece, Seen, Slot, TreePath};
+use super::{
+    FileId, FileKey, History, PathEntry, ResolvedEntry, SavedRange, TreePath, VersionSlot,
+};
 
 /// Files take their times from a clock that may be this far behind, in nanoseconds.
 const CLOCK_LAG: i64 = 1_000_000_000;
 
-/// What a copy has of its original, and when it was made or later changed.
-struct Likeness {
+/// The size and times by which a copied file is matched to its original.
+struct CopyAttributes {
     size: u64,
     modified: i64,
     changed: i64,
@@ -22,22 +24,22 @@ struct Likeness {
 impl History {
     /// Any file that the log knows so far may since have been replaced by a copy.
     pub(super) fn expect_copies(&mut self) {
-        let known = |(&key, &stamp)| Some((*self.by_key.get(&key)?, Slot { key, stamp }));
+        let known = |(&key, &stamp)| Some((*self.by_key.get(&key)?, VersionSlot { key, stamp }));
         self.copied = self.stamps.iter().filter_map(known).collect();
     }
 
     /// Joins a file that the log has just introduced at `path` to its original, if it has one.
-    pub(super) fn join_copy(&mut self, path: &TreePath, occupant: Occupant) {
-        let Occupant::File(key) = occupant else { return };
+    pub(super) fn join_copy(&mut self, path: &TreePath, entry: PathEntry) {
+        let PathEntry::File(key) = entry else { return };
         let Some(&copy) = self.by_key.get(&key) else { return };
         let file = &self.files[copy];
-        let likeness = Likeness {
+        let attributes = CopyAttributes {
             size: file.meta.apparent_size(),
             modified: file.meta.modified,
             changed: file.changed,
         };
-        let is_stranger = !file.is_wanted && !self.copied.contains_key(&copy);
-        let Some(id) = self.original_at(path, &likeness).filter(|_| is_stranger) else { return };
+        let is_unknown = !file.is_wanted && !self.copied.contains_key(&copy);
+        let Some(id) = self.original_at(path, &attributes).filter(|_| is_unknown) else { return };
         self.take_over(id, key);
         let (pieces, is_shared) =
             (std::mem::take(&mut self.files[copy].pieces), self.files[copy].is_shared);
@@ -46,7 +48,7 @@ impl History {
         for piece in pieces {
             for range in file.covered.gaps(piece.range.start..piece.range.end.min(file.meta.size)) {
                 file.covered.insert(range.clone());
-                file.pieces.push(Piece { range, ..piece.clone() });
+                file.pieces.push(SavedRange { range, ..piece.clone() });
             }
         }
     }
@@ -63,21 +65,21 @@ impl History {
                 continue;
             };
             let status = &found.status;
-            let likeness = Likeness {
+            let attributes = CopyAttributes {
                 size: status.size(),
                 modified: status.modified(),
                 changed: status.changed(),
             };
-            if let Some(id) = self.original_at(&path, &likeness) {
-                self.take_over(id, Key::of(&found.handle, status));
+            if let Some(id) = self.original_at(&path, &attributes) {
+                self.take_over(id, FileKey::of(&found.handle, status));
             }
         }
         Ok(())
     }
 
     /// The file that we left at `path`, if it may have been copied and was like this.
-    fn original_at(&self, path: &TreePath, copy: &Likeness) -> Option<FileId> {
-        let Some(Seen::Known(id)) = self.paths.get(path)?.left else { return None };
+    fn original_at(&self, path: &TreePath, copy: &CopyAttributes) -> Option<FileId> {
+        let Some(ResolvedEntry::Known(id)) = self.paths.get(path)?.left else { return None };
         let slot = self.copied.get(&id).filter(|it| self.stamps.get(&it.key) == Some(&it.stamp))?;
         // The stamp also holds the time of our last change, which a copy does not keep. With another
         // size or time of modification, what comes out is far from any time at which we made one.
@@ -86,7 +88,7 @@ impl History {
         (possible.contains(&changed) || changed == self.files[id].changed).then_some(id)
     }
 
-    fn take_over(&mut self, id: FileId, key: Key) {
+    fn take_over(&mut self, id: FileId, key: FileKey) {
         if let Some(original) = self.copied.remove(&id) {
             self.stamps.remove(&original.key);
         }

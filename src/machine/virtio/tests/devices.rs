@@ -1,4 +1,4 @@
-//! What each device does for a driver that keeps the rules.
+//! Tests what each device does for a driver that keeps the rules.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;

@@ -1,4 +1,4 @@
-//! The guest's side of virtio-mmio.
+//! Plays the guest's side of virtio-mmio in tests.
 
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ const AVAILABLE: u64 = 0x8000;
 const USED: u64 = 0xc000;
 const HEAP: u64 = 1 << 20;
 
+/// One entry of a virtqueue's descriptor table.
 #[derive(Clone, Copy, Debug)]
 pub struct Descriptor {
     pub address: u64,
@@ -29,6 +30,7 @@ pub struct Descriptor {
     pub next: u16,
 }
 
+/// The test driver's record of what it has offered and collected on one queue.
 #[derive(Clone, Default)]
 struct Queue {
     offered: u16,
@@ -37,6 +39,7 @@ struct Queue {
     chains: Vec<Vec<Descriptor>>,
 }
 
+/// A virtio driver for tests, which works a device's registers and queues with no VM.
 pub struct Driver {
     pub ram: Arc<Ram>,
     pub mmio: Mmio,

@@ -1,4 +1,4 @@
-//! The devices behind the MMIO transport, driven with no VM.
+//! Tests the devices behind the MMIO transport, with no VM.
 
 mod devices;
 mod driver;

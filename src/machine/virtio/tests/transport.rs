@@ -1,4 +1,4 @@
-//! Registers and queues, as a careless or hostile driver would use them.
+//! Tests registers and queues, as a careless or hostile driver would use them.
 
 use anyhow::Result;
 use proptest::prelude::*;
@@ -10,7 +10,7 @@ use crate::machine::virtio::{Device, Layout, Mmio, MmioState, Ring, Wake};
 
 const SIZE: u16 = 8;
 
-/// Answers each request with as much of it as fits.
+/// A test device that answers each request with as much of it as fits.
 struct Echo;
 
 impl Device for Echo {

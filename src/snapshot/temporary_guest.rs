@@ -1,4 +1,5 @@
-//! A guest with none of the host's files and no network, which lives only as long as one call.
+//! Runs a guest for the length of one call, with no network and none of the host's files, to test a
+//! backend or to build a template.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, PipeWriter, Read};
@@ -30,7 +31,8 @@ const MAX_LOG: u64 = 64 << 10;
 /// The exit code for a guest that worked, but whose machine could not write.
 const NOT_WRITTEN: i32 = 2;
 
-/// The backend, the kernel or guest-init does not work.
+/// The error for a guest that did not start, because the backend, the kernel or guest-init does not
+/// work.
 #[derive(Debug, thiserror::Error)]
 #[error("the guest did not start: {0}")]
 pub struct GuestFailed(String);
@@ -38,9 +40,10 @@ pub struct GuestFailed(String);
 /// A command that has a machine write to a file.
 type Write = fn(&mut MachineClient, &File) -> Result<()>;
 
-pub struct Guest(Relay);
+/// The host's end of the control channel to a temporary guest.
+pub struct GuestChannel(Relay);
 
-impl Guest {
+impl GuestChannel {
     pub fn send(&mut self, message: &HostMessage) -> Result<()> {
         Ok(self.0.send(message)?)
     }
@@ -77,7 +80,7 @@ impl Guest {
 pub fn run(
     machine: PreparedMachine,
     output: Option<(&File, Write)>,
-    talk: impl FnOnce(&mut Guest) -> Result<()>,
+    talk: impl FnOnce(&mut GuestChannel) -> Result<()>,
 ) -> Result<()> {
     let mut namespaces =
         CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET;
@@ -93,9 +96,9 @@ pub fn run(
         if !may_mount {
             become_root(ids).context("map our ids in a user namespace")?;
         }
-        let (mut guest, mut remote, _ends) = start(machine, log_writer)?;
+        let (mut guest, mut client, _ends) = start(machine, log_writer)?;
         talk(&mut guest)?;
-        Ok(output.map_or(Ok(()), |(file, write)| write(&mut remote, file)).map_or_else(
+        Ok(output.map_or(Ok(()), |(file, write)| write(&mut client, file)).map_or_else(
             |error| {
                 eprintln!("{}", one_line(&error));
                 NOT_WRITTEN
@@ -132,7 +135,7 @@ fn become_root((uid, gid): (Uid, Gid)) -> io::Result<()> {
 fn start(
     machine: PreparedMachine,
     log: PipeWriter,
-) -> Result<(Guest, MachineClient, [UnixStream; 2])> {
+) -> Result<(GuestChannel, MachineClient, [UnixStream; 2])> {
     jail::enter_mount_namespace()?;
     let view = mount::create("tmpfs", &["mode=755", "size=1m"], MountAttrFlags::empty())?;
     mount::attach(view, mount::locate(VIEW)?)?;
@@ -143,10 +146,10 @@ fn start(
     // Nobody else is in our network namespace to find this name.
     let address = SocketAddr::from_abstract_name("commands")?;
     let commands = UnixListener::bind_addr(&address)?;
-    let remote = MachineClient::new(UnixStream::connect_addr(&address)?);
+    let client = MachineClient::new(UnixStream::connect_addr(&address)?);
     let (channel, control) = UnixStream::pair()?;
     let (frames, network) = UnixStream::pair()?;
-    let (notices, file_service) = UnixStream::pair()?;
+    let (notifications, file_service) = UnixStream::pair()?;
     let (log, view, capabilities) = (log.into(), VIEW.into(), crate::fs::CAPABILITIES);
     let share_options = crate::fs::ShareOptions::default();
     machine.spawn(MachineSetup {
@@ -159,7 +162,7 @@ fn start(
         share_options,
         capabilities,
     })?;
-    Ok((Guest(Relay::new(Endpoint::new(channel)?)), remote, [frames, notices]))
+    Ok((GuestChannel(Relay::new(Endpoint::new(channel)?)), client, [frames, notifications]))
 }
 
 /// Reads the log to its end. The first line gives the cause, and the rest its consequences.
@@ -168,5 +171,5 @@ fn first_reason(mut log: impl BufRead) -> String {
     let reason =
         lines.filter(|line| !line.contains("warning:")).find(|line| !line.trim().is_empty());
     let _ = io::copy(&mut log, &mut io::sink());
-    reason.map_or_else(|| "it was killed".into(), |line| printable(line.trim()))
+    reason.map_or_else(|| "the machine was killed".into(), |line| printable(line.trim()))
 }

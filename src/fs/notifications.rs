@@ -1,7 +1,8 @@
 //! Tells the guest what the host has changed.
 //!
-//! virtio-fs has no way for a server to speak first. So notices wait here, a byte on the service
-//! stream rings the guest, and its kernel fetches them with a request. The server never waits.
+//! virtio-fs has no way for a server to speak first. So notifications wait here, a byte on the service
+//! stream wakes the guest, and its kernel fetches them with a request. The server never waits.
+//! The wire format and the kernel's patch shorten the word to `notice`.
 
 use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
@@ -16,9 +17,9 @@ use zerocopy::IntoBytes;
 
 use super::message::Reply;
 use super::name::Name;
-use super::nodes::{CROWDED, NodeId};
+use super::nodes::{NodeId, SOFT_LIMIT};
 use super::tree::Tree;
-use super::watch::Change;
+use super::watch::WatchEvent;
 use super::wire::{Notice, notice};
 
 const MAX_WAITING: usize = 16384;
@@ -30,70 +31,74 @@ const IF_ABSENT: [u32; 7] =
 /// The most that one change takes in a reply.
 const MAX_CHANGE_LEN: usize = IF_PRESENT.len() * (size_of::<Notice>() + 256);
 
-pub struct Notices {
-    doorbell: UnixStream,
-    is_heeded: bool,
-    has_rung: bool,
-    changes: VecDeque<Change>,
-    /// Notices about the whole tree, each kind at most once.
+/// Holds notifications of the host's changes to files until the guest fetches them.
+pub struct NotificationQueue {
+    wake_socket: UnixStream,
+    is_enabled: bool,
+    has_woken_guest: bool,
+    changes: VecDeque<WatchEvent>,
+    /// Notifications about the whole tree, each kind at most once.
     general: Vec<u32>,
     /// How many nodes there may be before the guest is next asked to forget some.
-    crowded_at: usize,
+    shrink_at: usize,
     /// Pairs the two halves of a rename. Odd while the second is awaited.
     cookie: u32,
 }
 
-impl Notices {
-    pub fn new(doorbell: UnixStream) -> Self {
+impl NotificationQueue {
+    pub fn new(wake_socket: UnixStream) -> Self {
         Self {
-            doorbell,
-            is_heeded: false,
-            has_rung: false,
+            wake_socket,
+            is_enabled: false,
+            has_woken_guest: false,
             changes: VecDeque::new(),
             general: Vec::new(),
-            crowded_at: CROWDED,
+            shrink_at: SOFT_LIMIT,
             cookie: 0,
         }
     }
 
-    /// Starts afresh, for a guest that does or does not know about notices.
-    pub fn reset(&mut self, is_heeded: bool) {
+    /// Starts afresh, for a guest that does or does not know about notifications.
+    pub fn reset(&mut self, is_enabled: bool) {
         self.changes.clear();
         self.general.clear();
-        (self.is_heeded, self.has_rung) = (is_heeded, false);
+        (self.is_enabled, self.has_woken_guest) = (is_enabled, false);
     }
 
     pub fn are_waiting(&self) -> bool {
         !(self.changes.is_empty() && self.general.is_empty())
     }
 
-    pub fn ring(&mut self) {
-        if self.is_heeded && !self.has_rung && self.are_waiting() {
-            // If the stream is full, the guest has been rung; if it is closed, no one listens.
-            let _ =
-                rustix::net::send(&self.doorbell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-            self.has_rung = true;
+    pub fn wake_guest(&mut self) {
+        if self.is_enabled && !self.has_woken_guest && self.are_waiting() {
+            // If the stream is full, the guest has been woken; if it is closed, no one listens.
+            let _ = rustix::net::send(
+                &self.wake_socket,
+                &[0],
+                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+            );
+            self.has_woken_guest = true;
         }
     }
 
-    /// Takes in what the watches have heard, and says whether any of it was the host's doing.
-    pub fn gather(&mut self, tree: &mut Tree, own_names: Option<&[Name]>) -> bool {
-        let mut heard = tree.watches.read(own_names);
-        if heard.has_unplaced() {
+    /// Takes in what the watches have reported, and says whether any of it was the host's doing.
+    pub fn collect_events(&mut self, tree: &mut Tree, own_names: Option<&[Name]>) -> bool {
+        let mut batch = tree.watches.read(own_names);
+        if batch.has_unresolved() {
             tree.renew_overlay_watches();
-            tree.watches.place(&mut heard);
+            tree.watches.resolve(&mut batch);
         }
-        if heard.has_overflowed {
+        if batch.has_overflowed {
             self.expire_all();
         }
-        let heard_host = heard.changes.iter().any(|change| !change.is_own);
-        heard.changes.into_iter().for_each(|change| self.push(change));
-        heard_host
+        let has_host_changes = batch.changes.iter().any(|change| !change.is_own);
+        batch.changes.into_iter().for_each(|change| self.push(change));
+        has_host_changes
     }
 
     /// Has the guest drop a file's attributes and pages.
     pub fn invalidate(&mut self, node: NodeId) {
-        self.push(Change { node, name: None, events: IN_MODIFY, is_own: true });
+        self.push(WatchEvent { node, name: None, events: IN_MODIFY, is_own: true });
     }
 
     pub fn expire_all(&mut self) {
@@ -104,13 +109,13 @@ impl Notices {
         self.announce(notice::EXPIRE_SHORT);
     }
 
-    pub fn check_crowding(&mut self, tree: &Tree) {
-        let next = CROWDED.max(tree.nodes.len() + CROWDED / 10);
-        if tree.nodes.len() >= self.crowded_at {
+    pub fn check_node_count(&mut self, tree: &Tree) {
+        let next = SOFT_LIMIT.max(tree.nodes.len() + SOFT_LIMIT / 10);
+        if tree.nodes.len() >= self.shrink_at {
             self.announce(notice::SHRINK);
-            self.crowded_at = next;
+            self.shrink_at = next;
         }
-        self.crowded_at = self.crowded_at.min(next);
+        self.shrink_at = self.shrink_at.min(next);
     }
 
     fn announce(&mut self, kind: u32) {
@@ -125,7 +130,7 @@ impl Notices {
         }
     }
 
-    fn push(&mut self, change: Change) {
+    fn push(&mut self, change: WatchEvent) {
         if self.changes.len() == MAX_WAITING {
             self.expire_all();
         } else if self.changes.back() != Some(&change) {
@@ -147,11 +152,11 @@ impl Notices {
             let Some(change) = self.changes.pop_front() else { break };
             self.encode(tree, &change, &mut bytes);
         }
-        self.has_rung = false;
+        self.has_woken_guest = false;
         reply.put(bytes.as_slice())
     }
 
-    fn encode(&mut self, tree: &mut Tree, change: &Change, bytes: &mut Vec<u8>) {
+    fn encode(&mut self, tree: &mut Tree, change: &WatchEvent, bytes: &mut Vec<u8>) {
         let mut events = change.events;
         if let Some(name) = change.name.as_ref().filter(|name| !tree.shows(change.node, name)) {
             if !tree.forget_shown(change.node, name) {

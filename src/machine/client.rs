@@ -1,4 +1,4 @@
-//! Commands to a running machine.
+//! Sends commands to a running machine, which may be of an earlier release.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,6 +18,7 @@ use crate::progress::Progress;
 const TIMEOUT: Duration = Duration::from_secs(60);
 const TIMEOUT_TO_SAVE: Duration = Duration::from_secs(3600);
 
+/// A command to the machine process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Request {
     Pause,
@@ -38,12 +39,16 @@ pub(super) enum Request {
     DebugLog(Filter),
 }
 
-/// A save that pauses the guest only for the pages that changed while the rest was copied.
+/// One step of a save that pauses the guest only for the pages that changed while the rest was
+/// copied.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Stage {
     /// Fails unless the other stages are possible and worth it.
-    Weigh,
-    Watch,
+    #[serde(rename = "Weigh")]
+    Check,
+    /// Begins to track which pages change.
+    #[serde(rename = "Watch")]
+    TrackChanges,
     Copy {
         part: usize,
     },
@@ -55,6 +60,7 @@ impl Stage {
     pub const PART: usize = 16 << 20;
 }
 
+/// The machine's answer to a [`Request`]: success, or an error's text.
 pub(super) type Reply = Result<(), String>;
 
 /// A connection to a machine's `commands` socket.
@@ -89,7 +95,8 @@ impl MachineClient {
         shape: Shape,
         mut progress: Progress,
     ) -> Result<bool> {
-        if [Stage::Weigh, Stage::Watch].iter().any(|&it| self.save_stage(it, file).is_err()) {
+        if [Stage::Check, Stage::TrackChanges].iter().any(|&it| self.save_stage(it, file).is_err())
+        {
             return Ok(false);
         }
         let parts = layout::ram_size(shape).div_ceil(Stage::PART);

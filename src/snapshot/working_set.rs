@@ -10,16 +10,16 @@ use agentvm_protocol::spec::{Container, Descriptor, Rlimit, SeccompFilter};
 use agentvm_protocol::{Attach, GuestMessage, HostMessage, INIT};
 use anyhow::Result;
 
-use super::bare;
+use super::temporary_guest;
 use crate::machine::{self, BootSource, Image, MachineClient};
 use crate::plan::{self, DeviceNumber, Settings, Shape, Source};
 
 /// Notes the working set in `image`. The guest that is saved there stays as it was.
-pub fn rehearse(settings: &Settings, shape: Shape, image: &File) -> Result<()> {
-    let origin = BootSource::Snapshot(Image::open(image.try_clone()?, shape)?);
+pub fn record_working_set(settings: &Settings, shape: Shape, image: &File) -> Result<()> {
+    let boot_source = BootSource::Snapshot(Image::open(image.try_clone()?, shape)?);
     let container = Box::new(typical_container(settings, shape)?);
-    let machine = machine::prepare(settings, shape, origin)?;
-    bare::run(machine, Some((image, MachineClient::note_working_set)), |guest| {
+    let machine = machine::prepare(settings, shape, boot_source)?;
+    temporary_guest::run(machine, Some((image, MachineClient::note_working_set)), |guest| {
         guest.send(&HostMessage::Attach(Attach::now(true)?))?;
         guest.send(&HostMessage::Create(container))?;
         guest.expect(&GuestMessage::Done { ticket: INIT })?;
@@ -34,17 +34,19 @@ fn typical_container(settings: &Settings, shape: Shape) -> Result<Container> {
     /// One instruction: allow the call.
     const ALLOW_ALL: u64 = (libc::SECCOMP_RET_ALLOW as u64) << 32 | 6;
     let spec = serde_json::from_value(plan::sample(None))?;
-    let mut container = plan::plan(&spec, Path::new("/"), settings, &NoHost(shape))?.guest.clone();
+    let mut container =
+        plan::plan(&spec, Path::new("/"), settings, &EmptyHost(shape))?.guest.clone();
     container.seccomp = Some(SeccompFilter { program: vec![ALLOW_ALL], flags: 0 });
-    container.process.args = vec![bare::PROGRAM.into()];
+    container.process.args = vec![temporary_guest::PROGRAM.into()];
     container.process.descriptors = vec![Descriptor::Null, Descriptor::Output, Descriptor::Output];
     Ok(container)
 }
 
-/// The sample takes nothing from the host.
-struct NoHost(Shape);
+/// A stand-in for the host that lets the sample container be planned without any of the host's
+/// files.
+struct EmptyHost(Shape);
 
-impl plan::Host for NoHost {
+impl plan::Host for EmptyHost {
     fn memory_mib(&self) -> u32 {
         self.0.memory_mib
     }
