@@ -63,25 +63,32 @@ impl AsFd for Reader {
 pub struct RateLimit {
     second_began: Instant,
     counts: [u32; Topic::ALL.len()],
+    /// Lines that writers have lost, and that no line shown so far has reported.
+    lost: u32,
 }
 
 impl RateLimit {
     const LINES_PER_SECOND: u32 = 1000;
 
     pub fn new(now: Instant) -> Self {
-        Self { second_began: now, counts: Default::default() }
+        Self { second_began: now, counts: Default::default(), lost: 0 }
     }
 
     /// The text to show for a record: its own, a warning for the first one too many, or none.
     pub fn apply(&mut self, record: Record, now: Instant) -> Option<String> {
         if now.duration_since(self.second_began) >= Duration::from_secs(1) {
-            *self = Self::new(now);
+            *self = Self { lost: self.lost, ..Self::new(now) };
         }
         let (count, limit) = (&mut self.counts[record.topic as usize], Self::LINES_PER_SECOND);
         *count = count.saturating_add(1);
+        self.lost = self.lost.saturating_add(record.lost);
         match (*count).checked_sub(limit + 1) {
-            None if record.lost == 0 => Some(record.text),
-            None => Some(format!("({} lines were lost before this) {}", record.lost, record.text)),
+            None if self.lost == 0 => Some(record.text),
+            None => Some(format!(
+                "({} lines were lost before this) {}",
+                std::mem::take(&mut self.lost),
+                record.text
+            )),
             Some(0) => Some(format!("(over {limit} lines in this second; dropping the rest)")),
             Some(_) => None,
         }
@@ -102,5 +109,18 @@ mod tests {
         assert!(shown[999] == "x" && shown[1000].contains("dropping the rest"));
         assert_eq!(show(Topic::Network, start).unwrap(), "x");
         assert_eq!(show(Topic::Files, start + Duration::from_secs(1)).unwrap(), "x");
+    }
+
+    #[test]
+    fn a_loss_is_reported_even_if_the_line_that_counts_it_is_dropped() {
+        let start = Instant::now();
+        let mut limit = RateLimit::new(start);
+        let mut show =
+            |lost, now| limit.apply(Record { topic: Topic::Files, lost, text: "x".into() }, now);
+        (0..2000).for_each(|_| drop(show(0, start)));
+        assert_eq!(show(7, start), None);
+        let later = start + Duration::from_secs(1);
+        assert_eq!(show(0, later).unwrap(), "(7 lines were lost before this) x");
+        assert_eq!(show(0, later).unwrap(), "x");
     }
 }

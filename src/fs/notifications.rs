@@ -166,12 +166,14 @@ impl NotificationQueue {
             events = IN_DELETE;
         }
         if !change.is_own {
+            let path = || match &change.name {
+                Some(name) => tree.path_in_view(change.node)?.join(name.as_bytes()),
+                None => tree.path_in_view(change.node),
+            };
             log::debug!(
                 target: "files",
-                "the host changed /{} (inotify events {events:#x})",
-                tree.path_in_view(change.node)
-                    .and_then(|path| change.name.iter().try_fold(path, |it, name| it.join(name.as_bytes())))
-                    .map_or_else(|_| "?".into(), |path| path.to_string())
+                "the host changed {} (inotify events {events:#x})",
+                path().map_or_else(|_| "a file".into(), |path| format!("/{path}"))
             );
         }
         let (kind, name, found) = match &change.name {

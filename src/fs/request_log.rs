@@ -137,16 +137,17 @@ fn name(request: u32) -> String {
     macro_rules! names {
         ($($name:ident)*) => {
             match request {
+                opcode::RENAME2 => "rename".into(),
                 $(opcode::$name => stringify!($name).to_ascii_lowercase(),)*
                 other => format!("opcode {other}"),
             }
         };
     }
     names!(
-        LOOKUP FORGET GETATTR SETATTR READLINK SYMLINK MKNOD MKDIR UNLINK RMDIR RENAME LINK OPEN READ
-        WRITE STATFS RELEASE FSYNC SETXATTR GETXATTR LISTXATTR REMOVEXATTR INIT FSYNCDIR GETLK SETLK
-        CREATE DESTROY BATCH_FORGET FALLOCATE READDIRPLUS RENAME2 LSEEK COPY_FILE_RANGE SYNCFS
-        TMPFILE NOTICES
+        LOOKUP FORGET GETATTR SETATTR READLINK SYMLINK MKNOD MKDIR UNLINK RMDIR RENAME LINK OPEN
+        READ WRITE STATFS RELEASE FSYNC SETXATTR GETXATTR LISTXATTR REMOVEXATTR INIT FSYNCDIR
+        GETLK SETLK CREATE DESTROY BATCH_FORGET FALLOCATE READDIRPLUS LSEEK COPY_FILE_RANGE
+        SYNCFS TMPFILE NOTICES
     )
 }
 

@@ -99,7 +99,7 @@ impl PreparedMachine {
         log::debug!(
             target: "devices",
             "machine: {} with {} MiB and {} vCPUs, on {}",
-            if matches!(self.source, RamSource::Kernel(_)) { "booting" } else { "restoring a guest" },
+            if matches!(self.source, RamSource::Kernel(_)) { "booting" } else { "restoring" },
             self.shape.memory_mib,
             self.shape.vcpus,
             if matches!(self.backend, OpenBackend::Kvm(_)) { "kvm" } else { "the emulator" },

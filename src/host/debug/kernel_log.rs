@@ -54,7 +54,10 @@ fn poll(container: &Container, is_new_guest: &AtomicBool, next: &mut Option<u64>
         if let Some(from) = *next {
             let records = monitor.kernel_log(from)?;
             if records.is_none() {
-                log::debug!(target: "kernel", "an earlier release saved this guest, so only its console is shown");
+                log::debug!(
+                    target: "kernel",
+                    "an earlier release saved this guest, so only its console is shown"
+                );
                 *next = None;
             }
             for (number, line) in

@@ -136,7 +136,8 @@ proptest! {
             "architectures": ["SCMP_ARCH_X86"],
             "syscalls": named.collect::<Vec<_>>(),
         }));
-        let (original, condensed) = (expand(&seccomp_profile).unwrap(), compiled(&seccomp_profile).unwrap());
+        let original = expand(&seccomp_profile).unwrap();
+        let condensed = compiled(&seccomp_profile).unwrap();
         for audit in [AUDIT_ARCH_X86_64, AUDIT_ARCH_I386, 7] {
             for number in (0..400).chain([u32::MAX]) {
                 for arguments in [[0, 3], [1, 2], [2, 1], [3, 0]] {

@@ -88,7 +88,8 @@ impl Qmp {
         read.ok().filter(|&len| len > 0).context(ENDED)?;
         let message: Value = serde_json::from_slice(&line).context("QEMU's answer is malformed")?;
         if let Some(event) = message["event"].as_str() {
-            log::debug!(target: "devices", "qemu: event {event} {}", message["data"]["status"].as_str().unwrap_or_default());
+            let status = message["data"]["status"].as_str().map(|status| format!(" ({status})"));
+            log::debug!(target: "devices", "qemu: event {event}{}", status.unwrap_or_default());
         }
         if message["event"] == "MIGRATION" {
             self.migration = message["data"]["status"].as_str().map(String::from);

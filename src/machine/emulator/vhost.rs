@@ -130,7 +130,11 @@ impl Transport {
     fn start(&mut self, index: usize, kick: File) -> anyhow::Result<()> {
         self.stop(index)?;
         let Queue { config, position, .. } = self.queues[index];
-        log::debug!(target: "devices", "virtio Files: queue {index} starts at {position}, with {} entries", config.size);
+        log::debug!(
+            target: "devices",
+            "virtio Files: queue {index} starts at {position}, with {} entries",
+            config.size
+        );
         let max_size = Files::QUEUES[index];
         self.rings[index] = Ring::start(&self.ram, config, max_size, self.features, position)?;
         self.kicks.add_eventfd(&kick)?;

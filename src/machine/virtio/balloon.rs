@@ -22,7 +22,11 @@ impl Device for Balloon {
     fn serve(&mut self, _wake: Wake, rings: &mut [Ring]) -> Result<()> {
         let ring = &mut rings[REPORTS];
         while let Some(chain) = ring.take()? {
-            log::debug!(target: "devices", "virtio Balloon: the guest gives back {} KiB", chain.writable.size() >> 10);
+            log::debug!(
+                target: "devices",
+                "virtio Balloon: the guest gives back {} KiB",
+                chain.writable.size() >> 10
+            );
             chain.writable.discard().context("give memory back")?;
             ring.complete(chain, 0)?;
         }
