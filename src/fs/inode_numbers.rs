@@ -44,7 +44,7 @@ impl InodeNumbers {
 
     /// Records that the guest knew `file` as `number` before a restore. If the file has kept its
     /// host number its neighbours keep theirs too; if not, they get a new prefix.
-    pub fn recall(&mut self, file: Option<FileIdentity>, number: u64) {
+    pub fn restore_number(&mut self, file: Option<FileIdentity>, number: u64) {
         let prefix = number >> KEPT_BITS;
         self.next_prefix = self.next_prefix.max(prefix + 1);
         if let Some(file) = file.filter(|file| file.inode & KEPT == number & KEPT) {
@@ -76,8 +76,8 @@ mod tests {
     #[test]
     fn a_restore_keeps_prefixes_only_where_the_host_kept_its_numbers() {
         let mut numbers = InodeNumbers::default();
-        numbers.recall(Some(file(20, 5)), 1 << 44 | 5);
-        numbers.recall(Some(file(21, 9)), 6);
+        numbers.restore_number(Some(file(20, 5)), 1 << 44 | 5);
+        numbers.restore_number(Some(file(21, 9)), 6);
         assert_eq!(numbers.of(file(20, 6)), 1 << 44 | 6);
         assert_eq!(numbers.of(file(21, 6)), 2 << 44 | 6);
     }

@@ -39,15 +39,15 @@ impl Owner {
             return create();
         }
         let held = capabilities(None)?;
-        self.assume();
+        self.set_fs_ids();
         // Leaving uid 0 drops the capabilities that concern files. They are needed: the guest has
         // judged access already, by groups and capabilities that the host does not know.
         let result = set_capabilities(None, held).and_then(|()| create());
-        server.assume();
+        server.set_fs_ids();
         result
     }
 
-    fn assume(self) {
+    fn set_fs_ids(self) {
         nix::unistd::setfsgid(self.gid.into());
         nix::unistd::setfsuid(self.uid.into());
     }

@@ -77,7 +77,7 @@ impl ReviewSource {
             set_modified(placeholder, state.modified)?;
             // Otherwise a power cut could leave zeros that pass for the file's bytes.
             rustix::fs::fdatasync(&file)?;
-            self.note(&[(path.clone(), state)]);
+            self.record_copies(&[(path.clone(), state)]);
         }
         rustix::fs::removexattr(path_of(placeholder), PLACEHOLDER_MARK)
     }
@@ -130,7 +130,7 @@ impl ReviewSource {
                 copied => records.extend(copied?.map(|state| (child, state))),
             }
         }
-        self.note(&records);
+        self.record_copies(&records);
         Ok(())
     }
 
@@ -185,7 +185,7 @@ impl ReviewSource {
         }
         rustix::fs::ftruncate(reopen(placeholder, OFlags::WRONLY)?, state.size)?;
         set_modified(placeholder, state.modified)?;
-        self.note(&[(path.clone(), state)]);
+        self.record_copies(&[(path.clone(), state)]);
         Ok(None)
     }
 
@@ -199,7 +199,7 @@ impl ReviewSource {
     }
 
     /// The journal is only a cache. Without it, a copy is told by being like the owner's file.
-    fn note(&self, records: &[CopyRecord]) {
+    fn record_copies(&self, records: &[CopyRecord]) {
         let _ = self.mount.journal.append(records);
     }
 }

@@ -193,7 +193,7 @@ impl Server {
             server: Owner::of_process(),
             recorder: self.recorder.clone(),
             is_patched,
-            has_short_leases: false,
+            has_short_timeouts: false,
         })
     }
 }

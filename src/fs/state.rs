@@ -155,7 +155,7 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
         let root = tree.nodes.get_mut(ROOT)?;
         root.number = saved.number;
         let identity = root.identity();
-        tree.numbers.recall(Some(identity), saved.number);
+        tree.numbers.restore_number(Some(identity), saved.number);
         return Ok(());
     };
     let kind = FileType::from_raw_mode(saved.kind);
@@ -173,7 +173,7 @@ fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
     let found = found.filter(|(_, status)| status.kind() == kind);
     let identity =
         found.as_ref().map(|(_, status)| tree.identity_at(place.parent, &place.name, status));
-    tree.numbers.recall(identity, saved.number);
+    tree.numbers.restore_number(identity, saved.number);
     let parent_mount = tree.nodes.get(place.parent)?.identity().mount;
     let mut node = Node::new(Some(place), identity.unwrap_or_default(), kind, saved.number);
     (node.lookups, node.opens) = (saved.lookups, saved.opens);

@@ -33,7 +33,7 @@ impl<F: Fn(&str, &str) -> Result<String>> Inverse for F {}
 impl Edit {
     /// `change` gets the file's text, empty if there is no file. `None` if nothing changes.
     pub fn plan(path: &Path, change: impl FnOnce(&str) -> Result<String>) -> Result<Option<Self>> {
-        Self::work_out(path, |edit| {
+        Self::plan_with(path, |edit| {
             edit.backup = edit.backup.take().or_else(|| edit.new.clone());
             edit.change(change)
         })
@@ -45,14 +45,14 @@ impl Edit {
         change: impl FnOnce(&str) -> Result<String>,
         inverse: impl Inverse,
     ) -> Result<Option<Self>> {
-        Self::work_out(path, |edit| {
+        Self::plan_with(path, |edit| {
             edit.backup = edit.without_ours(inverse)?;
             edit.change(change)
         })
     }
 
     pub fn plan_reversal(path: &Path, inverse: impl Inverse) -> Result<Option<Self>> {
-        Self::work_out(path, |edit| {
+        Self::plan_with(path, |edit| {
             (edit.new, edit.backup) = (edit.without_ours(inverse)?, None);
             Ok(())
         })
@@ -60,14 +60,14 @@ impl Edit {
 
     /// For a file that is all ours, and so needs no backup. `None` removes it.
     pub fn plan_own(path: &Path, text: Option<String>) -> Result<Option<Self>> {
-        Self::work_out(path, |edit| {
+        Self::plan_with(path, |edit| {
             (edit.new, edit.backup) = (text.map(String::into_bytes), None);
             Ok(())
         })
     }
 
     /// `alter` starts from an edit that changes nothing.
-    fn work_out(path: &Path, alter: impl FnOnce(&mut Self) -> Result<()>) -> Result<Option<Self>> {
+    fn plan_with(path: &Path, alter: impl FnOnce(&mut Self) -> Result<()>) -> Result<Option<Self>> {
         let plan = || -> Result<_> {
             let path = follow_links(path)?;
             let old = read(&path)?;

@@ -68,7 +68,7 @@ pub fn remove_keys(table: &mut dyn TableLike, is_doomed: impl Fn(&str) -> bool) 
 }
 
 /// If the string at `keys` is one of ours, makes it what it was `before`.
-pub fn put_back(
+pub fn restore_value(
     root: &mut dyn TableLike,
     before: &dyn TableLike,
     keys: &[&str],

@@ -1,4 +1,4 @@
-//! Watches, notices and leases.
+//! Tests how the guest learns of the host's changes: watches, notifications and cache timeouts.
 
 use std::io::Read;
 

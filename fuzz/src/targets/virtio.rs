@@ -70,7 +70,7 @@ fn drive<D: Device + 'static>(
             9 => drop(host.write(step.0)),
             10 => drop(host.read_to_end(&mut Vec::new())),
             _ => {
-                outcome = Some(driver.mmio.settle()?);
+                outcome = Some(driver.mmio.drain()?);
                 let mut state = postcard::to_extend(&driver.mmio.save()?, Vec::new())?;
                 step.damage(&mut state);
                 driver.mmio = Mmio::new(Box::new(new_device()), &driver.ram);
@@ -79,7 +79,7 @@ fn drive<D: Device + 'static>(
         }
         has_interrupted |= outcome.is_some_and(|outcome| outcome.interrupt);
     }
-    driver.mmio.settle().map(|_| has_interrupted)
+    driver.mmio.drain().map(|_| has_interrupted)
 }
 
 fn descriptor(bytes: &[u8]) -> Descriptor {

@@ -26,7 +26,8 @@ impl HidePatterns {
 
     fn check_exception(&self, exception: &Rule) -> Result<()> {
         let (text, len) = (&exception.text, exception.names.len());
-        for folder in (1..len + usize::from(exception.is_recursive)).map(|it| exception.cut(it)) {
+        for folder in (1..len + usize::from(exception.is_recursive)).map(|it| exception.prefix(it))
+        {
             let last = self.0.iter().rfind(|rule| match rule.is_exception {
                 true => rule.is_recursive || rule.overlaps(&folder),
                 false => rule.includes(&folder),
@@ -54,7 +55,7 @@ impl HidePatterns {
 
 impl Rule {
     /// The rule for the folder that its first `len` names lead to.
-    fn cut(&self, len: usize) -> Self {
+    fn prefix(&self, len: usize) -> Self {
         Self { names: self.names[..len].to_vec(), ..self.clone() }
     }
 

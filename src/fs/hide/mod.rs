@@ -66,16 +66,16 @@ impl HidePatterns {
 
     /// Whether some pattern goes through this directory, on its way to files below.
     pub fn depends_on<'a>(&self, names: impl Names<'a>) -> bool {
-        self.begun(names).next().is_some()
+        self.partial_matches(names).next().is_some()
     }
 
     /// Whether a directory's files could be hidden at one of these paths and not at the other.
     pub fn differs_below<'a, 'b>(&self, one: impl Names<'a>, other: impl Names<'b>) -> bool {
-        !self.begun(one).eq(self.begun(other))
+        !self.partial_matches(one).eq(self.partial_matches(other))
     }
 
     /// Each rule that a directory's path has begun to match, with how many names it has matched.
-    fn begun<'a>(&self, names: impl Names<'a>) -> impl Iterator<Item = (usize, usize)> {
+    fn partial_matches<'a>(&self, names: impl Names<'a>) -> impl Iterator<Item = (usize, usize)> {
         let rules = self.0.iter().enumerate();
         let all = rules.flat_map(|(index, rule)| (1..=rule.names.len()).map(move |it| (index, it)));
         all.filter(move |&(index, len)| match &self.0[index] {

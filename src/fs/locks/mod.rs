@@ -83,7 +83,7 @@ impl Locks {
         } else {
             self.apply(tree, id, wanted, true)
         };
-        self.tidy(id);
+        self.close_unused(id);
         result
     }
 
@@ -124,7 +124,7 @@ impl Locks {
     }
 
     /// Closes the descriptions that hold nothing any more.
-    fn tidy(&mut self, id: NodeId) {
+    fn close_unused(&mut self, id: NodeId) {
         let is_present = |held: &HeldLocks| {
             let covers = |it: &Range| (it.start..=it.end).contains(&WAL_PRESENCE.start);
             held.ranges.as_slice().iter().any(|(_, range)| covers(range))

@@ -17,15 +17,15 @@ use crate::fs::status::FileStatus;
 use crate::fs::wire::{AttrOut, EntryOut, SetattrIn, StatfsOut, hint, set};
 
 /// In seconds, for what a watch covers.
-const LONG_LEASE: u64 = 3600;
+const LONG_TIMEOUT: u64 = 3600;
 /// In seconds, for the rest.
-const SHORT_LEASE: u64 = 1;
+const SHORT_TIMEOUT: u64 = 1;
 
 impl Session {
     pub fn look_up(&mut self, parent: NodeId, name: &Name) -> Result<EntryOut> {
         match self.existing_entry(parent, name) {
             Err(Errno::NOENT) => {
-                let entry_valid = self.lease(self.tree.nodes.get(parent)?.watched);
+                let entry_valid = self.cache_timeout(self.tree.nodes.get(parent)?.watched);
                 Ok(EntryOut { entry_valid, ..EntryOut::default() })
             }
             result => result,
@@ -46,7 +46,7 @@ impl Session {
         has_no_xattrs: bool,
     ) -> Result<EntryOut> {
         let AttrOut { valid, attr, .. } = self.describe(id, status, has_no_xattrs)?;
-        let entry_valid = self.lease(self.tree.nodes.get(parent)?.watched);
+        let entry_valid = self.cache_timeout(self.tree.nodes.get(parent)?.watched);
         Ok(EntryOut { node: id, entry_valid, attr_valid: valid, attr, ..EntryOut::default() })
     }
 
@@ -72,7 +72,7 @@ impl Session {
         ];
         let hints = hints.iter().filter(|hint| self.is_patched && hint.1).map(|hint| hint.0).sum();
         let attr = status.to_attr(node.number, hints);
-        let valid = self.lease(self.is_watched(id, status)?);
+        let valid = self.cache_timeout(self.is_watched(id, status)?);
         Ok(AttrOut { valid, attr, ..AttrOut::default() })
     }
 
@@ -91,9 +91,9 @@ impl Session {
         Ok(parent.watched && (has_one_name || self.tree.mounts.is_private(node.identity())))
     }
 
-    fn lease(&mut self, is_watched: bool) -> u64 {
-        self.has_short_leases |= !is_watched;
-        if is_watched { LONG_LEASE } else { SHORT_LEASE }
+    fn cache_timeout(&mut self, is_watched: bool) -> u64 {
+        self.has_short_timeouts |= !is_watched;
+        if is_watched { LONG_TIMEOUT } else { SHORT_TIMEOUT }
     }
 
     pub fn set_attributes(&mut self, id: NodeId, wanted: SetattrIn) -> Result<AttrOut> {
@@ -149,7 +149,9 @@ impl Session {
         bytes: Range<u64>,
         apply: impl FnOnce(&mut Self, &FileStatus) -> Result<T>,
     ) -> Result<(T, FileStatus)> {
-        self.altering(id, descriptor, bytes, |session| session.change(id, descriptor, apply))
+        self.with_file_change(id, descriptor, bytes, |session| {
+            session.change(id, descriptor, apply)
+        })
     }
 
     /// Makes a change that the guest's cache follows, so that it does not pass for the host's.

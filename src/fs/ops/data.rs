@@ -45,7 +45,8 @@ impl Session {
         self.tree.read_through(id)?;
         let open = |session: &mut Self| session.tree.open_through(id, &path, flags);
         let is_reading = flags == OFlags::RDONLY;
-        let file = if is_reading { open(self) } else { self.altering(id, &path, NO_BYTES, open) }?;
+        let file =
+            if is_reading { open(self) } else { self.with_file_change(id, &path, NO_BYTES, open) }?;
         let node = self.tree.nodes.get_mut(id)?;
         let is_unchanged = std::mem::replace(&mut node.stamp, before.stamp()) == before.stamp();
         node.opens = node.opens.saturating_add(1);

@@ -36,7 +36,7 @@ impl Session {
         let is_exclusive = create.flags & OFlags::EXCL.bits() != 0;
         match file {
             Err(Errno::EXIST) if !is_exclusive => Err(Errno::STALE),
-            file => self.adopt(caller.node, name, file?, create, reply),
+            file => self.finish_create(caller.node, name, file?, create, reply),
         }
     }
 
@@ -54,11 +54,11 @@ impl Session {
         if self.tree.covers(caller.node, &name) {
             own::mark_new(file.as_fd())?;
         }
-        self.adopt(caller.node, &name, file, create, reply)
+        self.finish_create(caller.node, &name, file, create, reply)
     }
 
     /// Hands the guest a file that has just been created and opened.
-    fn adopt(
+    fn finish_create(
         &mut self,
         parent: NodeId,
         name: &Name,
@@ -131,7 +131,7 @@ impl Session {
         {
             return Err(Errno::EXIST);
         }
-        self.naming(&[(caller.node, name)], None, |session| {
+        self.with_name_change(&[(caller.node, name)], None, |session| {
             let made = session.make(caller, mode, umask, make)?;
             if is_covered {
                 session.mark_made(caller.node, name, kind)?;
@@ -164,7 +164,9 @@ impl Session {
             let (own, follow) = (session.tree.own_descriptors(), AtFlags::SYMLINK_FOLLOW);
             rustix::fs::linkat(own, path_of(&file), &directory, name.as_c_str(), follow)
         };
-        self.naming(&[(parent, name)], Some((id, &file)), |it| it.change(id, &file, link))?;
+        self.with_name_change(&[(parent, name)], Some((id, &file)), |it| {
+            it.change(id, &file, link)
+        })?;
         self.follow_if_covered(id, parent, name);
         self.existing_entry(parent, name)
     }
@@ -172,7 +174,9 @@ impl Session {
     pub fn remove(&mut self, parent: NodeId, name: &Name, flags: AtFlags) -> Result<()> {
         let unlink =
             |directory: &Descriptor| rustix::fs::unlinkat(directory, name.as_c_str(), flags);
-        self.naming(&[(parent, name)], None, |session| session.tree.displace(parent, name, unlink))
+        self.with_name_change(&[(parent, name)], None, |session| {
+            session.tree.displace(parent, name, unlink)
+        })
     }
 
     pub fn rename(&mut self, parent: NodeId, to: RenameIn, old: &Name, new: &Name) -> Result<()> {
@@ -193,7 +197,7 @@ impl Session {
             && (flags - RenameFlags::NOREPLACE).is_empty()
             && mount(id)? == mount(to.new_parent)?
             && self.tree.mounts.is_overlay(self.tree.nodes.get(id)?.identity());
-        self.naming(&places, None, |session| match session.change(id, &file, rename) {
+        self.with_name_change(&places, None, |session| match session.change(id, &file, rename) {
             Err(Errno::XDEV) if may_move_piecemeal => {
                 session.tree.move_piecemeal(id, to.new_parent, new)
             }

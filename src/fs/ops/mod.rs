@@ -36,7 +36,7 @@ pub struct Session {
     /// Whether the guest's kernel has our patch.
     pub is_patched: bool,
     /// Whether the guest has cached anything that no watch covers, since it last caught up.
-    pub has_short_leases: bool,
+    pub has_short_timeouts: bool,
 }
 
 impl Session {
@@ -62,7 +62,7 @@ impl Session {
         reply: &mut Reply<'_>,
     ) -> Result<()> {
         notifications.collect_events(&mut self.tree, None);
-        if request.settle != 0 && std::mem::take(&mut self.has_short_leases) {
+        if request.settle != 0 && std::mem::take(&mut self.has_short_timeouts) {
             notifications.expire_short();
         }
         notifications.deliver(&mut self.tree, request.size as usize, reply)

@@ -21,7 +21,7 @@ pub const NO_BYTES: Range<u64> = 0..0;
 
 impl Session {
     /// Runs `make`, which changes a file's attributes and at most these of its old bytes.
-    pub(super) fn altering<T>(
+    pub(super) fn with_file_change<T>(
         &mut self,
         id: NodeId,
         file: &Descriptor,
@@ -40,7 +40,7 @@ impl Session {
 
     /// Runs `make`, which makes or removes one name or moves a file between two.
     /// `linked` is a file that gets one more name.
-    pub(super) fn naming<T>(
+    pub(super) fn with_name_change<T>(
         &mut self,
         places: &[(NodeId, &Name)],
         linked: Option<(NodeId, &Descriptor)>,

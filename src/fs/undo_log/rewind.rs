@@ -56,7 +56,7 @@ pub struct Rewind<'a> {
     /// A path at which each of the log's files still is.
     survivors: HashMap<FileId, TreePath>,
     /// The git objects that the guest has made, and that stay.
-    spared: Vec<TreePath>,
+    kept_objects: Vec<TreePath>,
 }
 
 impl<'a> Rewind<'a> {
@@ -68,8 +68,9 @@ impl<'a> Rewind<'a> {
     /// Finds what differs from the snapshot at which `log` begins. Changes nothing.
     pub fn plan_within(root: BorrowedFd<'a>, log: Log<'a>, scope: &Scope) -> Result<Self> {
         let (history, segments) = (History::read(log)?, log.segments);
-        let (recorder, survey, survivors, spared) = Default::default();
-        let mut rewind = Self { root, segments, history, recorder, survey, survivors, spared };
+        let (recorder, survey, survivors, kept_objects) = Default::default();
+        let mut rewind =
+            Self { root, segments, history, recorder, survey, survivors, kept_objects };
         rewind.survey.missing = scope.missing(rewind.history.paths.keys());
         scope.narrow(&mut rewind.history);
         for path in rewind.untracked_paths()? {
@@ -77,7 +78,7 @@ impl<'a> Rewind<'a> {
         }
         rewind.find_other_links()?;
         scope.narrow(&mut rewind.history);
-        rewind.spared = git::protect(&mut rewind.history, root, segments)?;
+        rewind.kept_objects = git::protect(&mut rewind.history, root, segments)?;
         rewind.survey()?;
         Ok(rewind)
     }
@@ -239,7 +240,7 @@ impl<'a> Rewind<'a> {
         self.recorder.use_recorder(Some(recorder));
 
         // Once nothing refers to them `git gc` may remove them, and a later snapshot needs them.
-        for path in self.spared.iter().filter(|_| keeps_bytes) {
+        for path in self.kept_objects.iter().filter(|_| keeps_bytes) {
             if let Some(found) = path.find(self.root)? {
                 self.alter(path, &found, std::slice::from_ref(&(0..u64::MAX)), |_| Ok(()))
                     .with_context(|| format!("save /{path}"))?;

@@ -82,7 +82,7 @@ pub fn unregister(text: &str, before_text: &str) -> Result<String> {
     if has_only_our_runc && toml::get(before.as_table(), &list).is_none() {
         runtimes.clear();
     }
-    toml::put_back(editor.root(), before.as_table(), &default, is_ours);
+    toml::restore_value(editor.root(), before.as_table(), &default, is_ours);
     toml::prune(editor.root(), before.as_table(), &list);
     if before.is_empty() && editor.root().len() == 1 {
         editor.root().remove("version");

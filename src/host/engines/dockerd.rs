@@ -19,12 +19,12 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Leaves its containers running, and returns what the user should know. It waits for the daemon,
 /// or a container that a script starts next could still get the old default runtime.
 pub fn reload(file: &Value) -> &'static str {
-    let Some(folder) = runtime_folder().filter(|folder| hang_up(folder).is_some()) else {
+    let Some(folder) = runtime_folder().filter(|folder| send_sighup(folder).is_some()) else {
         return "if the daemon is running, reload it: systemctl reload docker";
     };
     let deadline = Instant::now() + TIMEOUT;
     while let Some(info) = info(&folder.join("docker.sock")).filter(|_| Instant::now() < deadline) {
-        if has_taken_up(&info, file) {
+        if has_loaded(&info, file) {
             return "the daemon has reloaded its configuration";
         }
         thread::sleep(POLL_INTERVAL);
@@ -39,7 +39,7 @@ fn runtime_folder() -> Option<PathBuf> {
     }
 }
 
-fn hang_up(folder: &Path) -> Option<()> {
+fn send_sighup(folder: &Path) -> Option<()> {
     let pid = fs::read_to_string(folder.join("docker.pid")).ok()?.trim().parse::<u32>().ok()?;
     let daemon = Child::open(Pid::from_raw(pid.try_into().ok()?)?).ok()?;
     let name = fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
@@ -51,7 +51,7 @@ fn info(socket: &Path) -> Option<Value> {
     api::ask_on(UnixStream::connect(socket).ok()?, "/info", None).ok()
 }
 
-fn has_taken_up(info: &Value, file: &Value) -> bool {
+fn has_loaded(info: &Value, file: &Value) -> bool {
     let default = &file["default-runtime"];
     let mut runtimes = file["runtimes"].as_object().into_iter().flatten();
     (default.is_null() || *default == info["DefaultRuntime"])
@@ -71,10 +71,10 @@ mod tests {
             let runtimes = json!({"agentvm": {"path": path}});
             json!({"DefaultRuntime": default, "Runtimes": runtimes})
         };
-        assert!(has_taken_up(&info("agentvm", "/a"), &file));
-        assert!(!has_taken_up(&info("runc", "/a"), &file));
-        assert!(!has_taken_up(&info("agentvm", "/old"), &file));
-        assert!(!has_taken_up(&json!({"DefaultRuntime": "agentvm"}), &file));
-        assert!(has_taken_up(&info("runc", "/a"), &Value::Null));
+        assert!(has_loaded(&info("agentvm", "/a"), &file));
+        assert!(!has_loaded(&info("runc", "/a"), &file));
+        assert!(!has_loaded(&info("agentvm", "/old"), &file));
+        assert!(!has_loaded(&json!({"DefaultRuntime": "agentvm"}), &file));
+        assert!(has_loaded(&info("runc", "/a"), &Value::Null));
     }
 }

@@ -93,14 +93,14 @@ pub fn unregister(text: &str, before_text: &str, lower_layers: &[DocumentMut]) -
         let mut original = inherited(key, built_in, lower_layers);
         original.retain(|name| !is_ours(name));
         let was_absent = toml::get(before.as_table(), &["engine", key]).is_none();
-        if withdraw(list) && was_absent && names(list) == original {
+        if remove_ours(list) && was_absent && names(list) == original {
             engine.remove(key);
         }
     }
     if let Some(runtimes) = toml::get_table(engine, &["runtimes"]) {
         toml::remove_keys(runtimes, is_ours);
     }
-    toml::put_back(editor.root(), before.as_table(), &["engine", "runtime"], is_ours);
+    toml::restore_value(editor.root(), before.as_table(), &["engine", "runtime"], is_ours);
     if editor.text() == text {
         return Ok(text.to_owned());
     }
@@ -137,7 +137,7 @@ fn append(list: &mut Array, name: &str) {
 }
 
 /// The inverse of [`append`], for all our names. Returns whether there were any.
-fn withdraw(list: &mut Array) -> bool {
+fn remove_ours(list: &mut Array) -> bool {
     let len = list.len();
     for index in (0..len).rev() {
         if !list.get(index).and_then(Value::as_str).is_some_and(is_ours) {

@@ -107,7 +107,7 @@ pub fn spawn(
 
         files.serve(vhost, file_events)?;
         events.watcher(0).add(&qmp, EventFlags::IN)?;
-        let mut emulator = Emulator { qmp: Qmp::greet(qmp)?, files, ram, ram_file };
+        let mut emulator = Emulator { qmp: Qmp::handshake(qmp)?, files, ram, ram_file };
         if let Some(state) = saved {
             emulator.restore(state).context("restore the guest")?;
         }

@@ -26,7 +26,7 @@ pub struct Qmp {
 }
 
 impl Qmp {
-    pub fn greet(socket: UnixStream) -> Result<Self> {
+    pub fn handshake(socket: UnixStream) -> Result<Self> {
         let mut qmp = Self { socket: BufReader::new(socket), version: (0, 0), migration: None };
         let greeting = qmp.next()?;
         let number = |name| greeting["QMP"]["version"]["qemu"][name].as_u64().unwrap_or(0);

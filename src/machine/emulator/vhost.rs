@@ -148,7 +148,7 @@ impl Transport {
         let Some(kick) = self.queues[index].kick.take() else { return Ok(()) };
         log::debug!(target: "devices", "virtio Files: queue {index} stops");
         self.kicks.remove(kick)?;
-        self.device.settle(&mut self.rings)?;
+        self.device.drain(&mut self.rings)?;
         self.end_turn()?;
         let ring = std::mem::replace(&mut self.rings[index], Ring::stopped(&self.ram));
         self.queues[index].position = ring.position();

@@ -135,7 +135,7 @@ impl Bus {
 
     pub fn save(&self) -> Result<Vec<MmioState>> {
         let save = |slot| {
-            self.drive(slot, Mmio::settle)?;
+            self.drive(slot, Mmio::drain)?;
             lock(&self.devices[slot as usize].transport).save()
         };
         Slot::ALL.into_iter().map(save).collect()

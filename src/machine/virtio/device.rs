@@ -56,7 +56,7 @@ pub trait Device: Send {
     fn serve(&mut self, wake: Wake, rings: &mut [Ring]) -> Result<()>;
 
     /// Completes each chain that it has taken, so that the rings may be saved or let go.
-    fn settle(&mut self, _rings: &mut [Ring]) -> Result<()> {
+    fn drain(&mut self, _rings: &mut [Ring]) -> Result<()> {
         Ok(())
     }
 

@@ -123,7 +123,7 @@ impl Device for Files {
         Ok(())
     }
 
-    fn settle(&mut self, rings: &mut [Ring]) -> Result<()> {
+    fn drain(&mut self, rings: &mut [Ring]) -> Result<()> {
         self.collect(rings, |replies| replies.recv().ok())
     }
 

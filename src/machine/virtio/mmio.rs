@@ -131,7 +131,7 @@ impl Mmio {
 
     fn set_status(&mut self, mut status: u32) -> Result<Outcome> {
         if status == 0 {
-            self.device.settle(&mut self.rings)?;
+            self.device.drain(&mut self.rings)?;
             self.device.reset();
             self.forget_driver();
             return Ok(Outcome::default());
@@ -181,8 +181,8 @@ impl Mmio {
     }
 
     /// Completes what is in flight. This comes before [`Mmio::save`].
-    pub fn settle(&mut self) -> Result<Outcome> {
-        self.device.settle(&mut self.rings)?;
+    pub fn drain(&mut self) -> Result<Outcome> {
+        self.device.drain(&mut self.rings)?;
         self.end_turn()
     }
 

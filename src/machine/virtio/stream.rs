@@ -49,7 +49,7 @@ impl HostStream {
             unsafe { libc::recvmsg(socket, message, libc::MSG_DONTWAIT) }
         });
         let len = match result {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock || has_left(&error) => 0,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_disconnect(&error) => 0,
             result => result?,
         };
         self.may_have_input = len == wanted;
@@ -67,7 +67,7 @@ impl HostStream {
             });
             let len = match result {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-                Err(error) if has_left(&error) => wanted,
+                Err(error) if is_disconnect(&error) => wanted,
                 result => result?,
             };
             written += len;
@@ -103,6 +103,6 @@ impl HostStream {
     }
 }
 
-fn has_left(error: &io::Error) -> bool {
+fn is_disconnect(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
 }

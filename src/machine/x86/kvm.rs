@@ -118,7 +118,7 @@ pub fn host_model(kvm: &Kvm) -> Result<CpuModel> {
 pub fn create_vcpus(vm: &VmFd, model: &CpuModel, count: u8) -> Result<Vec<VcpuFd>> {
     vm.set_tss_address(layout::KVM_TSS).context("place KVM's task state segment")?;
     vm.create_irq_chip().context("create the interrupt controllers")?;
-    withhold_counters(vm).context("turn off the performance counters")?;
+    disable_perf_counters(vm).context("turn off the performance counters")?;
     let create = |id: u8| -> Result<VcpuFd> {
         let vcpu = vm.create_vcpu(id.into())?;
         vcpu.set_cpuid2(&CpuId::from_entries(&cpuid::for_vcpu(model, id, count))?)?;
@@ -128,7 +128,7 @@ pub fn create_vcpus(vm: &VmFd, model: &CpuModel, count: u8) -> Result<Vec<VcpuFd
 }
 
 /// On AMD, KVM gives a guest four performance counters whatever its CPUID says.
-fn withhold_counters(vm: &VmFd) -> Result<()> {
+fn disable_perf_counters(vm: &VmFd) -> Result<()> {
     let choices = vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into());
     if u32::try_from(choices).is_ok_and(|choices| choices & KVM_PMU_CAP_DISABLE != 0) {
         let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];

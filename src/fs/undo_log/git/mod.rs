@@ -35,16 +35,17 @@ pub fn protect(
             repositories.entry(folder).or_default().push((path.clone(), file_kind));
         }
     }
-    let mut spared = Vec::new();
+    let mut kept_objects = Vec::new();
     for (folder, paths) in repositories {
         let is_old = !is_new(history, &folder.join(b"objects")?);
-        let mut repository = Repository { history, root, segments, folder, spared: &mut spared };
+        let mut repository =
+            Repository { history, root, segments, folder, kept_objects: &mut kept_objects };
         match is_old {
             true => repository.protect(&paths)?,
             false => repository.protect_new(&paths)?,
         }
     }
-    Ok(spared)
+    Ok(kept_objects)
 }
 
 fn is_new(history: &History, folder: &TreePath) -> bool {
@@ -96,7 +97,7 @@ struct Repository<'a> {
     root: BorrowedFd<'a>,
     segments: &'a [File],
     folder: TreePath,
-    spared: &'a mut Vec<TreePath>,
+    kept_objects: &'a mut Vec<TreePath>,
 }
 
 impl Repository<'_> {
@@ -121,23 +122,25 @@ impl Repository<'_> {
             let is_written = path_history.is_written || path_history.is_cut_off();
             match file_kind {
                 GitFileKind::Store if is_folder && is_new && is_object_folder(path) => {
-                    self.leave(path)
+                    self.keep_path(path)
                 }
                 _ if is_folder => self.exempt(path),
                 // A rewind that was killed may have left half of one.
-                GitFileKind::Object if is_there && is_new && !is_half_restored => self.spare(path),
-                GitFileKind::Object if is_new => self.bring_back(path, path_history.last)?,
-                GitFileKind::Object => self.bring_back(path, None)?,
+                GitFileKind::Object if is_there && is_new && !is_half_restored => {
+                    self.keep_object(path)
+                }
+                GitFileKind::Object if is_new => self.restore_path(path, path_history.last)?,
+                GitFileKind::Object => self.restore_path(path, None)?,
                 GitFileKind::Record
                     if is_there && self.history.is_foreign(path_history, found.as_ref()) =>
                 {
-                    self.leave(path)
+                    self.keep_path(path)
                 }
                 // The guest has at most packed or deleted this ref, so its value is another's.
-                GitFileKind::Ref if !is_written && is_there => self.leave(path),
+                GitFileKind::Ref if !is_written && is_there => self.keep_path(path),
                 GitFileKind::Ref if !is_written && found.is_none() => match is_packed() {
                     true => drop(self.history.paths.remove(path)),
-                    false => self.bring_back(path, path_history.last)?,
+                    false => self.restore_path(path, path_history.last)?,
                 },
                 GitFileKind::Ref | GitFileKind::Record if !is_new => self.add_parents(path)?,
                 _ => {}
@@ -157,7 +160,7 @@ impl Repository<'_> {
             let is_old =
                 self.history.identify(&found).is_some_and(|id| self.history.files[id].is_wanted);
             if !is_old && found.status.identity().mount != rootfs {
-                self.spare(path);
+                self.keep_object(path);
             }
         }
         Ok(())
@@ -170,7 +173,7 @@ impl Repository<'_> {
     }
 
     /// Leaves a path as it is, with the new folders around it, unless a file was in their place.
-    fn leave(&mut self, path: &TreePath) {
+    fn keep_path(&mut self, path: &TreePath) {
         let original = |path: &TreePath| {
             self.history.paths.get(path).map(|path_history| &path_history.original)
         };
@@ -185,15 +188,15 @@ impl Repository<'_> {
         }
     }
 
-    fn spare(&mut self, path: &TreePath) {
+    fn keep_object(&mut self, path: &TreePath) {
         if self.history.paths.get(path).is_some_and(|path_history| path_history.is_written) {
-            self.spared.push(path.clone());
+            self.kept_objects.push(path.clone());
         }
-        self.leave(path);
+        self.keep_path(path);
     }
 
     /// Has a path restored without conflict: as the file `version`, if the log has all of that.
-    fn bring_back(&mut self, path: &TreePath, version: Option<FileId>) -> Result<()> {
+    fn restore_path(&mut self, path: &TreePath, version: Option<FileId>) -> Result<()> {
         let files = &self.history.files;
         let version = version.filter(|&id| files[id].meta.size > 0 && files[id].is_whole());
         let Some(path_history) = self.history.paths.get_mut(path) else { return Ok(()) };

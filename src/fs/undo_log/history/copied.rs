@@ -40,7 +40,7 @@ impl History {
         };
         let is_unknown = !file.is_wanted && !self.copied.contains_key(&copy);
         let Some(id) = self.original_at(path, &attributes).filter(|_| is_unknown) else { return };
-        self.take_over(id, key);
+        self.assign_key(id, key);
         let (pieces, is_shared) =
             (std::mem::take(&mut self.files[copy].pieces), self.files[copy].is_shared);
         let file = &mut self.files[id];
@@ -71,7 +71,7 @@ impl History {
                 changed: status.changed(),
             };
             if let Some(id) = self.original_at(&path, &attributes) {
-                self.take_over(id, FileKey::of(&found.handle, status));
+                self.assign_key(id, FileKey::of(&found.handle, status));
             }
         }
         Ok(())
@@ -88,7 +88,7 @@ impl History {
         (possible.contains(&changed) || changed == self.files[id].changed).then_some(id)
     }
 
-    fn take_over(&mut self, id: FileId, key: FileKey) {
+    fn assign_key(&mut self, id: FileId, key: FileKey) {
         if let Some(original) = self.copied.remove(&id) {
             self.stamps.remove(&original.key);
         }
