@@ -22,7 +22,6 @@ use std::path::{Path, PathBuf};
 use agentvm_sys::process::Child;
 use anyhow::{Context, Result};
 
-use self::ram::Ram;
 use self::setup::RamSource;
 use crate::jail::caller;
 use crate::plan::{BackendKind, Settings, Shape};
@@ -31,6 +30,7 @@ pub use client::MachineClient;
 pub use emulator::locate as locate_qemu;
 pub use image::{Image, Piece};
 pub use process::pivot_into_view;
+pub use ram::Ram;
 
 pub use setup::MachineSetup;
 pub use x86::host::{TscMeter, cpu_features, has_virtualization};
