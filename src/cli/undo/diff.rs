@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use serde_json::json;
 
 use super::remark;
-use super::review::Selection;
+use super::selection::Selection;
 use crate::cli::Globals;
 use crate::cli::figures::counted;
 use crate::cli::output::inert_json;

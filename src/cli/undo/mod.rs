@@ -3,6 +3,7 @@
 mod copies;
 mod diff;
 mod review;
+mod selection;
 mod snapshots;
 
 use std::io::Write;

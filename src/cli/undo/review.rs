@@ -1,6 +1,5 @@
 //! `accept`, `discard` and `refresh`.
 
-use std::ffi::OsString;
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
@@ -8,39 +7,13 @@ use clap::Args;
 
 use super::diff::{When, place, remark_on, write_commits, write_file, write_stat};
 use super::remark;
+use super::selection::{Selection, find};
 use crate::cli::figures::counted;
 use crate::cli::pager::Pager;
 use crate::cli::{Globals, print};
 use crate::undo::NamedContainer;
 use crate::undo::commands::review::{self, AcceptOptions, Accepted, Choice, Conflicts};
-use crate::undo::review::{Action, HeldBack, exists_in, has_edits};
-
-#[derive(Debug, Args)]
-pub struct Selection {
-    /// The container's name or id
-    pub name: String,
-    /// Only these files, folders and patterns, as git takes them
-    #[arg(value_name = "PATH")]
-    pub(super) paths: Vec<OsString>,
-}
-
-impl Selection {
-    pub(super) fn named(&self, globals: &Globals) -> Result<NamedContainer> {
-        find(globals, &self.name)
-    }
-}
-
-fn find(globals: &Globals, name: &str) -> Result<NamedContainer> {
-    let named = NamedContainer::find(globals.search()?, name, exists_in)?;
-    for (_, other) in named.namesakes.iter().filter(|(data, _)| has_edits(data)) {
-        remark(format_args!(
-            "an earlier {} may have edits; name it as {:.12}, or see `agentvm prune`",
-            other.name,
-            other.id.as_str()
-        ));
-    }
-    Ok(named)
-}
+use crate::undo::review::{Action, HeldBack};
 
 /// Prints each conflict on a line of its own, for scripts.
 fn naming_conflicts<T>(outcome: Result<T>) -> Result<T> {
