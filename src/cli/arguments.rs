@@ -6,9 +6,11 @@ use std::io::Write;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, ArgAction, Command, Parser};
 
+use super::help;
+
 /// Parses the command line, or prints help or an error and returns the exit code.
 pub fn parse<T: Parser>(arguments: Vec<OsString>) -> Result<T, i32> {
-    let mut command = T::command();
+    let mut command = help::group_commands(T::command());
     let arguments = from_go_style(&command, arguments);
     let parsed = command
         .try_get_matches_from_mut(arguments)

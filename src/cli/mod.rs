@@ -11,6 +11,7 @@ mod exec;
 mod features;
 mod figures;
 mod globals;
+mod help;
 mod kill;
 mod list;
 mod logger;
@@ -208,7 +209,7 @@ fn run(Cli { globals, version, command }: Cli) -> Result<i32> {
             let (spec, kernel) = (crate::plan::OCI_VERSION, kernel.as_deref().unwrap_or("unknown"));
             print_lines(format_args!("agentvm {VERSION}\nspec: {spec}\nkernel: {kernel}"))
         }
-        None => print_lines(Cli::command().render_help()),
+        None => print_lines(help::group_commands(Cli::command()).render_help()),
         Some(command) => return dispatch(command, globals),
     }
     .map(|()| 0)
