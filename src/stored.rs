@@ -22,7 +22,7 @@ struct Versioned<T> {
 }
 
 pub fn check_version(found: u32, known: u32) -> Result<()> {
-    ensure!(found == known, "its format is version {found}, and this agentvm reads {known}");
+    ensure!(found == known, "the file's format is version {found}, and this agentvm reads {known}");
     Ok(())
 }
 
@@ -31,9 +31,9 @@ pub fn read<T: DeserializeOwned>(path: &Path, known: u32) -> Result<Option<T>> {
     let Some(json) = caller::read_trusted(path, MAX_LEN)? else { return Ok(None) };
     let parse = || {
         let Versioned::<serde_json::Value> { version, content } =
-            serde_json::from_slice(&json).ok().context("it is cut off or damaged")?;
+            serde_json::from_slice(&json).ok().context("the file is cut off or damaged")?;
         check_version(version, known)?;
-        serde_json::from_value(content).context("it is damaged")
+        serde_json::from_value(content).context("the file is damaged")
     };
     parse().map(Some).with_context(|| format!("cannot use {}", path.display()))
 }
@@ -47,10 +47,10 @@ pub fn read_compact<T: DeserializeOwned>(path: &Path, known: u32) -> Result<Opti
     let Some(bytes) = caller::read_trusted(path, MAX_COMPACT_LEN)? else { return Ok(None) };
     let parse = || {
         let ([version, checksum], body) =
-            <[U32<LE>; 2]>::read_from_prefix(&bytes).ok().context("it is cut off")?;
+            <[U32<LE>; 2]>::read_from_prefix(&bytes).ok().context("the file is cut off")?;
         check_version(version.get(), known)?;
-        ensure!(crc32fast::hash(body) == checksum.get(), "it is damaged");
-        postcard::from_bytes(body).context("it is damaged")
+        ensure!(crc32fast::hash(body) == checksum.get(), "the file is damaged");
+        postcard::from_bytes(body).context("the file is damaged")
     };
     parse().map(Some).with_context(|| format!("cannot use {}", path.display()))
 }

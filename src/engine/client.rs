@@ -40,7 +40,7 @@ impl Client {
     pub(super) fn check_restart(self, id: &Id) -> Result<()> {
         ensure!(
             self.inspect(id)?.0["HostConfig"]["AutoRemove"] != true,
-            "it was run with --rm, so stopping would remove it; use `agentvm snapshot` or `fork`"
+            "the container was run with --rm, so stopping would remove it; use `agentvm snapshot` or `fork`"
         );
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::profile::{read_ca_file, read_secret};
 pub fn validity(file: &Path, profiles: &[Profile]) -> Vec<String> {
     let mut lines = vec![format!("{} is valid", file.display())];
     if profiles.is_empty() {
-        lines.push("it has no profile; add [profiles.NAME]".into());
+        lines.push("the configuration has no profile; add [profiles.NAME]".into());
     }
     for Profile { name, policy, hide, .. } in profiles {
         let (allow, deny) = (policy.rules.allow.iter().count(), policy.rules.deny.iter().count());
@@ -39,9 +39,9 @@ fn space_note(pattern: &str) -> Option<String> {
 fn notes(policy: &Policy) -> Vec<String> {
     let mut notes = Vec::new();
     if policy.audit_only {
-        notes.push("its mode is audit, so only deny rules block anything".into());
+        notes.push("the profile's mode is audit, so only deny rules block anything".into());
     } else if policy.rules.allow.iter().next().is_none() {
-        notes.push("it has no allow rule, so it blocks everything".into());
+        notes.push("the profile has no allow rule, so it blocks everything".into());
     }
     notes.extend(obstacles(policy));
     for secret in &policy.secrets {

@@ -112,7 +112,7 @@ pub fn build(cache_dir: &Path, source: &Path) -> Result<PathBuf> {
     let output = output.context("run bash")?;
     ensure!(
         output.status.success(),
-        "the kernel did not build, for the reason above; mend that, or use `--kernel FILE`"
+        "the kernel did not build, for the reason above; correct that, or use `--kernel FILE`"
     );
     Ok(OsString::from_vec(output.stdout.trim_ascii_end().to_vec()).into())
 }

@@ -105,7 +105,7 @@ fn is_audit_mode(mode: &str) -> Result<bool> {
     match mode.to_ascii_lowercase().as_str() {
         "enforce" => Ok(false),
         "audit" => Ok(true),
-        _ => bail!(r#"it is "enforce" or "audit""#),
+        _ => bail!(r#"the mode is "enforce" or "audit""#),
     }
 }
 
@@ -129,7 +129,7 @@ fn proxy(url: &str) -> Result<Proxy> {
     let is_encrypted = scheme.eq_ignore_ascii_case("https");
     ensure!(
         is_encrypted || scheme.eq_ignore_ascii_case("http"),
-        "it must be an HTTP or HTTPS proxy"
+        "the proxy must use HTTP or HTTPS"
     );
     let (account, place) = rest.rsplit_once('@').map_or((None, rest), |(a, b)| (Some(a), b));
     let (host, port) = Host::with_port(place.trim_end_matches('/'))
@@ -205,7 +205,7 @@ fn header_name(text: &str) -> Result<HeaderName> {
 
 fn custom_placeholder(text: &str) -> Result<String> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b':');
-    ensure!(is_plain && !text.is_empty(), "it must be ASCII, with no space or colon");
+    ensure!(is_plain && !text.is_empty(), "the value must be ASCII, with no space or colon");
     Ok(text.to_owned())
 }
 

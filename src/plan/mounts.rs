@@ -125,7 +125,7 @@ fn sources(
     let read_only = options.attributes & libc::MOUNT_ATTR_RDONLY != 0;
     let id_maps = id_maps(mount, options.id_map, context.id_maps)?;
     if options.bind.is_none() && kind != "bind" {
-        ensure!(!kind.is_empty(), "it has neither a type nor the bind option; add one");
+        ensure!(!kind.is_empty(), "the mount has neither a type nor the bind option; add one");
         ensure!(id_maps.is_none(), "only a bind mount can be id-mapped; remove its mappings");
         return Ok(Some(new_file_system(kind, &source, options, read_only)));
     }

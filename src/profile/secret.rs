@@ -23,7 +23,7 @@ pub fn read_file(path: &Path) -> Result<String> {
     let bytes =
         bytes.with_context(|| format!("{} is missing; put the key in it", path.display()))?;
     let value = decode(&bytes).and_then(|text| {
-        ensure!(!text.contains(['\r', '\n']), "it has several lines; leave only the key");
+        ensure!(!text.contains(['\r', '\n']), "the file has several lines; leave only the key");
         check(text)
     });
     value.with_context(|| path.display().to_string())
@@ -48,7 +48,7 @@ pub fn run_command(words: &[String], owner: BorrowedFd<'_>) -> Result<String> {
     }
     let status = child.wait()?;
     let value = output.and_then(|output| {
-        ensure!(status.success(), "it ended with {status}; run it by hand to see why");
+        ensure!(status.success(), "the process ended with {status}; run it by hand to see why");
         check(decode(&output)?.lines().next().unwrap_or_default().trim())
     });
     value.with_context(|| format!("the command {program}"))
@@ -63,7 +63,7 @@ fn collect(child: &mut std::process::Child, owner: BorrowedFd<'_>) -> Result<Vec
         let mut fds =
             vec![PollFd::new(&owner, PollFlags::RDHUP), PollFd::new(&process, PollFlags::IN)];
         fds.extend(pipe.iter().map(|pipe| PollFd::from_borrowed_fd(pipe.as_fd(), PollFlags::IN)));
-        ensure!(poll_until(&mut fds, Some(deadline))?, "it took over {COMMAND_TIMEOUT:?}");
+        ensure!(poll_until(&mut fds, Some(deadline))?, "the process took over {COMMAND_TIMEOUT:?}");
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
         match (&ready[..], &mut pipe) {
             ([true, ..], _) => bail!("the sandbox has ended"),
@@ -71,7 +71,7 @@ fn collect(child: &mut std::process::Child, owner: BorrowedFd<'_>) -> Result<Vec
                 let mut buffer = [0; 4096];
                 let len = open.read(&mut buffer)?;
                 output.extend(&buffer[..len]);
-                ensure!(output.len() <= MAX_LEN, "it printed over {MAX_LEN} bytes");
+                ensure!(output.len() <= MAX_LEN, "the process printed over {MAX_LEN} bytes");
                 pipe.take_if(|_| len == 0);
             }
             _ => return Ok(output),
@@ -81,14 +81,17 @@ fn collect(child: &mut std::process::Child, owner: BorrowedFd<'_>) -> Result<Vec
 
 fn decode(bytes: &[u8]) -> Result<&str> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    Ok(text.context("it is not UTF-8; save it as UTF-8")?.trim_start_matches('\u{feff}').trim())
+    Ok(text
+        .context("the secret is not UTF-8; save it as UTF-8")?
+        .trim_start_matches('\u{feff}')
+        .trim())
 }
 
 fn check(value: &str) -> Result<String> {
-    ensure!(!value.is_empty(), "it is empty; it must give the key");
+    ensure!(!value.is_empty(), "the secret is empty; put the key there");
     ensure!(
         value.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' '),
-        "it has a character that a header cannot hold; copy the key again"
+        "the secret has a character that a header cannot hold; copy the key again"
     );
     let is_quoted = value.len() > 1
         && ['"', '\''].iter().any(|&it| value.starts_with(it) && value.ends_with(it));

@@ -22,7 +22,10 @@ pub fn rewind_at_start(
     );
     let has_begun = store.pending().is_some_and(|pending| pending.has_begun);
     let is_suspended = |it: &PendingStart| store.find(&it.label).is_ok_and(|it| it.log.is_none());
-    ensure!(!store.pending().is_some_and(is_suspended), "it is suspended; start it first");
+    ensure!(
+        !store.pending().is_some_and(is_suspended),
+        "the container is suspended; start it first"
+    );
     let RewindOptions { force, skips_saving, .. } = options;
     let label = snapshot.label.clone();
     store.set_pending(Some(PendingStart {

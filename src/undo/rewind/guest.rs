@@ -37,8 +37,8 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
     match live.status() {
         Status::Running => {}
         Status::Paused if options.is_dry => {}
-        Status::Paused => bail!("it is paused; unpause it first"),
-        _ => bail!("it is not running; start it first"),
+        Status::Paused => bail!("the container is paused; unpause it first"),
+        _ => bail!("the container is not running; start it first"),
     }
     let mut store = SnapshotStore::open(live.data.path())?;
     store.claim(&live.record.rootfs)?;
@@ -80,7 +80,10 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
 pub fn start_from_snapshot(container: &Locked<Container>) -> Result<()> {
     let live = LiveContainer { container, data: &container.data().lock()? };
     let mut store = SnapshotStore::open(live.data.path())?;
-    let pending = store.pending().context("its snapshot has been removed; start it again")?.clone();
+    let pending = store
+        .pending()
+        .context("the snapshot to start from has been removed; start the container again")?
+        .clone();
     let snapshot = store.find(&pending.label)?.clone();
     let image = load_guest(live, &store, &snapshot)?;
     let survey = Files::all_of(live).rewind(&store, &snapshot, None)?;

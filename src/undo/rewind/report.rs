@@ -131,7 +131,7 @@ pub(super) fn target(store: &SnapshotStore, label: Option<&str>) -> Result<Snaps
     let label = label.or(unfinished).or(newest.map(|it| &*it.label));
     let label = label.context(match store.snapshots().iter().any(|it| it.is_automatic) {
         true => "the container has only automatic snapshots; name one from `agentvm snapshots`",
-        false => "it has no snapshots; take one with `agentvm snapshot`",
+        false => "the container has no snapshots; take one with `agentvm snapshot`",
     })?;
     let snapshot = store.find(label)?;
     ensure!(snapshot.log.is_some(), "that snapshot is only for the container's next start");

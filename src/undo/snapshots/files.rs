@@ -136,8 +136,11 @@ impl<'a> Files<'a> {
         let describe = |mount: &Mount| format!("mount /{} again", mount.path);
         let included = mounts.all.iter().filter(|it| self.scope.0[&it.path] == Reach::Included);
         let bind = |mount: &'_ Mount| {
-            let source =
-                mount.source.as_ref().and_then(open_source).context("its source has gone")?;
+            let source = mount
+                .source
+                .as_ref()
+                .and_then(open_source)
+                .context("the mount's source has gone")?;
             let bound = mount::clone(source, "", true)?;
             let (set, propagation) =
                 (libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID, libc::MS_PRIVATE);
@@ -157,7 +160,7 @@ impl<'a> Files<'a> {
             Tree::new(root.as_fd()).make(&path, mount::is_directory(source)?)?;
         }
         for (mount, source) in &bound {
-            let target = mount.path.find(&root)?.context("its mount point has gone; make it again");
+            let target = mount.path.find(&root)?.context("the mount point has gone; make it again");
             target
                 .and_then(|target| Ok(mount::attach(source, target.handle)?))
                 .with_context(|| describe(mount))?;

@@ -42,7 +42,7 @@ pub fn note_base(live: LiveContainer<'_>, store: &SnapshotStore) {
 /// Saves the guest for the container's next start, and leaves it stopped for good.
 /// The caller then has the container killed.
 pub fn suspend(live: LiveContainer<'_>) -> Result<Snapshot> {
-    ensure!(live.status() != Status::Paused, "it is paused; unpause it first");
+    ensure!(live.status() != Status::Paused, "the container is paused; unpause it first");
     let mut store = open_for_adding(live)?;
     let _guard = live.resume_guard()?;
     let (draft, snapshot) = save_guest(live, &store, SUSPENDED.into())?;
@@ -55,12 +55,12 @@ pub fn open_for_adding(live: LiveContainer<'_>) -> Result<SnapshotStore> {
     match live.status() {
         Status::Running => {}
         Status::Paused if live.record.was_started => {}
-        _ => bail!("it is not running; start it first"),
+        _ => bail!("the container is not running; start it first"),
     }
     let mut store = SnapshotStore::open(live.data.path())?;
     store.claim(&live.record.rootfs)?;
     if let Some(PendingStart { label, has_begun, .. }) = store.pending() {
-        ensure!(!has_begun, "its rewind to {label:?} has not finished; run that again");
+        ensure!(!has_begun, "the rewind to {label:?} has not finished; run that again");
         // A suspension that was cut off.
         store.set_pending(None)?;
     }
@@ -100,7 +100,7 @@ pub fn remove(
     if let Some(PendingStart { label, .. }) = opened.as_ref().ok().and_then(SnapshotStore::pending)
         && labels.is_none_or(|labels| labels.contains(label))
     {
-        ensure!(live.is_none(), "it is on its way to {label:?}; stop it first");
+        ensure!(live.is_none(), "the container is starting from {label:?}; stop it first");
     }
     match labels {
         Some(labels) => opened?.remove(labels)?,

@@ -45,9 +45,9 @@ pub struct Seal {
 impl Seal {
     fn check(&self, file: &File) -> Result<()> {
         let status = file.metadata()?;
-        ensure!(status.len() == self.size, "it is cut off, or has grown");
+        ensure!(status.len() == self.size, "the file is cut off, or has grown");
         if (status.ctime(), status.ctime_nsec()) != self.changed {
-            ensure!(checksum(file, 0)? == self.checksum, "it is damaged");
+            ensure!(checksum(file, 0)? == self.checksum, "the file is damaged");
         }
         Ok(())
     }
@@ -70,7 +70,7 @@ impl SnapshotStore {
             host.check(&this_host)?;
             let open = |&number: &u32| {
                 let file = self.open_file(number, "pages")?;
-                self.catalogue.pages.get(&number).context("it is damaged")?.check(&file)?;
+                self.catalogue.pages.get(&number).context("the file is damaged")?.check(&file)?;
                 Ok(file)
             };
             let files = snapshot.uses.iter().map(open).collect::<Result<_>>()?;
@@ -87,14 +87,14 @@ impl SnapshotStore {
     fn read_index(&self, snapshot: &Snapshot) -> Result<Index> {
         let mut bytes = Vec::new();
         self.open_file(snapshot.number, "index")?.take(MAX_INDEX_LEN).read_to_end(&mut bytes)?;
-        let (magic, rest) = bytes.split_first_chunk().context("it is cut off")?;
-        let (version, rest) = rest.split_first_chunk().context("it is cut off")?;
-        let (checksum, rest) = rest.split_first_chunk().context("it is cut off")?;
+        let (magic, rest) = bytes.split_first_chunk().context("the file is cut off")?;
+        let (version, rest) = rest.split_first_chunk().context("the file is cut off")?;
+        let (checksum, rest) = rest.split_first_chunk().context("the file is cut off")?;
         let [version, checksum] = [*version, *checksum].map(u32::from_le_bytes);
-        ensure!(magic == MAGIC, "it is not a snapshot");
+        ensure!(magic == MAGIC, "the file is not a snapshot");
         crate::stored::check_version(version, VERSION)?;
-        ensure!(crc32fast::hash(rest) == checksum, "it is cut off or damaged");
-        postcard::from_bytes(rest).context("it is malformed")
+        ensure!(crc32fast::hash(rest) == checksum, "the file is cut off or damaged");
+        postcard::from_bytes(rest).context("the file is malformed")
     }
 
     /// Stores the guest in `draft` as a snapshot, in place of any with the same label.

@@ -178,8 +178,10 @@ impl SnapshotStore {
         self.snapshots().iter().find(|snapshot| snapshot.label == label).ok_or_else(|| {
             let labels: Vec<_> = self.snapshots().iter().map(|snapshot| &*snapshot.label).collect();
             match labels.is_empty() {
-                true => anyhow!("it has no snapshots; take one with `agentvm snapshot`"),
-                false => anyhow!("it has no snapshot {label:?}, only {}", labels.join(", ")),
+                true => anyhow!("the container has no snapshots; take one with `agentvm snapshot`"),
+                false => {
+                    anyhow!("the container has no snapshot {label:?}, only {}", labels.join(", "))
+                }
             }
         })
     }
@@ -198,12 +200,12 @@ impl SnapshotStore {
         );
         ensure!(
             is_free(&label) || may_replace,
-            "it has a snapshot {label:?} already; choose another label, or add --replace"
+            "the container has a snapshot {label:?} already; choose another label, or add --replace"
         );
         let others = self.snapshots().iter().filter(|it| !it.is_automatic && it.label != label);
         ensure!(
             others.count() < MAX_SNAPSHOTS,
-            "it has {MAX_SNAPSHOTS} snapshots already; remove some with `agentvm snapshot --rm`"
+            "the container has {MAX_SNAPSHOTS} snapshots already; remove some with `agentvm snapshot --rm`"
         );
         Ok(label)
     }

@@ -100,7 +100,7 @@ impl<'a> Packer<'a> {
         self.size += chunk.len() as u64;
         ensure!(
             self.size <= self.room,
-            "its snapshots would take more of the disk than snapshot_limit allows; remove some \
+            "the snapshots would take more of the disk than snapshot_limit allows; remove some \
              with `agentvm snapshot --rm`, or raise that limit and restart the container"
         );
         self.hasher.update(chunk);

@@ -24,5 +24,5 @@ grep -rlaF -D skip -f "$MOCKS/keys/api" . "$root" "$MOCKS/data" "/proc/$monitor/
 run -v "$MOCKS/keys:/keys:ro" "$BUSYBOX" true 2>&1 | grep -o 'could read the secret API_KEY' | head -n 1
 
 quiet engine kill "$c"
-no_keeper() { ! pgrep --runstates R,S --exact agentvm-keeper; }
-await no_keeper
+no_secret_reader() { ! pgrep --runstates R,S --exact agentvm-secrets; }
+await no_secret_reader
