@@ -23,7 +23,7 @@ pub mod git;
 
 pub mod snapshot;
 
-pub mod monitor;
+mod monitor;
 
 pub mod broker;
 
@@ -41,7 +41,7 @@ pub mod plan;
 
 pub mod policy;
 
-pub mod debug_log;
+mod debug_log;
 
 mod atomic_file;
 mod parallel;

@@ -9,6 +9,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 const WIDTH: u64 = 30;
 const CLEAR_LINE: &str = "\r\x1b[K";
 
+/// The progress bar of one task.
 pub struct Progress {
     task: &'static str,
     /// `None` if nobody is watching.

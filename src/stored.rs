@@ -14,6 +14,7 @@ use crate::jail::caller;
 const MAX_LEN: u64 = 16 << 20;
 const MAX_COMPACT_LEN: u64 = 1 << 30;
 
+/// A stored value with the version of its format.
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     version: u32,

@@ -1,4 +1,4 @@
-//! `audit`.
+//! `agentvm audit`: prints a container's network attempts, and the decision on each.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use crate::audit::{Entry, Outcome, Reader, TrafficKind};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 
+/// The arguments of `agentvm audit`.
 #[derive(Debug, Args)]
 pub struct Audit {
     /// Go on printing until the container stops

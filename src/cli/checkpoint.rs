@@ -1,4 +1,4 @@
-//! `checkpoint` and `restore`.
+//! `checkpoint` and `restore`: save a container to a folder, and make one from it.
 
 use std::path::PathBuf;
 
@@ -37,6 +37,7 @@ struct Image {
     lazy_pages: bool,
 }
 
+/// The arguments of `agentvm checkpoint`.
 #[derive(Debug, Args)]
 pub struct Checkpoint {
     #[command(flatten)]
@@ -77,6 +78,7 @@ impl Checkpoint {
     }
 }
 
+/// The arguments of `agentvm restore`.
 #[derive(Debug, Args)]
 pub struct Restore {
     #[command(flatten)]

@@ -1,4 +1,4 @@
-//! `create` and `run`.
+//! `create` and `run`: make a container from a bundle.
 
 use std::path::{Path, PathBuf};
 
@@ -39,6 +39,7 @@ impl IoFlags {
     }
 }
 
+/// The arguments of `agentvm create`.
 #[derive(Debug, Args)]
 pub struct Create {
     /// The folder that holds config.json
@@ -84,6 +85,7 @@ fn activated_sockets() -> u32 {
     number("LISTEN_FDS").filter(|_| number("LISTEN_PID") == Some(std::process::id())).unwrap_or(0)
 }
 
+/// The arguments of `agentvm run`.
 #[derive(Debug, Args)]
 pub struct Run {
     /// Return once the process has started

@@ -15,6 +15,7 @@ use crate::host::debug::DebugSession;
 #[derive(Debug, Args)]
 #[command(override_usage = "agentvm debug [--level LEVEL] NAME [TOPIC]...\n       \
                             agentvm debug [--level LEVEL] --next [TOPIC]...")]
+/// The arguments of `agentvm debug`.
 pub struct DebugArgs {
     /// Wait for the next sandbox that is created, and log it from its start
     #[arg(long)]

@@ -1,4 +1,4 @@
-//! `events`.
+//! `events`: prints a container's statistics and out-of-memory kills as runc does.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -17,6 +17,7 @@ use crate::monitor::Request;
 /// A guest that takes longer to give its figures is described by the host's.
 const GUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The arguments of `agentvm events`.
 #[derive(Debug, Args)]
 pub struct Events {
     /// The time between two reports of figures

@@ -1,4 +1,4 @@
-//! `exec`.
+//! `exec`: runs another process in a container.
 
 use std::path::PathBuf;
 
@@ -12,13 +12,14 @@ use super::create::IoFlags;
 use crate::container;
 use crate::plan::process;
 
+/// The arguments of `agentvm exec`.
 #[derive(Debug, Args)]
 pub struct Exec {
     /// A file with the whole process as JSON, in place of the command and the flags below
     #[arg(short, long, value_name = "FILE")]
     process: Option<PathBuf>,
     #[command(flatten)]
-    changes: Changes,
+    overrides: ProcessOverrides,
     /// Return once the process has started
     #[arg(short, long)]
     detach: bool,
@@ -37,7 +38,7 @@ pub struct Exec {
 
 /// How the exec differs from the container's first process.
 #[derive(Debug, Default, Args)]
-struct Changes {
+struct ProcessOverrides {
     /// Give it a terminal
     #[arg(short, long)]
     tty: bool,
@@ -80,8 +81,8 @@ impl Exec {
                 (fill_in(&given, first)?, container::terminal(&given))
             }
             None => (
-                self.changes.apply(first.clone(), command)?,
-                self.changes.tty.then(oci::Box::default),
+                self.overrides.apply(first.clone(), command)?,
+                self.overrides.tty.then(oci::Box::default),
             ),
         };
         // The guest has one hierarchy, so a controller's name adds nothing.
@@ -116,7 +117,7 @@ fn fill_in(given: &oci::Process, first: &Process) -> Result<Process> {
     })
 }
 
-impl Changes {
+impl ProcessOverrides {
     fn apply(&self, mut process: Process, command: &[String]) -> Result<Process> {
         process.args = command.strip_prefix(&["--".to_owned()]).unwrap_or(command).to_vec();
         ensure!(!process.args.is_empty(), "process args cannot be empty");
@@ -171,11 +172,11 @@ mod tests {
 
     #[test]
     fn flags_change_the_first_process() {
-        let changes = Changes {
+        let changes = ProcessOverrides {
             user: Some("7".into()),
             env: vec!["B=2,3".into()],
             cap: vec!["CAP_KILL".into()],
-            ..Changes::default()
+            ..ProcessOverrides::default()
         };
         let process = changes.apply(first(), &["id".into()]).unwrap();
         assert_eq!((process.uid, process.gid, process.capabilities.bounding), (7, 5, 0b10_0001));

@@ -14,6 +14,7 @@ use crate::plan::Settings;
 use crate::sandboxes::{self, Sandbox};
 use crate::undo::Search;
 
+/// The flags that come before the command's name.
 #[derive(Debug, Args)]
 pub struct Globals {
     /// The configuration file [default: $AGENTVM_CONFIG, or the one that `setup` writes]
@@ -48,12 +49,14 @@ pub struct Globals {
     criu: Option<PathBuf>,
 }
 
+/// The values of `--log-format`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum LogFormat {
     Text,
     Json,
 }
 
+/// The values of `--cgroup-manager`.
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum CgroupManager {
     Cgroupfs,
@@ -61,6 +64,7 @@ enum CgroupManager {
     Disabled,
 }
 
+/// The values of `--rootless`.
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Rootless {
     True,

@@ -1,4 +1,4 @@
-//! `kill`.
+//! `kill`: sends a signal to a container's processes.
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -9,6 +9,7 @@ use super::{Globals, Target};
 const DEFAULT_SIGNAL: &str = "TERM";
 const LAST_SIGNAL: i32 = 64;
 
+/// The arguments of `agentvm kill`.
 #[derive(Debug, Args)]
 pub struct Kill {
     /// Signal every process in the container, and succeed if there is none

@@ -1,4 +1,4 @@
-//! `list`.
+//! `list`: prints the containers of one state root as runc does.
 
 use anyhow::Result;
 use clap::Args;
@@ -8,6 +8,7 @@ use super::table::{self, Format};
 use super::{Globals, print, print_json, print_lines};
 use crate::container::{Container, State};
 
+/// The arguments of `agentvm list`.
 #[derive(Debug, Args)]
 pub struct List {
     /// The form of the output

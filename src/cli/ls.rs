@@ -1,4 +1,4 @@
-//! `ls`.
+//! `agentvm ls`: prints the sandboxes of all engines.
 
 use std::path::Path;
 
@@ -16,6 +16,7 @@ use crate::undo::{self, review::has_edits, store::SnapshotStore};
 /// As much of an engine's id as the engine shows.
 const SHORT_ID_LEN: usize = 12;
 
+/// The arguments of `agentvm ls`.
 #[derive(Debug, Args)]
 pub struct Ls {
     /// Also the containers that have gone, and left something such as an audit log
@@ -28,6 +29,7 @@ pub struct Ls {
     name: Option<String>,
 }
 
+/// One sandbox in the output of `ls`.
 #[derive(Serialize)]
 struct Row<'a> {
     name: &'a str,

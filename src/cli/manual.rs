@@ -8,12 +8,14 @@ use clap_complete::Shell;
 
 use super::output::print_lines;
 
+/// The arguments of `agentvm completions`.
 #[derive(Debug, Args)]
 pub struct Completions {
     /// The shell that is to read them
     shell: Shell,
 }
 
+/// The arguments of `agentvm man-pages`.
 #[derive(Debug, Args)]
 pub struct ManPages {
     /// Where to write them

@@ -57,10 +57,11 @@ struct Cli {
     command: Option<Command>,
 }
 
+/// Every command, with its arguments. The comment on a variant is its line in `--help`.
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Let a running container reach more than its profile allows
-    Allow(policy::Amend),
+    Allow(policy::ChangeRules),
     /// List what a container under a profile tried to reach, and each decision
     Audit(audit::Audit),
     /// Save a running container's memory and processes
@@ -80,7 +81,7 @@ enum Command {
         target: Target,
     },
     /// Keep a running container from something that its profile allows
-    Deny(policy::Amend),
+    Deny(policy::ChangeRules),
     /// Check this host, and say how to fix what is wrong
     Doctor(doctor::Doctor),
     /// Print a container's figures, and its kills for lack of memory, as JSON
@@ -159,6 +160,7 @@ impl Command {
     }
 }
 
+/// The operand by which runc's commands name a container.
 #[derive(Debug, Args)]
 struct Target {
     /// The container's name
@@ -221,14 +223,14 @@ fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
         Command::Exec(exec) => return exec.run(globals).context("exec failed"),
         Command::Restore(restore) => return restore.run(globals),
         Command::Run(run) => return run.run(globals).context("agentvm run failed"),
-        Command::Allow(amend) => amend.run(Effect::Allow, globals),
+        Command::Allow(rules) => rules.run(Effect::Allow, globals),
         Command::Audit(audit) => audit.run(globals),
         Command::Checkpoint(checkpoint) => checkpoint.run(globals),
         Command::Completions(completions) => completions.run(Cli::command()),
         Command::Create(create) => create.run(globals).context("agentvm create failed"),
         Command::Debug(debug) => debug.run(globals),
         Command::Delete { force, target } => delete(&target, force, globals),
-        Command::Deny(amend) => amend.run(Effect::Deny, globals),
+        Command::Deny(rules) => rules.run(Effect::Deny, globals),
         Command::Events(events) => events.run(globals),
         Command::Features => features::run(),
         Command::Kill(kill) => kill.run(globals),

@@ -1,4 +1,4 @@
-//! `policy`, `allow` and `deny`.
+//! `policy`, `allow` and `deny`: check profiles, and change a running sandbox's rules.
 
 use std::path::{Path, PathBuf};
 
@@ -13,6 +13,7 @@ use crate::host::paths;
 use crate::policy::{Effect, RuleChange};
 use crate::{profile, sandboxes};
 
+/// The subcommands of `agentvm policy`.
 #[derive(Debug, Subcommand)]
 pub enum Policy {
     /// Validate the profiles, and explain what they decide for some hosts
@@ -67,8 +68,9 @@ fn read(explicit: Option<&Path>) -> Result<(PathBuf, Config)> {
     Ok((path, config))
 }
 
+/// The arguments of `agentvm allow` and `agentvm deny`.
 #[derive(Debug, Args)]
-pub struct Amend {
+pub struct ChangeRules {
     /// The container's name, or the start of its id
     name: String,
     /// As in a profile
@@ -76,7 +78,7 @@ pub struct Amend {
     rules: Vec<String>,
 }
 
-impl Amend {
+impl ChangeRules {
     pub fn run(self, effect: Effect, globals: &Globals) -> Result<()> {
         let changes = self.rules.iter().map(|rule| Ok(RuleChange { effect, rule: rule.parse()? }));
         let changes = changes.collect::<Result<_>>()?;

@@ -1,4 +1,4 @@
-//! `prune`.
+//! `agentvm prune`: removes what stopped containers have left on the disk.
 
 use agentvm_sys::errors::one_line;
 use anyhow::Result;
@@ -7,6 +7,7 @@ use clap::Args;
 use super::{Globals, print};
 use crate::undo::commands::prune::{Leftover, Pruned, prune};
 
+/// The arguments of `agentvm prune`.
 #[derive(Debug, Args)]
 pub struct Prune {
     /// Also remove unreviewed edits, and the snapshots of containers that could start again

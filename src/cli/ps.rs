@@ -8,6 +8,7 @@ use clap::Args;
 use super::table::Format;
 use super::{Globals, print_json, print_lines};
 
+/// The arguments of `agentvm ps`.
 #[derive(Debug, Args)]
 pub struct Ps {
     /// The form of the output

@@ -1,4 +1,4 @@
-//! `setup`.
+//! `agentvm setup`: prepares this host, or takes that back.
 
 use std::path::PathBuf;
 
@@ -9,6 +9,7 @@ use super::Globals;
 use crate::host::{config, setup};
 use crate::plan::BackendKind;
 
+/// The arguments of `agentvm setup`.
 #[derive(Debug, Args)]
 pub struct Setup {
     /// kvm or emulator [default: the recorded one, else kvm where the hardware has it]

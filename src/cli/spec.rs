@@ -1,4 +1,4 @@
-//! `spec`.
+//! `spec`: writes a sample `config.json`.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -10,6 +10,7 @@ use rustix::process::{getegid, geteuid};
 
 use crate::plan;
 
+/// The arguments of `agentvm spec`.
 #[derive(Debug, Args)]
 pub struct Spec {
     /// The folder to write config.json in

@@ -1,4 +1,4 @@
-//! Columns for people.
+//! Lays out rows as aligned columns.
 
 use agentvm_sys::errors::printable;
 use clap::ValueEnum;
@@ -6,6 +6,7 @@ use clap::ValueEnum;
 const MIN_WIDTH: usize = 12;
 const GAP: usize = 3;
 
+/// The values of `--format`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     Table,

@@ -1,4 +1,4 @@
-//! `update`.
+//! `update`: changes a running container's limits.
 
 use std::path::PathBuf;
 
@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::{Globals, Target};
 
+/// The arguments of `agentvm update`.
 #[derive(Debug, Args)]
 pub struct Update {
     /// A file with part of linux.resources as JSON, or - for stdin, in place of the flags below

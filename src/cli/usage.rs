@@ -1,4 +1,4 @@
-//! `usage`.
+//! `agentvm usage`: prints a container's CPU time, memory and traffic.
 
 use anyhow::Result;
 use clap::Args;
@@ -9,6 +9,7 @@ use super::{Globals, print_json, print_lines, table};
 use crate::audit::{self, Traffic};
 use crate::usage::{self, Resources};
 
+/// The arguments of `agentvm usage`.
 #[derive(Debug, Args)]
 pub struct Usage {
     /// Print a JSON object
@@ -18,6 +19,7 @@ pub struct Usage {
     name: String,
 }
 
+/// All that `usage` prints of one container.
 #[derive(Serialize)]
 struct Figures {
     #[serde(flatten)]

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 const MAX_LEN: usize = 255;
 
+/// A container's id, checked to be safe as a file's name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Id(String);
 

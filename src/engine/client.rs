@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::container::Id;
 
+/// Runs an engine's own command, `docker` or `podman`.
 #[derive(Clone, Copy)]
 pub struct Client {
     pub program: &'static str,

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Client, Clues, Engine, Identity, Presence};
+use super::{Client, ContainerFacts, Engine, Identity, Presence};
 use crate::container::ContainerInfo;
 
+/// The [`Engine`] for containers of `ctr` and `nerdctl`.
 pub struct Containerd;
 
 impl Engine for Containerd {
@@ -14,9 +15,9 @@ impl Engine for Containerd {
         "containerd"
     }
 
-    fn identify(&self, clues: &Clues<'_>) -> Option<Identity> {
-        let name = clues.annotations.get("nerdctl/name").cloned();
-        namespace(clues.bundle).map(|_| Identity { name, ..Identity::default() })
+    fn identify(&self, facts: &ContainerFacts<'_>) -> Option<Identity> {
+        let name = facts.annotations.get("nerdctl/name").cloned();
+        namespace(facts.bundle).map(|_| Identity { name, ..Identity::default() })
     }
 
     fn exists(&self, info: &ContainerInfo) -> Presence {
@@ -24,6 +25,7 @@ impl Engine for Containerd {
     }
 }
 
+/// The [`Engine`] for containers that containerd runs for a kubelet.
 pub struct Kubernetes;
 
 impl Engine for Kubernetes {
@@ -32,13 +34,13 @@ impl Engine for Kubernetes {
     }
 
     /// The name is `NAMESPACE/POD/CONTAINER`, and `NAMESPACE/POD` for the pod's own sandbox.
-    fn identify(&self, clues: &Clues<'_>) -> Option<Identity> {
-        let name = clues.joined([
+    fn identify(&self, facts: &ContainerFacts<'_>) -> Option<Identity> {
+        let name = facts.joined([
             "io.kubernetes.cri.sandbox-namespace",
             "io.kubernetes.cri.sandbox-name",
             "io.kubernetes.cri.container-name",
         ]);
-        (namespace(clues.bundle)? == "k8s.io").then(|| Identity { name, ..Identity::default() })
+        (namespace(facts.bundle)? == "k8s.io").then(|| Identity { name, ..Identity::default() })
     }
 
     fn exists(&self, info: &ContainerInfo) -> Presence {

@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::{Clues, Engine, Identity, Presence, storage};
+use super::{ContainerFacts, Engine, Identity, Presence, storage};
 use crate::container::ContainerInfo;
 
+/// The [`Engine`] for CRI-O's containers.
 pub struct Crio;
 
 impl Engine for Crio {
@@ -14,17 +15,17 @@ impl Engine for Crio {
     }
 
     /// An image can set Podman's annotations, so they count only if no store lists the container.
-    fn identify(&self, clues: &Clues<'_>) -> Option<Identity> {
+    fn identify(&self, facts: &ContainerFacts<'_>) -> Option<Identity> {
         let folders = [
-            Some(storage::folder_above(clues.bundle)?.into()),
-            storage::folder_beside_rootfs(clues),
+            Some(storage::folder_above(facts.bundle)?.into()),
+            storage::folder_beside_rootfs(facts),
         ];
-        let entry = folders.iter().flatten().find_map(|it| storage::find(it, clues.id).ok()?);
+        let entry = folders.iter().flatten().find_map(|it| storage::find(it, facts.id).ok()?);
         let is_ours = match entry {
             Some(entry) => is_in_pod(&entry),
-            None => clues.annotations.get("io.container.manager").is_some_and(|it| it == "cri-o"),
+            None => facts.annotations.get("io.container.manager").is_some_and(|it| it == "cri-o"),
         };
-        let name = clues.joined([
+        let name = facts.joined([
             "io.kubernetes.pod.namespace",
             "io.kubernetes.pod.name",
             "io.kubernetes.container.name",

@@ -29,19 +29,20 @@ const ENGINES: [&dyn Engine; 5] = [
 ];
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
+/// A container engine, such as Docker: how to recognise its containers, and what it can do to them.
 pub trait Engine: Sync {
-    /// As labels and `ls` have it.
+    /// As `ls` shows it, and as a [`ContainerInfo`] stores it.
     fn name(&self) -> &'static str;
 
     /// Recognises a container of this engine's. It reads only files, since the engine may be
     /// waiting for the command that asks.
-    fn identify(&self, clues: &Clues<'_>) -> Option<Identity>;
+    fn identify(&self, facts: &ContainerFacts<'_>) -> Option<Identity>;
 
     /// Whether the engine still has the container, running or not.
     fn exists(&self, info: &ContainerInfo) -> Presence;
 
     /// Refuses a container that the engine would not start again after [`Self::stop`].
-    fn check_restart(&self, _label: &ContainerInfo) -> Result<()> {
+    fn check_restart(&self, _info: &ContainerInfo) -> Result<()> {
         Ok(())
     }
 
@@ -83,28 +84,28 @@ impl Presence {
     }
 }
 
-/// What a runtime learns of a container.
-pub struct Clues<'a> {
+/// What a runtime is told of a container, from which its engine can be recognised.
+pub struct ContainerFacts<'a> {
     pub id: &'a str,
     pub bundle: &'a Path,
     pub rootfs: &'a Path,
     pub annotations: &'a BTreeMap<String, String>,
 }
 
-impl<'a> From<&'a Record> for Clues<'a> {
+impl<'a> From<&'a Record> for ContainerFacts<'a> {
     fn from(Record { id, bundle, rootfs, annotations, .. }: &'a Record) -> Self {
         Self { id: id.as_str(), bundle, rootfs, annotations }
     }
 }
 
-impl<'a> From<&'a ContainerInfo> for Clues<'a> {
+impl<'a> From<&'a ContainerInfo> for ContainerFacts<'a> {
     fn from(ContainerInfo { id, bundle, rootfs, .. }: &'a ContainerInfo) -> Self {
         static NONE: BTreeMap<String, String> = BTreeMap::new();
         Self { id: id.as_str(), bundle, rootfs, annotations: &NONE }
     }
 }
 
-impl Clues<'_> {
+impl ContainerFacts<'_> {
     /// The values of those of these annotations that it has, with slashes between them.
     fn joined(&self, keys: [&str; 3]) -> Option<String> {
         let parts: Vec<&str> =
@@ -113,6 +114,7 @@ impl Clues<'_> {
     }
 }
 
+/// How an engine knows a container that it has recognised.
 #[derive(Debug, Default)]
 pub struct Identity {
     /// What the container's user calls it.
@@ -121,6 +123,7 @@ pub struct Identity {
     pub engine_id: Option<String>,
 }
 
+/// The container that `fork` asks an engine to create.
 pub struct CopyRequest<'a> {
     pub original: &'a Details,
     /// The original's `config.json`, with the limits that it has now.
@@ -131,8 +134,8 @@ pub struct CopyRequest<'a> {
 }
 
 /// `None` for a container that was made by hand.
-pub fn identify(clues: &Clues<'_>) -> Option<(&'static dyn Engine, Identity)> {
-    ENGINES.into_iter().find_map(|engine| Some((engine, engine.identify(clues)?)))
+pub fn identify(facts: &ContainerFacts<'_>) -> Option<(&'static dyn Engine, Identity)> {
+    ENGINES.into_iter().find_map(|engine| Some((engine, engine.identify(facts)?)))
 }
 
 /// The engine of a container that may have gone.

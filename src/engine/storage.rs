@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::Clues;
+use super::ContainerFacts;
 use super::client::items;
 use crate::container::ContainerInfo;
 
@@ -17,9 +17,9 @@ pub fn folder_above(bundle: &Path) -> Option<&Path> {
 }
 
 /// The folder of the same name in the store that holds the rootfs.
-pub fn folder_beside_rootfs(clues: &Clues<'_>) -> Option<PathBuf> {
-    let name = folder_above(clues.bundle)?.file_name()?;
-    clues.rootfs.ancestors().skip(1).map(|above| above.join(name)).find(|it| has_list(it))
+pub fn folder_beside_rootfs(facts: &ContainerFacts<'_>) -> Option<PathBuf> {
+    let name = folder_above(facts.bundle)?.file_name()?;
+    facts.rootfs.ancestors().skip(1).map(|above| above.join(name)).find(|it| has_list(it))
 }
 
 fn has_list(folder: &Path) -> bool {

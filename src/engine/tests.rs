@@ -45,7 +45,7 @@ impl Host {
     fn identify(&self, bundle: &str, rootfs: &str, annotations: &[(&str, &str)]) -> String {
         let annotations = &annotations.iter().map(|&(key, it)| (key.into(), it.into())).collect();
         let (bundle, rootfs) = (&self.path(bundle), &self.path(rootfs));
-        let found = identify(&Clues { id: "x", bundle, rootfs, annotations });
+        let found = identify(&ContainerFacts { id: "x", bundle, rootfs, annotations });
         found.map_or("-".into(), |(it, found)| {
             format!("{} {}", it.name(), found.name.unwrap_or("-".into()))
         })

@@ -17,6 +17,7 @@ const EVERY_ACCESS: u32 = MKNOD | READ | WRITE;
 /// Keeps every jump within its 16 bits.
 const MAX_RULES: usize = 4096;
 
+/// One of the spec's rules that allow or deny access to devices.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Rule {
     allow: bool,

@@ -5,6 +5,7 @@ use anyhow::{Context, Result};
 use oci_spec::runtime as oci;
 use serde::{Deserialize, Serialize};
 
+/// The spec's hooks, by the step of the lifecycle at which they run.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Hooks {
     pub prestart: Vec<Hook>,

@@ -59,6 +59,7 @@ pub trait Host {
     }
 }
 
+/// The kind of file that a bind mount's source is on the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Tmpfs { bytes: u64 },
@@ -67,6 +68,7 @@ pub enum Source {
     Other,
 }
 
+/// A device's kind, and its major and minor numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceNumber {
     pub is_block: bool,

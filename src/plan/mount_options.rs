@@ -42,6 +42,7 @@ const WITHOUT_EFFECT: [&str; 6] =
 /// The host's labels, which the guest has no use for.
 const SELINUX_KEYS: [&str; 4] = ["context", "defcontext", "fscontext", "rootcontext"];
 
+/// One mount's options, sorted by how each is applied.
 #[derive(Debug, Default, PartialEq)]
 pub struct Options {
     pub attributes: u64,

@@ -36,6 +36,7 @@ const KERNEL_PATHS: [(&str, &str); 4] = [
     ("/sys/fs/cgroup", "cgroup2"),
 ];
 
+/// The tree of mounts that the host builds for a container, and that the file server serves.
 #[derive(Debug)]
 pub struct View {
     pub root: PathBuf,
@@ -45,12 +46,14 @@ pub struct View {
     pub working_directory: PathBuf,
 }
 
+/// One mount in the [`View`].
 #[derive(Debug, PartialEq)]
 pub struct ViewMount {
     pub destination: PathBuf,
     pub source: ViewSource,
 }
 
+/// What is mounted at a [`ViewMount`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum ViewSource {
     Bind {
@@ -72,6 +75,7 @@ pub enum ViewSource {
     },
 }
 
+/// What planning a mount needs to know of the container and the host.
 pub struct Context<'a, H> {
     pub bundle: &'a Path,
     pub host: &'a H,

@@ -9,6 +9,7 @@ use oci_spec::runtime::{Linux, LinuxIdMapping, LinuxNamespaceType as Kind};
 
 const IPC_SYSCTLS: [&str; 4] = ["kernel/msg", "kernel/sem", "kernel/shm", "fs/mqueue/"];
 
+/// A namespace to create, or to join by its path.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Namespace {
     pub kind: CloneFlags,
@@ -25,6 +26,7 @@ pub struct Namespaces {
     pub id_maps: Option<IdMaps>,
 }
 
+/// The uid and gid mappings of a user namespace.
 #[derive(Clone, Debug, PartialEq)]
 pub struct IdMaps {
     pub uids: Vec<LinuxIdMapping>,

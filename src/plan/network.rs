@@ -22,6 +22,7 @@ const ENGINE_SOCKETS: [&str; 6] = [
     "podman.sock",
 ];
 
+/// The spec's network settings and mounted Unix sockets, which the broker serves.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
     /// To set in the namespace as well as in the guest.

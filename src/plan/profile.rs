@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::Policy;
 
+/// A named set of restrictions: a network policy, the mounts to review and the files to hide.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
     pub name: String,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Profile;
 
+/// The host's configuration with its defaults filled in, as it applies to one container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     pub backend: BackendKind,

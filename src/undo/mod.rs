@@ -4,13 +4,13 @@
 //! A command finds a [`NamedContainer`], calls one function here, and prints the report that it
 //! gets. The undo log itself is written by the file server, in [`undo_log`](crate::fs::undo_log).
 
-pub mod commands;
+pub(crate) mod commands;
 
 mod named;
 mod startup;
 
 mod fork;
-pub mod rewind;
+pub(crate) mod rewind;
 
 mod snapshots;
 
@@ -19,5 +19,5 @@ pub mod review;
 
 pub mod store;
 
-pub use named::{NamedContainer, Search};
-pub use startup::{Startup, after_exit, has_work, with_work};
+pub(crate) use named::{NamedContainer, Search};
+pub(crate) use startup::{Startup, after_exit, with_work};

@@ -8,6 +8,7 @@ use crate::cli::{Globals, print};
 use crate::undo::NamedContainer;
 use crate::undo::commands::copies::{self, ForkedMount, Suspended};
 
+/// The arguments of `agentvm suspend`.
 #[derive(Debug, Args)]
 pub struct Suspend {
     /// The container's name or id
@@ -31,6 +32,7 @@ impl Suspend {
     }
 }
 
+/// The arguments of `agentvm fork`.
 #[derive(Debug, Args)]
 pub struct Fork {
     /// The container's name or id

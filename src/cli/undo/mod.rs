@@ -13,6 +13,7 @@ use clap::Subcommand;
 
 use super::Globals;
 
+/// The commands for snapshots, copies and review.
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Apply a container's edits under review to the host's folder

@@ -11,7 +11,6 @@ use super::selection::{Selection, find};
 use crate::cli::figures::counted;
 use crate::cli::pager::Pager;
 use crate::cli::{Globals, print};
-use crate::undo::NamedContainer;
 use crate::undo::commands::review::{self, AcceptOptions, Accepted, Choice, Conflicts};
 use crate::undo::review::{Action, HeldBack};
 

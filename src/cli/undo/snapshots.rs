@@ -13,6 +13,7 @@ use crate::undo::commands::snapshots::{self, DiskUsage, Listing};
 use crate::undo::rewind::{Conflicts, Extent, RewindOptions, Rewound, Saved};
 use crate::undo::store::SnapshotStore;
 
+/// The arguments of `agentvm snapshot`.
 #[derive(Debug, Args)]
 pub struct Snapshot {
     /// Take the place of a snapshot that has this label
@@ -44,6 +45,7 @@ impl Snapshot {
     }
 }
 
+/// The arguments of `agentvm snapshots`.
 #[derive(Debug, Args)]
 pub struct List {
     /// Print a JSON array
@@ -86,6 +88,7 @@ impl List {
     }
 }
 
+/// The arguments of `agentvm rewind`.
 #[derive(Debug, Args)]
 pub struct Rewind {
     /// List what would be undone, and change nothing

@@ -1,4 +1,4 @@
-//! Docker.
+//! Recognises, asks about, stops and copies Docker's containers.
 
 pub mod api;
 mod copy;
@@ -9,13 +9,14 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::containerd::namespace;
-use super::{Client, Clues, CopyRequest, Details, Engine, Identity, Presence};
+use super::{Client, ContainerFacts, CopyRequest, Details, Engine, Identity, Presence};
 use crate::container::{ContainerInfo, Id};
 use crate::jail::caller;
 
 const CLIENT: Client = Client { program: "docker" };
 const MAX_ENGINE_ID_LEN: u64 = 256;
 
+/// The [`Engine`] for Docker's containers.
 pub(super) struct Docker;
 
 impl Engine for Docker {
@@ -24,9 +25,9 @@ impl Engine for Docker {
     }
 
     /// A daemon can be given any of containerd's namespaces, so its files count too.
-    fn identify(&self, clues: &Clues<'_>) -> Option<Identity> {
-        let namespace = namespace(clues.bundle)?;
-        let Some((data_root, container)) = find_in_files(clues) else {
+    fn identify(&self, facts: &ContainerFacts<'_>) -> Option<Identity> {
+        let namespace = namespace(facts.bundle)?;
+        let Some((data_root, container)) = find_in_files(facts) else {
             return is_default_namespace(namespace).then(Identity::default);
         };
         let engine_id = caller::read_trusted(&data_root.join("engine-id"), MAX_ENGINE_ID_LEN);
@@ -81,10 +82,10 @@ fn is_default_namespace(namespace: &str) -> bool {
 }
 
 /// The data root, and the container's file in it. Every storage driver keeps the rootfs below it.
-fn find_in_files<'a>(clues: &Clues<'a>) -> Option<(&'a Path, Value)> {
-    let file = format!("containers/{}/config.v2.json", clues.id);
+fn find_in_files<'a>(facts: &ContainerFacts<'a>) -> Option<(&'a Path, Value)> {
+    let file = format!("containers/{}/config.v2.json", facts.id);
     let read = |folder: &'a Path| Some((folder, super::read_json(&folder.join(&file)).ok()??));
-    clues.rootfs.ancestors().skip(1).find_map(read)
+    facts.rootfs.ancestors().skip(1).find_map(read)
 }
 
 /// For a container that the daemon with this `/info` does not list. A daemon also leaves out those

@@ -1,4 +1,4 @@
-//! Podman.
+//! Recognises, asks about, stops and copies Podman's containers.
 
 mod options;
 
@@ -6,11 +6,12 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::client::{check_networks, items};
-use super::{Client, Clues, CopyRequest, Details, Engine, Identity, Presence, storage};
+use super::{Client, ContainerFacts, CopyRequest, Details, Engine, Identity, Presence, storage};
 use crate::container::{ContainerInfo, Id};
 
 const CLIENT: Client = Client { program: "podman" };
 
+/// The [`Engine`] for Podman's containers.
 pub struct Podman;
 
 impl Engine for Podman {
@@ -18,8 +19,8 @@ impl Engine for Podman {
         "podman"
     }
 
-    fn identify(&self, clues: &Clues<'_>) -> Option<Identity> {
-        let entry = storage::find(storage::folder_above(clues.bundle)?, clues.id).ok().flatten();
+    fn identify(&self, facts: &ContainerFacts<'_>) -> Option<Identity> {
+        let entry = storage::find(storage::folder_above(facts.bundle)?, facts.id).ok().flatten();
         let name = entry.and_then(|entry| Some(entry["names"][0].as_str()?.to_owned()));
         Some(Identity { name, ..Identity::default() })
     }

@@ -81,7 +81,8 @@ pub fn like(request: &CopyRequest<'_>, networks: &[String]) -> Vec<String> {
     options.0
 }
 
-/// Each is one `--name=value`, so that no value can be taken for an option.
+/// The options of `podman create`. Each is one `--name=value`, so that no value can be taken for an
+/// option.
 struct Options(Vec<String>);
 
 impl Options {

@@ -189,7 +189,7 @@ fn leave(
     if let Some(error) = failure {
         let warning = error.context("the memory that the rewind left is not saved");
         rewound.warnings.push(one_line(&warning));
-        store.remove_unsealed_pages();
+        store.remove_unlisted_pages();
     }
     store.add_files(saved, Some(pending.clone())).map(|()| log)
 }

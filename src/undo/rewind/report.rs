@@ -60,6 +60,7 @@ pub struct Saved {
      to keep, and add --force",
     name_some(.0)
 )]
+/// The error for paths that someone outside the container has changed since the snapshot.
 pub struct Conflicts(pub Vec<TreePath>);
 
 pub(super) fn name_some(paths: &[TreePath]) -> String {
@@ -89,7 +90,7 @@ impl Rewound {
         Ok(())
     }
 
-    /// Notes which snapshot has the state that was left, and ends the rewind on the shelf.
+    /// Notes which snapshot has the state that was left, and ends the rewind in the store.
     pub(super) fn finish(&mut self, store: &mut SnapshotStore) -> Result<()> {
         let saved = store.unfinished().and_then(|it| store.find(&it.saved).ok());
         self.saved = saved.filter(|snapshot| snapshot.label != self.label).map(|snapshot| Saved {

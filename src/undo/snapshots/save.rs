@@ -31,7 +31,7 @@ pub fn take(live: LiveContainer<'_>, label: Option<&str>, may_replace: bool) -> 
     Ok(snapshot)
 }
 
-/// Tells the machine that the shelf's base is the guest that it has just saved or restored.
+/// Tells the machine that the store's base is the guest that it has just saved or restored.
 /// If that fails, the next rewind only takes longer to save the guest.
 pub fn note_base(live: LiveContainer<'_>, store: &SnapshotStore) {
     if let (Some(base), Ok(mut machine)) = (store.base(), live.machine()) {

@@ -11,7 +11,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::packer::{Lender, Packer};
+use super::packer::{BaseSnapshot, Packer};
 use super::{PendingStart, Snapshot, SnapshotStore};
 use crate::machine::{Image, Piece};
 use crate::plan::{Settings, Shape};
@@ -22,8 +22,9 @@ const MAGIC: &[u8; 16] = b"agentvm  rewind ";
 const VERSION: u32 = 1;
 const MAX_INDEX_LEN: u64 = 1 << 30;
 /// The most files that one snapshot takes pages from.
-const MAX_LENDERS: usize = 32;
+const MAX_PAGE_FILES: usize = 32;
 
+/// A snapshot's machine state, and where in the `.pages` files each piece of its memory is.
 #[derive(Serialize, Deserialize)]
 struct Index {
     host: Host,
@@ -33,16 +34,16 @@ struct Index {
     state: Vec<u8>,
 }
 
-/// A `.pages` file as it was written.
+/// The size and checksum of a `.pages` file as it was written, by which damage is found.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Seal {
+pub struct PagesChecksum {
     size: u64,
     checksum: u32,
     /// While its ctime is the same nothing has written to it, and a rewind need not read it all.
     changed: (i64, i64),
 }
 
-impl Seal {
+impl PagesChecksum {
     fn check(&self, file: &File) -> Result<()> {
         let status = file.metadata()?;
         ensure!(status.len() == self.size, "the file is cut off, or has grown");
@@ -112,9 +113,9 @@ impl SnapshotStore {
     /// know it by. `None` if no snapshot can be made of changes to it.
     pub fn base(&self) -> Option<u64> {
         let snapshot =
-            self.nearest().filter(|it| it.has_memory() && it.uses.len() < MAX_LENDERS)?;
-        let seal = self.catalogue.pages.get(&snapshot.number)?;
-        Some(u64::from(snapshot.number) << 32 | u64::from(seal.checksum))
+            self.nearest().filter(|it| it.has_memory() && it.uses.len() < MAX_PAGE_FILES)?;
+        let pages = self.catalogue.pages.get(&snapshot.number)?;
+        Some(u64::from(snapshot.number) << 32 | u64::from(pages.checksum))
     }
 
     /// Like [`SnapshotStore::add`], for a draft that has only the changes to the [`SnapshotStore::base`].
@@ -127,7 +128,7 @@ impl SnapshotStore {
     ) -> Result<Snapshot> {
         let base = self.nearest().context("the earlier snapshot has gone")?;
         let (image, uses) = (self.load(base, settings)?.1, base.uses.clone());
-        let base = Lender { image, offered: uses.iter().copied().collect(), uses };
+        let base = BaseSnapshot { image, offered: uses.iter().copied().collect(), uses };
         self.store(snapshot, pending, (draft, shape), Some(base), settings)
     }
 
@@ -140,7 +141,7 @@ impl SnapshotStore {
         mut snapshot: Snapshot,
         pending: Option<PendingStart>,
         (draft, shape): (File, Shape),
-        base: Option<Lender>,
+        base: Option<BaseSnapshot>,
         settings: &Settings,
     ) -> Result<Snapshot> {
         let image = Image::open(draft, shape).context("the machine wrote no sound image")?;
@@ -151,7 +152,7 @@ impl SnapshotStore {
         let mut packer = Packer::new(&pages, snapshot.number, room);
         match base {
             Some(base) => packer.pack_changes(&image, &base)?,
-            None => packer.pack(&image, self.lender(settings, shape).as_ref())?,
+            None => packer.pack(&image, self.base_snapshot(settings, shape).as_ref())?,
         }
         let Packer { mut out, pieces, uses, size, hasher, .. } = packer;
         out.flush().and_then(|()| pages.sync_data()).context("write the guest's memory")?;
@@ -170,7 +171,7 @@ impl SnapshotStore {
         let catalogue = &mut self.catalogue;
         catalogue
             .pages
-            .insert(snapshot.number, Seal { size, checksum: hasher.finalize(), changed });
+            .insert(snapshot.number, PagesChecksum { size, checksum: hasher.finalize(), changed });
         catalogue.snapshots.retain(|other| other.label != snapshot.label);
         catalogue.snapshots.push(snapshot.clone());
         catalogue.nearest = snapshot.number;
@@ -178,7 +179,7 @@ impl SnapshotStore {
     }
 
     /// The snapshot to share memory with, if there is a sound one.
-    fn lender(&self, settings: &Settings, shape: Shape) -> Option<Lender> {
+    fn base_snapshot(&self, settings: &Settings, shape: Shape) -> Option<BaseSnapshot> {
         let snapshot =
             self.nearest().or(self.snapshots().iter().rfind(|snapshot| snapshot.has_memory()))?;
         let (_, image) = self.load(snapshot, settings).ok().filter(|loaded| loaded.0 == shape)?;
@@ -191,7 +192,8 @@ impl SnapshotStore {
             |&(number, bytes): &(u32, u64)| bytes >= self.catalogue.pages[&number].size / 4;
         let mut worth: Vec<_> = in_use.into_iter().filter(is_worth).collect();
         worth.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
-        let offered = worth.into_iter().take(MAX_LENDERS - 1).map(|(number, _)| number).collect();
-        Some(Lender { image, uses: snapshot.uses.clone(), offered })
+        let offered =
+            worth.into_iter().take(MAX_PAGE_FILES - 1).map(|(number, _)| number).collect();
+        Some(BaseSnapshot { image, uses: snapshot.uses.clone(), offered })
     }
 }

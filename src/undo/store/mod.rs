@@ -38,7 +38,7 @@ const CATALOGUE: &str = "catalogue.json";
 const MAX_SNAPSHOTS: usize = 100;
 const MAX_LABEL_LEN: usize = 64;
 
-/// A snapshot.
+/// One saved state of a container, as the catalogue lists it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
     pub label: String,
@@ -86,6 +86,7 @@ pub struct PendingStart {
     pub skips_saving: bool,
 }
 
+/// The stored list of a container's snapshots, and the state of any rewind.
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Catalogue {
     /// Tells the container from a later one with the same id.
@@ -93,7 +94,7 @@ struct Catalogue {
     /// Oldest first.
     #[serde(rename = "points")]
     snapshots: Vec<Snapshot>,
-    pages: BTreeMap<u32, memory::Seal>,
+    pages: BTreeMap<u32, memory::PagesChecksum>,
     /// The snapshot that was last taken or returned to, and so has most in common with the next.
     nearest: u32,
     pending: Option<PendingStart>,
@@ -115,7 +116,8 @@ fn unmoved_part(rootfs: &Path) -> &Path {
     layer.and_then(|layer| rootfs.strip_prefix(layer.parent()?).ok()).unwrap_or(rootfs)
 }
 
-/// Whoever changes it holds the lock on the container's folder.
+/// One container's snapshots and undo log. Whoever changes it holds the lock on the container's
+/// data folder.
 #[derive(Debug)]
 pub struct SnapshotStore {
     folder: PathBuf,
@@ -154,7 +156,7 @@ impl SnapshotStore {
         self.save()
     }
 
-    /// Takes the shelf for the container with this rootfs, unless it is another's.
+    /// Takes the store for the container with this rootfs, unless it is another's.
     pub fn claim(&mut self, rootfs: &Path) -> Result<()> {
         let owner = &mut self.catalogue.rootfs;
         ensure!(

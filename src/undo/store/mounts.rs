@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::SnapshotStore;
 use crate::fs::TreePath;
 
+/// A container's mounts, with what is needed to write to them as its file server would.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Mounts {
     /// All of the view's but the rootfs, in order of path.
@@ -18,6 +19,7 @@ pub struct Mounts {
     pub capabilities: u64,
 }
 
+/// One mount of a container, and where it came from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mount {
     /// In the view, with no link in it.
@@ -27,6 +29,7 @@ pub struct Mount {
     pub source: Option<Source>,
 }
 
+/// The file or folder on the host that was mounted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Source {
     pub path: PathBuf,

@@ -13,15 +13,15 @@ const CHUNK: usize = Image::CHUNK;
 /// Memory is read in windows of this size, of which RAM has a whole number.
 const WINDOW: usize = 1 << 20;
 
-/// An earlier snapshot.
-pub struct Lender {
+/// An earlier snapshot, with which a new one shares the memory that has not changed.
+pub struct BaseSnapshot {
     pub image: Image,
     pub uses: Vec<u32>,
     /// The numbers of those of its files that may be shared.
     pub offered: BTreeSet<u32>,
 }
 
-impl Lender {
+impl BaseSnapshot {
     /// The number of the file that has the chunk at `start`, and where.
     fn locate(&self, start: usize) -> Option<(u32, u64)> {
         let pieces = self.image.pieces();
@@ -31,6 +31,7 @@ impl Lender {
     }
 }
 
+/// Writes a new `.pages` file, and lists where each piece of the guest's memory is.
 pub struct Packer<'a> {
     pub out: BufWriter<&'a File>,
     number: u32,
@@ -48,19 +49,19 @@ impl<'a> Packer<'a> {
         Self { out, number, room, size, hasher, pieces, uses: vec![number] }
     }
 
-    pub fn pack(&mut self, image: &Image, lender: Option<&Lender>) -> Result<()> {
+    pub fn pack(&mut self, image: &Image, base: Option<&BaseSnapshot>) -> Result<()> {
         let windows = image.windows(WINDOW).context("read the guest's memory")?;
         let (mut now, mut before) = (vec![0; WINDOW], vec![0; WINDOW]);
         let mut progress = Progress::new("storing memory");
         for (done, start) in (0..).zip(windows.iter().map(|window| window * WINDOW)) {
             progress.show(done, windows.len() as u64);
             image.read(start, &mut now)?;
-            lender.map_or(Ok(()), |lender| lender.image.read(start, &mut before))?;
+            base.map_or(Ok(()), |base| base.image.read(start, &mut before))?;
             let chunks = now.chunks(CHUNK).zip(before.chunks(CHUNK));
             for (start, (now, before)) in (start..).step_by(CHUNK).zip(chunks) {
                 if now != [0; CHUNK] {
-                    let lent = lender.filter(|_| now == before).and_then(|it| it.locate(start));
-                    let place = lent.map_or_else(|| self.write(now), Ok)?;
+                    let shared = base.filter(|_| now == before).and_then(|it| it.locate(start));
+                    let place = shared.map_or_else(|| self.write(now), Ok)?;
                     self.place(start, place);
                 }
             }
@@ -69,7 +70,7 @@ impl<'a> Packer<'a> {
     }
 
     /// Packs an image that has only what may differ from `base`, all of whose files are offered.
-    pub fn pack_changes(&mut self, changes: &Image, base: &Lender) -> Result<()> {
+    pub fn pack_changes(&mut self, changes: &Image, base: &BaseSnapshot) -> Result<()> {
         let mut chunks = BTreeMap::new();
         for (image, has_changed) in [(&base.image, false), (changes, true)] {
             for Piece { extent, .. } in image.pieces() {
@@ -160,15 +161,15 @@ mod tests {
             base in prop::collection::btree_map(0..CHUNKS, 1..3_u8, 0..CHUNKS),
             changes in prop::collection::btree_map(0..CHUNKS, 0..3_u8, 0..CHUNKS),
         ) {
-            let ((image, lent), pages) = (image_of(&base), tempfile::tempfile().unwrap());
-            let lender = Lender { image, uses: vec![1], offered: [1].into() };
+            let ((image, shared), pages) = (image_of(&base), tempfile::tempfile().unwrap());
+            let earlier = BaseSnapshot { image, uses: vec![1], offered: [1].into() };
             let mut packer = Packer::new(&pages, 2, u64::MAX);
-            packer.pack_changes(&image_of(&changes).0, &lender).unwrap();
+            packer.pack_changes(&image_of(&changes).0, &earlier).unwrap();
             packer.out.flush().unwrap();
             let new = changes.iter().filter(|&(at, byte)| *byte != 0 && base.get(at) != Some(byte));
             prop_assert_eq!(packer.size, (new.count() * CHUNK) as u64);
 
-            let files = vec![pages.try_clone().unwrap(), lent];
+            let files = vec![pages.try_clone().unwrap(), shared];
             let packed = Image::assemble(files, packer.pieces, Vec::new(), SHAPE).unwrap();
             for number in 0..CHUNKS {
                 let (mut chunk, byte) = ([9; CHUNK], changes.get(&number).or(base.get(&number)));

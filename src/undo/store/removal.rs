@@ -41,7 +41,7 @@ impl SnapshotStore {
     }
 
     /// Frees the disk of memory that could not be stored whole.
-    pub fn remove_unsealed_pages(&self) {
+    pub fn remove_unlisted_pages(&self) {
         let number = self.last_number("pages");
         if !self.catalogue.pages.contains_key(&number) {
             let _ = fs::remove_file(self.path(number, "pages"));

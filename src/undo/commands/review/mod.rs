@@ -11,4 +11,4 @@ pub use accept::{AcceptOptions, Accepted, Choice, accept};
 pub use between::SnapshotDiff;
 pub use diff::{Diff, FileSummary};
 pub use open::{Conflicts, LeftOut};
-pub use settle::{Refreshed, discard, refresh, undo};
+pub use settle::{discard, refresh, undo};

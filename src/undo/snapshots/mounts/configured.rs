@@ -61,12 +61,14 @@ fn from_bundle(info: &ContainerInfo) -> Option<Mounts> {
     })
 }
 
+/// The part of Docker's file on a container that lists its mounts.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct DockerContainer {
     mount_points: std::collections::BTreeMap<PathBuf, DockerMount>,
 }
 
+/// One mount, as Docker has stored it.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct DockerMount {
