@@ -1,4 +1,4 @@
-# Each target installs what it lacks. docs/testing.md says more.
+# `make check` needs no root. The other targets install what they lack. docs/testing.md says more.
 
 PREFIX ?= /usr/local
 QUICK_SUITES := $(sort $(wildcard tests/suites/quick/*))
@@ -6,12 +6,17 @@ FULL_SUITES := $(sort $(wildcard tests/suites/full/*))
 SOAK_SUITES := $(sort $(wildcard tests/suites/soak/*))
 LAB_SUITES := $(sort $(wildcard tests/suites/*/??-lab*))
 
-.PHONY: build demo install deb lint test test-all conformance soak bench fuzz test-tools
+.PHONY: build check demo install deb lint test test-all conformance soak bench fuzz test-tools
 .NOTPARALLEL:
 
 build:
 	@scripts/install-prerequisites build
-	cargo build --release --locked
+	cargo build --release --locked --package agentvm
+
+check:
+	@scripts/require-check-tools
+	@tests/suites/quick/10-lint
+	cargo test --locked
 
 test-tools:
 	@scripts/install-prerequisites

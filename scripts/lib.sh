@@ -34,6 +34,14 @@ cached() {
     echo "$entry"
 }
 
+# The oldest Rust that builds agentvm, and whether the rustc on the PATH is at least that.
+oldest_rust() { sed -n 's/^rust-version = "\(.*\)"$/\1/p' "$CHECKOUT/Cargo.toml"; }
+rust_is_recent() {
+    local found
+    found=$(rustc --version 2>/dev/null) &&
+        printf '%s\n' "$(oldest_rust)" "$(cut -d' ' -f2 <<<"$found")" | sort --check=quiet --version-sort
+}
+
 # A /dev/kvm that opens is no proof: without vmx or svm it cannot run a stock kernel.
 has_hardware_kvm() { [[ -e /dev/kvm ]] && grep -qwE -m1 'vmx|svm' /proc/cpuinfo; }
 

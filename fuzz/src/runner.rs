@@ -40,7 +40,8 @@ impl Runner {
     }
 }
 
-#[cfg(test)]
+// A cell takes root to enter.
+#[cfg(all(test, feature = "privileged-tests"))]
 mod tests {
     use super::*;
     use crate::TARGETS;

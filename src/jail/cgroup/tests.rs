@@ -1,8 +1,12 @@
-//! Tests of making, limiting and removing cgroups. They use the host's own, so they need root.
+//! Tests of `Cgroup`. The privileged ones use the host's own cgroups, so they need root.
 
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command};
+#[cfg(feature = "privileged-tests")]
+use std::{
+    os::unix::process::ExitStatusExt,
+    process::{Child, Command},
+};
 
+#[cfg(feature = "privileged-tests")]
 use rustix::process::Pid;
 use serde_json::{Value, json};
 
@@ -12,11 +16,13 @@ fn resources(json: Value) -> LinuxResources {
     serde_json::from_value(json).unwrap()
 }
 
+#[cfg(feature = "privileged-tests")]
 fn locate(test: &str, below: &str) -> Cgroup {
     let path = format!("/agentvm-test-{}-{test}/{below}", std::process::id());
     Cgroup::locate(Driver::Files, Some(Path::new(&path)), "id", None).unwrap()
 }
 
+#[cfg(feature = "privileged-tests")]
 fn lodger(cgroup: &Cgroup) -> Child {
     let child = Command::new("sleep").arg("60").spawn().unwrap();
     cgroup.spawner().add_process(Pid::from_child(&child)).unwrap();
@@ -24,6 +30,7 @@ fn lodger(cgroup: &Cgroup) -> Child {
 }
 
 #[test]
+#[cfg(feature = "privileged-tests")]
 fn limits_are_set_and_updated() {
     let cgroup = locate("limits", "a");
     let limits =
@@ -42,6 +49,7 @@ fn limits_are_set_and_updated() {
 }
 
 #[test]
+#[cfg(feature = "privileged-tests")]
 fn removal_undoes_exactly_what_was_made() {
     let outer = locate("removal", "");
     outer.create(&LinuxResources::default()).unwrap();
