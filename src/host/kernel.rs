@@ -91,6 +91,10 @@ pub fn build_folder(cache_dir: &Path) -> PathBuf {
 /// Returns the new kernel's path. The build's own messages go to standard error.
 pub fn build(cache_dir: &Path, source: &Path) -> Result<PathBuf> {
     check_prerequisites(source)?;
+    run_recipe(cache_dir, source)
+}
+
+fn run_recipe(cache_dir: &Path, source: &Path) -> Result<PathBuf> {
     let folder = build_folder(cache_dir);
     let lock = DirBuilder::new()
         .recursive(true)
@@ -164,7 +168,8 @@ mod tests {
         let cache = tempfile::tempdir().unwrap();
         let source = cache.path().join("linux.tar");
         fs::write(&source, "not an archive").unwrap();
-        assert!(build(cache.path(), &source).unwrap_err().to_string().contains("did not build"));
+        let error = run_recipe(cache.path(), &source).unwrap_err();
+        assert!(error.to_string().contains("did not build"));
         let left = fs::read_dir(build_folder(cache.path())).unwrap();
         assert!(left.flatten().all(|entry| !entry.path().is_dir()));
     }
