@@ -53,7 +53,7 @@ soak: test-tools build
 
 # Some rows only: make bench ROWS="start exec"
 bench: test-tools build
-	@conformance/files/prepare packages >/dev/null
+	@tests/files/prepare packages >/dev/null
 	@benches/run $(ROWS)
 
 # Some targets only, and for longer: make fuzz TARGETS="dns http" SECONDS=3600

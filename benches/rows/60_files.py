@@ -147,7 +147,7 @@ def files_scale(_: Backend) -> Iterator[Row]:
 @benchmark("kvm")
 def files_packages(_: Backend) -> Iterator[Row]:
     space = Workspace()
-    prepared = output(BENCHES.parent / "conformance/files/prepare", "packages").strip()
+    prepared = output(BENCHES.parent / "tests/files/prepare", "packages").strip()
     shutil.copy(Path(prepared, "node_modules.tar"), space.work)
     copy = "mkdir -p /opt/python/bin /opt/python/lib; cp /usr/bin/python3 /opt/python/bin"
     space.in_container("runc", "sh", "-ec", f"{copy}; cp -a /usr/lib/python3.* /opt/python/lib")

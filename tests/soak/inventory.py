@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandbox import wait_until
 
-PROGRAM = Path(__file__).parents[2] / "conformance/inventory"
+PROGRAM = Path(__file__).parents[1] / "inventory"
 
 
 class Inventory:

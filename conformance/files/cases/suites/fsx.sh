@@ -1,5 +1,5 @@
 # fsx checks 100,000 operations of every kind on a bind mount, and 10,000 on the rootfs.
-# shellcheck source=conformance/files/lib.sh
+# shellcheck source=tests/files/lib.sh
 . "$FILES_LIB"
 cat >config.toml <<'END'
 [weights]

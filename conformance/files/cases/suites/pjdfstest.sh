@@ -1,5 +1,5 @@
 # pjdfstest passes, on a bind mount and on the rootfs, wherever it passes under runc.
-# shellcheck source=conformance/files/lib.sh
+# shellcheck source=tests/files/lib.sh
 . "$FILES_LIB"
 cat >config.toml <<'END'
 [features]

@@ -1,5 +1,5 @@
 # The command that the page on the network shows lists the key of an agent on the host.
-. "${0%/*}/../../../../conformance/manual/blocks.sh"
+. "${0%/*}/../../../manual/blocks.sh"
 export SSH_AUTH_SOCK=$PWD/agent.sock
 ssh-agent -D -a "$SSH_AUTH_SOCK" >&2 &
 ssh-keygen -q -t ed25519 -N '' -C tester -f key

@@ -1,5 +1,5 @@
 # A daemon inside, its store and its containers go back with the rest.
-# shellcheck source=conformance/files/lib.sh
+# shellcheck source=tests/files/lib.sh
 . "$FILES_LIB"
 mkdir store
 quiet start --name "$TAG" --privileged -v "$PWD/store:/var/lib/docker" "${DIND[@]}" dockerd

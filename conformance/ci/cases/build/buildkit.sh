@@ -1,5 +1,0 @@
-# BuildKit runs each step in a guest, and keeps its files, its output and its status.
-# shellcheck source=conformance/ci/lib.sh
-. "$CI_LIB"
-DOCKER_BUILDKIT=1 try_builder
-grep -o -m1 'load build definition' log

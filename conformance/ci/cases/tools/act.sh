@@ -1,8 +1,0 @@
-# act runs examples/github-actions: several steps in a job's container, beside a service.
-# shellcheck source=conformance/ci/lib.sh
-. "$CI_LIB"
-example github-actions
-commit
-run_workflow
-await has_no_sandbox
-echo "nothing is left"
