@@ -4,7 +4,6 @@ PREFIX ?= /usr/local
 QUICK_SUITES := $(sort $(wildcard tests/suites/quick/*))
 FULL_SUITES := $(sort $(wildcard tests/suites/full/*))
 SOAK_SUITES := $(sort $(wildcard tests/suites/soak/*))
-LAB_SUITES := $(sort $(wildcard tests/suites/*/??-lab*))
 
 .PHONY: build check demo install deb lint test test-all conformance soak bench fuzz test-tools
 .NOTPARALLEL:
@@ -16,6 +15,7 @@ build:
 check:
 	@scripts/require-check-tools
 	@tests/suites/quick/10-lint
+	@tests/suites/quick/15-run-suites
 	cargo test --locked
 
 test-tools:
@@ -37,9 +37,9 @@ lint: test-tools
 test: test-tools build
 	@scripts/run-suites $(QUICK_SUITES)
 
-# A lab keeps to one core and takes longest, so the labs go first, beside the rest.
+# Goes on from where the last run for the same tree stopped. To start again: rm -r target/passed-suites
 test-all: test-tools build
-	@scripts/run-suites --jobs 2 $(LAB_SUITES) $(filter-out $(LAB_SUITES),$(QUICK_SUITES) $(FULL_SUITES))
+	@scripts/run-suites --jobs 2 --resume $(QUICK_SUITES) $(FULL_SUITES)
 
 # One suite by its name: make test-docker
 test-%: test-tools build
