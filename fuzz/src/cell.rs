@@ -33,6 +33,10 @@ impl Cell {
         let root = mount::create("tmpfs", &["size=64m"], MountAttrFlags::MOUNT_ATTR_NODEV);
         jail::pivot_into(root.unwrap()).unwrap();
         fs::create_dir_all(std::env::temp_dir()).unwrap();
+        // The undo log and review read this file to tell one boot of the host from the next.
+        let random = Path::new("/proc/sys/kernel/random");
+        fs::create_dir_all(random).unwrap();
+        fs::write(random.join("boot_id"), "00000000-0000-4000-8000-000000000000\n").unwrap();
         agentvm::fs::prepare_process(own_descriptors.as_fd()).unwrap();
         Self { namespaces, own_descriptors }
     }
