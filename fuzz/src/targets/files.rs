@@ -92,8 +92,9 @@ pub fn changes(first: &[u8]) -> Vec<Vec<u8>> {
         script(&[
             &[first],
             &[&call(opcode::CREATE, 2), create.as_bytes(), b"n\0"],
-            &[&call(opcode::COPY_FILE_RANGE, 4), copy.as_bytes()],
             &[&call(opcode::WRITE, 4), write.as_bytes(), b"new bytes"],
+            // After the write, since a placeholder's bytes are on another file system (EXDEV).
+            &[&call(opcode::COPY_FILE_RANGE, 4), copy.as_bytes()],
             &[&call(opcode::FALLOCATE, 4), punch.as_bytes()],
             &[&call(opcode::SETATTR, 4), attributes.as_bytes()],
             &[&call(opcode::UNLINK, 2), b"f\0"],
