@@ -1,4 +1,4 @@
-"""Rows as a Markdown table."""
+"""Formats rows as a Markdown table for the manual, or as text for a terminal."""
 
 import operator
 
@@ -27,29 +27,25 @@ def verdict(row: Row, target: Target) -> str:
     bounds = {"must": target.must, "goal": target.goal}
     meets = operator.ge if target.at_least else operator.le
     return ", ".join(
-        f"{kind} {bound:g}{unit}: {'met' if meets(row.median(row.ours), bound * scale) else '**missed**'}"
+        f"{kind} {bound:g}{unit}: {'met' if meets(row.median(row.ours), bound * scale) else 'missed'}"
         for kind, bound in bounds.items()
         if bound is not None
     )
 
 
-def cells(row: Row) -> tuple[list[str], list[str]]:
-    """What the row says of the peers, and of the targets."""
-    peers = [peer_figure(row, peer) for peer in row.samples if peer != row.ours]
-    return peers, [verdict(row, target) for target in row.targets]
+def peer_figures(row: Row) -> list[str]:
+    return [peer_figure(row, peer) for peer in row.samples if peer != row.ours]
 
 
 def markdown(rows: list[Row]) -> str:
-    lines = ["| Measure | agentvm | Others, and our ratio to each | Targets |", "|---|---|---|---|"]
-    for row in rows:
-        peers, targets = cells(row)
-        lines.append(
-            f"| {row.title} | {figure(row, row.ours)} | {'<br>'.join(peers)} | {'<br>'.join(targets)} |"
-        )
+    """The table for the manual, which gives figures and leaves out our own targets."""
+    lines = ["| Measure | agentvm | Others, and our ratio to each |", "|---|---|---|"]
+    lines += [f"| {row.title} | {figure(row, row.ours)} | {'<br>'.join(peer_figures(row))} |" for row in rows]
     return "\n".join(lines)
 
 
 def text(row: Row) -> str:
-    peers, targets = cells(row)
-    lines = [f"[{row.backend}] {row.title}", f"{row.ours}: {figure(row, row.ours)}", *peers, *targets]
+    """One row as `make bench` prints it, with whether each target is met."""
+    lines = [f"[{row.backend}] {row.title}", f"{row.ours}: {figure(row, row.ours)}", *peer_figures(row)]
+    lines += [verdict(row, target) for target in row.targets]
     return "\n    ".join(lines).replace("**", "")

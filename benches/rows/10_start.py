@@ -42,6 +42,8 @@ def cold_start(_: Backend) -> Iterator[Row]:
     ]
     ours = partial(Bundle("true").time_run, SUBJECT, "--config", scratch / "cold.toml")
     samples = interleave(3, {SUBJECT: ours, "QEMU microvm": partial(timed, *qemu)})
+    # This is missed: half of the time is the boot of a kernel that the peer boots too, so trimming
+    # the boot helps both.
     yield Row("The same without a template", "ms", samples, [Target(0.6, 0.4, "QEMU microvm")])
 
 

@@ -135,6 +135,7 @@ def network(backend: Backend) -> Iterator[Row]:
         if backend == "kvm":
             shape = output(*sandbox.exec_command("sh", "-c", "nproc; cat /proc/cmdline")).split()
             servers |= {PASST: start_passt(stack, shape), TAP: start_tap(stack, shape)}
+            # TCP into the container is close to its bound, so other work on the host can make it miss.
             targets = [Target(1, peer=PASST, at_least=True), Target(0.5, 1, TAP, at_least=True)]
         for server in servers.values():
             await_server(load, server)
@@ -156,4 +157,5 @@ def network(backend: Backend) -> Iterator[Row]:
             ROUNDS, {SUBJECT: partial(busy, "download", "1000"), "alone": partial(busy, "download")}
         )
         title = "TCP out of the container, beside 1,000 idle connections"
+        # A burst of other work on the host can make this miss.
         yield Row(title, "MiB/s", samples, [Target(0.8, peer="alone", at_least=True)])

@@ -112,5 +112,6 @@ def policy(_: Backend) -> Iterator[Row]:
 
         hosts = {"intercepted": "api.example.com", "passed through": "www.example.com"}
         samples = interleave(ROUNDS, {name: partial(download, few, host) for name, host in hosts.items()})
+        # The figure is close to this bound, so other work on the host can make it miss.
         target = Target(0.5, 0.8, "passed through", at_least=True)
         yield Row("An HTTPS download that is intercepted and masked", "MiB/s", samples, [target])
