@@ -10,19 +10,19 @@ pub fn json<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     serde_json::from_slice(bytes).or_else(|first_error| {
         let original: Value = serde_json::from_slice(bytes)?;
-        let mut mended = original.clone();
-        mend_process(if original.get("process").is_some() {
-            &mut mended["process"]
+        let mut repaired = original.clone();
+        repair_process(if original.get("process").is_some() {
+            &mut repaired["process"]
         } else {
-            &mut mended
+            &mut repaired
         });
         // The first error is the better one, since it names a line.
-        if mended == original { Err(first_error) } else { T::deserialize(mended) }
+        if repaired == original { Err(first_error) } else { T::deserialize(repaired) }
     })
 }
 
 /// Rewrites what is valid, or tolerated by runc, but fails in oci-spec.
-fn mend_process(process: &mut Value) {
+fn repair_process(process: &mut Value) {
     let sets = process.get_mut("capabilities").and_then(Value::as_object_mut);
     for names in sets.into_iter().flat_map(|sets| sets.values_mut()).filter_map(Value::as_array_mut)
     {

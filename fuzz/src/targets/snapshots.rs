@@ -1,6 +1,6 @@
 //! An image's index, a checkpoint's header, and a shelf's index and catalogue, each damaged.
 //!
-//! Checksums are mended, as a machine that was taken over could. The `virtio` and `files` targets
+//! Checksums are corrected, as a machine that was taken over could. The `virtio` and `files` targets
 //! damage the state of the devices and of the file server.
 
 use std::fs::{self, File};

@@ -75,7 +75,7 @@ fn contents(path: &Path) -> BTreeMap<PathBuf, (u32, u32, u32)> {
     all
 }
 
-/// Damages a record and mends its checksum, as a machine that was taken over could; or any bytes.
+/// Damages a record and corrects its checksum, as a machine that was taken over could; or any bytes.
 fn damage(segment: &File, mut harm: Step<'_>) {
     let mut log = vec![0; segment.metadata().unwrap().len().try_into().unwrap()];
     segment.read_exact_at(&mut log, 0).unwrap();

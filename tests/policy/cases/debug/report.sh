@@ -1,6 +1,6 @@
 # `doctor --report` has what a bug report needs, and nothing private from the configuration.
 . "${0%/*}/../../lib.sh"
-. "${0%/*}/../../../../conformance/manual/blocks.sh"
+. "${0%/*}/../../../manual/blocks.sh"
 quiet idle --name "$TAG" --memory 256m "$BUSYBOX"
 echo private-key >private-key-file
 {

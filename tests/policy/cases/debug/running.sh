@@ -1,6 +1,6 @@
 # Each topic of a running sandbox reaches `agentvm debug`, with no secret and no file's contents.
 . "${0%/*}/../../lib.sh"
-. "${0%/*}/../../../../conformance/manual/blocks.sh"
+. "${0%/*}/../../../manual/blocks.sh"
 mkdir work
 c=$(idle --name "$TAG" --memory 256m --cap-add SYSLOG --device /dev/kmsg -v "$PWD/work:/work" "$DEV")
 other=$(idle --name "$TAG-other" --memory 256m "$BUSYBOX")

@@ -1,6 +1,6 @@
 # --next logs a start that fails, and a log goes on through a rewind and past a reader that is stuck.
 . "${0%/*}/../../lib.sh"
-. "${0%/*}/../../../../conformance/manual/blocks.sh"
+. "${0%/*}/../../../manual/blocks.sh"
 under closed
 (type_in docs/debugging.md '^agentvm debug --next') 2>said &
 await grep Waiting said
