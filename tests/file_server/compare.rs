@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use agentvm::fs::TreePath;
-use agentvm::fs::undo_log::{self, Changes, Log, SIDES, Scope};
+use agentvm::fs::undo_log::{self, Differences, Log, SIDES, Scope};
 use proptest::prelude::*;
 use tempfile::TempDir;
 
@@ -18,7 +18,7 @@ fn compare(
     logged: &Logged,
     (from, to): (Start, Option<Start>),
     is_wanted: &dyn Fn(&TreePath) -> bool,
-) -> (Changes, TempDir) {
+) -> (Differences, TempDir) {
     let out = TempDir::new().unwrap();
     let [root, folder] = [&logged.guest.path(""), out.path()].map(|it| File::open(it).unwrap());
     let log = |(first, since): Start| Log { segments: &logged.segments[first..], since, torn: 0 };
@@ -103,6 +103,6 @@ fn a_file_whose_old_bytes_were_lost_from_outside_is_named() {
         .commit("work", &("b/b".into(), Deed::Write { offset: 0, len: 1, byte: 7 }))
         .unwrap();
     logged.guest.host("rm work/b/b");
-    let (Changes { paths, unknown, .. }, _out) = compare(&logged, (start, None), &|_| true);
+    let (Differences { paths, unknown, .. }, _out) = compare(&logged, (start, None), &|_| true);
     assert_eq!((paths, unknown), (vec![], vec![path("work/b/b")]));
 }

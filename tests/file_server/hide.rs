@@ -212,7 +212,7 @@ fn a_rewind_gives_the_guest_its_own_files_back() {
 
         let root = File::open(guest.path("")).unwrap();
         let rewind = Rewind::plan(root.as_fd(), &log, time).unwrap();
-        assert!(rewind.survey.conflicts.is_empty());
+        assert!(rewind.plan.conflicts.is_empty());
         rewind.apply((tempfile::tempfile().unwrap(), true), |_, _| {}).unwrap();
     });
     assert_eq!(names(&mut next, work), ["a.pem", "b.pem", "package"]);

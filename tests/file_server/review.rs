@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use agentvm::fs::wire::*;
 use agentvm::fs::{HidePatterns, ShareOptions, TreePath};
 use agentvm::undo::review::patch::{FileDiff, Style};
-use agentvm::undo::review::{self, Action, Description, Pathspec, Plan, Review, Shown, Wanted};
+use agentvm::undo::review::{
+    self, Action, Description, MergePlan, Pathspec, Review, Shown, Wanted,
+};
 use proptest::prelude::*;
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
@@ -43,7 +45,7 @@ fn open(guest: &Guest) -> Review {
     Review::open(&folder, Description::read(&folder).unwrap().unwrap()).unwrap()
 }
 
-fn plan_accept(review: &mut Review) -> Plan {
+fn plan_accept(review: &mut Review) -> MergePlan {
     let wanted = Wanted { paths: &Pathspec::default(), flagged: true, ignored: true };
     let changes = review.changes().unwrap();
     review.plan_accept(&changes, &wanted).unwrap().0

@@ -44,13 +44,13 @@ impl Logged {
         self.snapshot_within(u64::MAX)
     }
 
-    fn survey(&self, (segment, time): Start) -> anyhow::Result<RewindPlan> {
+    fn plan(&self, (segment, time): Start) -> anyhow::Result<RewindPlan> {
         let root = File::open(self.guest.path("")).unwrap();
-        Ok(Rewind::plan(root.as_fd(), &self.segments[segment..], time)?.survey)
+        Ok(Rewind::plan(root.as_fd(), &self.segments[segment..], time)?.plan)
     }
 
     pub fn conflicts(&self, start: Start) -> Vec<String> {
-        self.survey(start).unwrap().conflicts.iter().map(ToString::to_string).collect()
+        self.plan(start).unwrap().conflicts.iter().map(ToString::to_string).collect()
     }
 
     /// Gives up after `steps`, if there are more.
@@ -207,7 +207,7 @@ fn a_log_that_is_cut_off_damaged_or_newer_is_refused() {
         let start = logged.snapshot();
         logged.write("c").unwrap();
         harm(&logged.segments[0], logged.segments[0].metadata().unwrap().len()).unwrap();
-        let error = format!("{:#}", logged.survey(start).unwrap_err());
+        let error = format!("{:#}", logged.plan(start).unwrap_err());
         assert!(error.contains(reason), "{error}");
     }
 }
@@ -234,7 +234,7 @@ fn a_scope_leaves_out_other_mounts_and_names_those_that_are_missing() {
     let root = File::open(logged.guest.path("")).unwrap();
     let log = Log { segments: &logged.segments, since, torn: 0 };
     let RewindPlan { steps, missing, .. } =
-        Rewind::plan_within(root.as_fd(), log, &scope).unwrap().survey;
+        Rewind::plan_within(root.as_fd(), log, &scope).unwrap().plan;
     assert_eq!(steps.into_iter().map(|it| it.0).collect::<Vec<_>>(), [path("work/c")]);
     assert_eq!(missing, [path("work/b")]);
 }

@@ -1,4 +1,4 @@
-//! An image's index, a checkpoint's header, and a shelf's index and catalogue, each damaged.
+//! An image's index, a checkpoint's header, and a store's index and catalogue, each damaged.
 //!
 //! Checksums are corrected, as a machine that was taken over could. The `virtio` and `files` targets
 //! damage the state of the devices and of the file server.
@@ -21,7 +21,7 @@ use crate::input::{Step, script, steps};
 
 const SHAPE: Shape = Shape { memory_mib: 64, vcpus: 1 };
 const PAGE: usize = 4096;
-/// A shelf's index has its checksum here, and its body after that.
+/// A store's index has its checksum here, and its body after that.
 const INDEX_CHECKSUM: std::ops::Range<usize> = 20..24;
 
 pub fn prepare(_: Cell) -> Body {
@@ -105,32 +105,33 @@ fn open_checkpoint(
     Ok(())
 }
 
-/// Takes a snapshot, damages one of its files, and goes on using the shelf.
+/// Takes a snapshot, damages one of its files, and goes on using the store.
 fn use_shelf(
-    kept: &Path,
+    folder: &Path,
     settings: &Settings,
     name: &str,
     harm: impl FnOnce(&mut Vec<u8>),
 ) -> Result<()> {
-    let add = |shelf: &mut SnapshotStore| {
-        let mut point = Snapshot::default();
-        (point.label, point.log) = (shelf.new_label(None, false)?, Some(shelf.begin_segment()?.1));
-        shelf.add(point, None, (file_of(&image(|_| {})), SHAPE), settings)
+    let add = |store: &mut SnapshotStore| {
+        let mut snapshot = Snapshot::default();
+        (snapshot.label, snapshot.log) =
+            (store.new_label(None, false)?, Some(store.begin_segment()?.1));
+        store.add(snapshot, None, (file_of(&image(|_| {})), SHAPE), settings)
     };
-    add(&mut SnapshotStore::open(kept).unwrap()).unwrap();
-    let path = SnapshotStore::folder_in(kept).join(name);
+    add(&mut SnapshotStore::open(folder).unwrap()).unwrap();
+    let path = SnapshotStore::folder_in(folder).join(name);
     let mut bytes = fs::read(&path).unwrap();
     harm(&mut bytes);
     write_private(&path, &bytes);
 
-    let mut shelf = SnapshotStore::open(kept)?;
-    add(&mut shelf)?;
-    for point in shelf.snapshots() {
-        let (shape, image) = shelf.load(point, settings)?;
+    let mut store = SnapshotStore::open(folder)?;
+    add(&mut store)?;
+    for snapshot in store.snapshots() {
+        let (shape, image) = store.load(snapshot, settings)?;
         read(&image, shape);
-        point.log.map(|start| shelf.segments_from(start)).transpose()?;
+        snapshot.log.map(|start| store.segments_from(start)).transpose()?;
     }
-    shelf.remove(&["1".into()])
+    store.remove(&["1".into()])
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -57,7 +57,7 @@ fn change_and_rewind(view: &View, input: &[u8]) -> bool {
         rewound.as_ref().expect("a sound log can be rewound by");
         assert_eq!(contents(Path::new(view::PATH)), before);
     }
-    rewound.is_ok_and(|survey| !survey.steps.is_empty())
+    rewound.is_ok_and(|plan| !plan.steps.is_empty())
 }
 
 /// Each path's mode and owner, and a checksum of its bytes or its target.

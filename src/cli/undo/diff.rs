@@ -86,7 +86,7 @@ impl Diff {
             self.ignored,
         )?;
         if !diff.has_reviews() {
-            remark("it has left no edits under review");
+            remark("the container has no edits under review");
         }
         let (commits, ignored) = (diff.commits(), diff.ignored());
         if !self.print(&commits, ignored, |visit| diff.for_each_file(visit))? {

@@ -123,8 +123,8 @@ impl Rewind {
         if let Some(Conflicts(paths)) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {
             paths.iter().try_for_each(|path| print(format_args!("conflict /{path}")))?;
         }
-        let Rewound { label, extent, survey, saved, warnings } = outcome?;
-        let (name, paths) = (&self.name, counted(survey.steps.len(), "path"));
+        let Rewound { label, extent, plan, saved, warnings } = outcome?;
+        let (name, paths) = (&self.name, counted(plan.steps.len(), "path"));
         let what = match extent {
             Extent::Everything | Extent::NextStart => {
                 format!("its memory, its processes and {paths}")
@@ -133,7 +133,7 @@ impl Rewind {
             Extent::Mounts => format!("{paths} in its mounts"),
         };
         let printed = if self.dry_run {
-            self.print_steps(survey)
+            self.print_steps(plan)
                 .and_then(|()| print(format_args!("would rewind {name} to {label}: {what}")))
         } else if extent == Extent::NextStart {
             print(format_args!("{name} is stopped, and will rewind to {label} when it is started"))

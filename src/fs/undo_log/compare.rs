@@ -24,7 +24,7 @@ const DRAFTS: [&str; 2] = ["old.draft", "new.draft"];
 
 /// The paths that differ between the two sides of a comparison. Each list is in order of path.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Changes {
+pub struct Differences {
     /// Those that differ in kind, permissions, bytes or target. Special files count as absent.
     pub paths: Vec<TreePath>,
     /// Those whose old bytes are lost, because the file was replaced or cut short from outside.
@@ -41,12 +41,12 @@ pub fn compare(
     scope: &Scope,
     is_wanted: &dyn Fn(&TreePath) -> bool,
     out: BorrowedFd<'_>,
-) -> Result<Changes> {
+) -> Result<Differences> {
     let ends = [Side::read(root, Some(from))?, Side::read(root, to)?];
     let logged = ends.iter().flat_map(|end| end.history.paths.keys());
     let paths: BTreeSet<_> = logged.filter(|path| is_wanted(path)).collect();
     let mut changes =
-        Changes { missing: scope.missing(paths.iter().copied()), ..Changes::default() };
+        Differences { missing: scope.missing(paths.iter().copied()), ..Differences::default() };
     for side in SIDES {
         rustix::fs::mkdirat(out, side, Mode::RWXU)?;
     }

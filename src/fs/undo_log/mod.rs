@@ -18,7 +18,7 @@ mod history;
 mod log;
 mod ranges;
 
-pub use compare::{Changes, SIDES, compare};
+pub use compare::{Differences, SIDES, compare};
 pub use log::{Log, note_copying};
 pub(super) use recorder::Recorder;
 pub use rewind::{Action, Rewind, RewindPlan};

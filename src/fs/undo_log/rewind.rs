@@ -52,7 +52,7 @@ pub struct Rewind<'a> {
     segments: &'a [File],
     history: History,
     recorder: ChangeRecorder,
-    pub survey: RewindPlan,
+    pub plan: RewindPlan,
     /// A path at which each of the log's files still is.
     survivors: HashMap<FileId, TreePath>,
     /// The git objects that the guest has made, and that stay.
@@ -68,10 +68,9 @@ impl<'a> Rewind<'a> {
     /// Finds what differs from the snapshot at which `log` begins. Changes nothing.
     pub fn plan_within(root: BorrowedFd<'a>, log: Log<'a>, scope: &Scope) -> Result<Self> {
         let (history, segments) = (History::read(log)?, log.segments);
-        let (recorder, survey, survivors, kept_objects) = Default::default();
-        let mut rewind =
-            Self { root, segments, history, recorder, survey, survivors, kept_objects };
-        rewind.survey.missing = scope.missing(rewind.history.paths.keys());
+        let (recorder, plan, survivors, kept_objects) = Default::default();
+        let mut rewind = Self { root, segments, history, recorder, plan, survivors, kept_objects };
+        rewind.plan.missing = scope.missing(rewind.history.paths.keys());
         scope.narrow(&mut rewind.history);
         for path in rewind.untracked_paths()? {
             rewind.history.add_untracked_path(path);
@@ -79,7 +78,7 @@ impl<'a> Rewind<'a> {
         rewind.find_other_links()?;
         scope.narrow(&mut rewind.history);
         rewind.kept_objects = git::protect(&mut rewind.history, root, segments)?;
-        rewind.survey()?;
+        rewind.find_steps()?;
         Ok(rewind)
     }
 
@@ -130,7 +129,7 @@ impl<'a> Rewind<'a> {
         Ok(())
     }
 
-    fn survey(&mut self) -> Result<()> {
+    fn find_steps(&mut self) -> Result<()> {
         let (mut verified, mut without_parent) = (HashSet::new(), HashSet::new());
         for (path, path_history) in &self.history.paths {
             let found = path.find(self.root).with_context(|| format!("examine /{path}"))?;
@@ -167,9 +166,9 @@ impl<'a> Rewind<'a> {
                 && !path_history.is_exempt
                 && (action.is_some() || without_parent.contains(path))
             {
-                self.survey.conflicts.push(path.clone());
+                self.plan.conflicts.push(path.clone());
             }
-            self.survey.steps.extend(action.map(|action| (path.clone(), action)));
+            self.plan.steps.extend(action.map(|action| (path.clone(), action)));
         }
         Ok(())
     }
@@ -229,7 +228,7 @@ impl<'a> Rewind<'a> {
         Ok(false)
     }
 
-    /// Carries out the survey's steps, in spite of any conflict, and logs them to the empty `log`.
+    /// Carries out the plan's steps, in spite of any conflict, and logs them to the empty `log`.
     /// The bytes that they overwrite are logged only if `keeps_bytes`, for other snapshots' sake.
     pub fn apply(
         mut self,
@@ -247,10 +246,10 @@ impl<'a> Rewind<'a> {
             }
         }
 
-        let survey = std::mem::take(&mut self.survey);
-        let total = 2 * survey.steps.len() as u64;
-        let clearing = survey.steps.iter().rev().map(|step| (step, true));
-        let filling = survey.steps.iter().map(|step| (step, false));
+        let plan = std::mem::take(&mut self.plan);
+        let total = 2 * plan.steps.len() as u64;
+        let clearing = plan.steps.iter().rev().map(|step| (step, true));
+        let filling = plan.steps.iter().map(|step| (step, false));
         for (done, ((path, action), is_clearing)) in (0..).zip(clearing.chain(filling)) {
             progress(done, total);
             match (action, is_clearing) {
@@ -269,7 +268,7 @@ impl<'a> Rewind<'a> {
                 let _ = self.alter(path, &found, &[], |file| meta::set_modified(file, time));
             }
         }
-        Ok(survey)
+        Ok(plan)
     }
 
     fn revert(&self, path: &TreePath) -> Result<()> {

@@ -23,7 +23,7 @@ fn locate(test: &str, below: &str) -> Cgroup {
 }
 
 #[cfg(feature = "privileged-tests")]
-fn lodger(cgroup: &Cgroup) -> Child {
+fn start_process_in(cgroup: &Cgroup) -> Child {
     let child = Command::new("sleep").arg("60").spawn().unwrap();
     cgroup.spawner().add_process(Pid::from_child(&child)).unwrap();
     child
@@ -55,7 +55,7 @@ fn removal_undoes_exactly_what_was_made() {
     outer.create(&LinuxResources::default()).unwrap();
     let inner = locate("removal", "a/b");
     inner.create(&LinuxResources::default()).unwrap();
-    let mut child = lodger(&inner);
+    let mut child = start_process_in(&inner);
     assert_eq!(inner.pids().unwrap(), [i32::try_from(child.id()).unwrap()]);
 
     let rival = locate("removal", "a/b");

@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::base::{self, below};
 use super::blob::Blob;
 use super::merge::{Merge, merge};
-use super::plan::{Incoming, Plan};
+use super::plan::{Incoming, MergePlan};
 use super::{Change, Changes, Pathspec, Review, Shown, Side, UndoRecord, risk};
 use crate::fs::{Owner, TreePath};
 use crate::git::{is_dot_git, is_git_dir};
@@ -199,8 +199,8 @@ impl Review {
         &self,
         changes: &Changes,
         wanted: &Wanted<'_>,
-    ) -> Result<(Plan, Acceptance)> {
-        let mut plan = Plan::new(Side::Owner);
+    ) -> Result<(MergePlan, Acceptance)> {
+        let mut plan = MergePlan::new(Side::Owner);
         let acceptance = self.choose(changes, wanted, |path, change, blob| {
             self.plan_merge(
                 &mut plan,
@@ -215,7 +215,7 @@ impl Review {
         self.find_obstructions(&mut plan).map(|()| (plan, acceptance))
     }
 
-    pub fn accept(&mut self, plan: Plan, record: &mut UndoRecord) -> Result<()> {
+    pub fn accept(&mut self, plan: MergePlan, record: &mut UndoRecord) -> Result<()> {
         self.carry_out(plan, Some(record))
     }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::base::below;
 use super::blob::Blob;
-use super::plan::{Incoming, Plan};
+use super::plan::{Incoming, MergePlan};
 use super::{Change, Changes, Pathspec, Review, Side, UndoRecord};
 use crate::fs::TreePath;
 use crate::git::{DOT_GIT, is_dot_git};
@@ -21,7 +21,7 @@ impl Review {
         let is_selected = |path: &TreePath| paths.matches(&self.in_view(path));
         let repositories: Vec<_> =
             changes.repositories.iter().filter(|it| is_selected(it)).cloned().collect();
-        let (mut plan, mut count) = (Plan::new(Side::Guest), repositories.len());
+        let (mut plan, mut count) = (MergePlan::new(Side::Guest), repositories.len());
         for (path, change) in &changes.files {
             // A path needs its folders back, whatever the guest has put in their place.
             let was_directory = change.base.is_some_and(|it| it.state.is_directory());

@@ -70,7 +70,7 @@ pub use changes::{Change, Changes};
 pub use commits::{Branch, NewCommits};
 pub use committed::CommittedPath;
 pub use pathspec::{Pathspec, Places};
-pub use plan::Plan;
+pub use plan::MergePlan;
 pub use shown::Shown;
 pub use store::{
     ReviewStore, descriptions, exists_in, folder_in, has_edits, reviewed_mounts, share_options,

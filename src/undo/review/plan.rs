@@ -13,7 +13,7 @@ use super::undo::UndoRecord;
 use super::{Review, Side};
 use crate::fs::{FileState, TreePath};
 
-pub struct Plan {
+pub struct MergePlan {
     /// The tree that changes.
     side: Side,
     steps: BTreeMap<TreePath, Step>,
@@ -31,7 +31,7 @@ pub(super) struct Incoming {
     pub is_lazy: bool,
 }
 
-impl Plan {
+impl MergePlan {
     pub(super) fn new(side: Side) -> Self {
         Self { side, steps: BTreeMap::new(), bases: BTreeMap::new(), conflicts: Vec::new() }
     }
@@ -52,7 +52,7 @@ impl Plan {
 
 impl Review {
     /// The file is to be merged with what the plan's side has made of the base.
-    pub(super) fn plan_merge(&self, plan: &mut Plan, incoming: Incoming) -> Result<()> {
+    pub(super) fn plan_merge(&self, plan: &mut MergePlan, incoming: Incoming) -> Result<()> {
         let ours = Blob::read(self.tree(plan.side)?, &incoming.path)?;
         let base =
             self.base.get(&incoming.path).map(|entry| self.contents.blob(entry)).transpose()?;
@@ -62,7 +62,7 @@ impl Review {
     }
 
     /// The file is to take the place of whatever the plan's side has.
-    pub(super) fn plan_replacement(&self, plan: &mut Plan, incoming: Incoming) -> Result<()> {
+    pub(super) fn plan_replacement(&self, plan: &mut MergePlan, incoming: Incoming) -> Result<()> {
         let ours = super::apply::state_at(self.tree(plan.side)?, &incoming.path)?;
         let is_moot = ours
             .zip(incoming.blob.as_ref())
@@ -80,7 +80,7 @@ impl Review {
 
     fn plan_outcome(
         &self,
-        plan: &mut Plan,
+        plan: &mut MergePlan,
         incoming: Incoming,
         before: Option<FileState>,
         outcome: Merge,
@@ -118,7 +118,7 @@ impl Review {
     }
 
     /// Adds a conflict wherever a file that is to stay stands in a directory's way, or the reverse.
-    pub(super) fn find_obstructions(&self, plan: &mut Plan) -> Result<()> {
+    pub(super) fn find_obstructions(&self, plan: &mut MergePlan) -> Result<()> {
         let root = self.tree(plan.side)?;
         for (path, step) in &plan.steps {
             let Some((state, _)) = &step.after else { continue };
@@ -144,7 +144,7 @@ impl Review {
     /// The plan has no conflicts. What it replaces goes into `record` first.
     pub(super) fn carry_out(
         &mut self,
-        plan: Plan,
+        plan: MergePlan,
         mut record: Option<&mut UndoRecord>,
     ) -> Result<()> {
         let steps: Vec<_> = plan.steps.into_values().collect();

@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 
 use super::base::RepositoryBase;
 use super::blob::Blob;
-use super::plan::{Incoming, Plan};
+use super::plan::{Incoming, MergePlan};
 use super::scan::{Scan, Scanned};
 use super::{Review, Side, UndoRecord};
 use crate::fs::TreePath;
 use crate::git::{GuestDir, Repository};
 
 impl Review {
-    pub fn plan_refresh(&self) -> Result<Plan> {
+    pub fn plan_refresh(&self) -> Result<MergePlan> {
         ensure!(
             !self.description.is_overlay,
             "an older agentvm began this review; restart the container with no snapshots first"
@@ -22,7 +22,7 @@ impl Review {
     }
 
     /// Returns the repositories in which the guest has moved a branch, and so keeps its own.
-    pub fn refresh(&mut self, plan: Plan) -> Result<Vec<TreePath>> {
+    pub fn refresh(&mut self, plan: MergePlan) -> Result<Vec<TreePath>> {
         self.carry_out(plan, None)?;
         let mut diverged = Vec::new();
         for (path, owners) in &self.scan_owner()?.repositories {
@@ -83,8 +83,8 @@ impl Review {
         self.start_afresh(None)
     }
 
-    fn plan_for(&self, scan: &Scan, with_ignored: bool) -> Result<Plan> {
-        let (mut plan, owner) = (Plan::new(Side::Guest), self.tree(Side::Owner)?);
+    fn plan_for(&self, scan: &Scan, with_ignored: bool) -> Result<MergePlan> {
+        let (mut plan, owner) = (MergePlan::new(Side::Guest), self.tree(Side::Owner)?);
         // An ignored folder stays as the guest has seen it.
         let is_in_ignored = |path: &TreePath| {
             path.ancestors().any(|it| self.base.get(&it).is_some_and(|it| it.is_ignored))

@@ -79,7 +79,7 @@ impl Review {
         let disk = rustix::fs::fstatvfs(&self.guest)?;
         ensure!(
             disk.f_blocks == 0 || needed <= disk.f_bavail.saturating_mul(disk.f_frsize),
-            "its copy needs {} MiB, and data_dir has no room for that",
+            "the copy of the folder needs {} MiB, and data_dir has no room for that",
             needed >> 20
         );
         Ok(())

@@ -62,7 +62,7 @@ fn rewind(
     running: Option<LiveContainer<'_>>,
 ) -> Result<Rewound> {
     let mut rewound = Rewound::new(store, snapshot, extent, files.rewind(store, snapshot, None)?)?;
-    let (missing, has_steps) = (&rewound.survey.missing, !rewound.survey.steps.is_empty());
+    let (missing, has_steps) = (&rewound.plan.missing, !rewound.plan.steps.is_empty());
     if !missing.is_empty() {
         let cause = format!(
             "{} mounted from what has been removed or moved, or from what only the running \

@@ -57,8 +57,8 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
         (_, true) => pause().map_or_else(OldGuest::Broken, |()| OldGuest::Guest),
         _ => live.quiesce_and_pause(&guard).map_or_else(OldGuest::Broken, |()| OldGuest::Guest),
     };
-    let survey = files.rewind(&store, &snapshot, None)?;
-    let mut rewound = Rewound::new(&store, &snapshot, Extent::Everything, survey)?;
+    let plan = files.rewind(&store, &snapshot, None)?;
+    let mut rewound = Rewound::new(&store, &snapshot, Extent::Everything, plan)?;
     if options.is_dry {
         return Ok(rewound);
     }
@@ -86,8 +86,8 @@ pub fn start_from_snapshot(container: &Locked<Container>) -> Result<()> {
         .clone();
     let snapshot = store.find(&pending.label)?.clone();
     let image = load_guest(live, &store, &snapshot)?;
-    let survey = Files::all_of(live).rewind(&store, &snapshot, None)?;
-    let mut rewound = Rewound::new(&store, &snapshot, Extent::Everything, survey)?;
+    let plan = Files::all_of(live).rewind(&store, &snapshot, None)?;
+    let mut rewound = Rewound::new(&store, &snapshot, Extent::Everything, plan)?;
     if let Err(conflicts) = rewound.refuse_conflicts(pending.force) {
         if !pending.has_begun {
             store.set_pending(None)?;
@@ -126,7 +126,7 @@ fn replace_machine(
     let (settings, shape) = (&live.record.settings, live.record.shape);
     let machine = machine::prepare(settings, shape, BootSource::Snapshot(image))?;
     let may_have_changed =
-        !rewound.survey.steps.is_empty() || matches!(old_guest, OldGuest::Broken(_));
+        !rewound.plan.steps.is_empty() || matches!(old_guest, OldGuest::Broken(_));
     pending.has_begun |= snapshot.log.is_some();
     let log = snapshot.log.map(|_| leave(live, store, &pending, old_guest, rewound)).transpose()?;
     let monitor = live.monitor()?;
@@ -167,7 +167,7 @@ fn leave(
     let earlier = store.unfinished().filter(|it| is_cut_off && it.files_of.is_none()).cloned();
     store.set_unfinished(earlier.clone());
     // Since a rewind was cut off, only others can have changed anything.
-    if pending.skips_saving || is_cut_off && rewound.survey.conflicts.is_empty() {
+    if pending.skips_saving || is_cut_off && rewound.plan.conflicts.is_empty() {
         return store.set_pending(Some(pending.clone())).map(|()| log);
     }
     store.set_mounts(mounts_of(&live)?);

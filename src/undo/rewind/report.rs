@@ -40,7 +40,7 @@ pub enum Extent {
 pub struct Rewound {
     pub label: String,
     pub extent: Extent,
-    pub survey: RewindPlan,
+    pub plan: RewindPlan,
     /// The snapshot that takes the rewind back.
     pub saved: Option<Saved>,
     pub warnings: Vec<String>,
@@ -78,14 +78,14 @@ impl Rewound {
         store: &SnapshotStore,
         snapshot: &Snapshot,
         extent: Extent,
-        survey: RewindPlan,
+        plan: RewindPlan,
     ) -> Result<Self> {
         let warnings = power_cut_warning(store, snapshot)?.into_iter().collect();
-        Ok(Self { label: snapshot.label.clone(), extent, survey, saved: None, warnings })
+        Ok(Self { label: snapshot.label.clone(), extent, plan, saved: None, warnings })
     }
 
     pub(super) fn refuse_conflicts(&mut self, force: bool) -> Result<()> {
-        let conflicts = &mut self.survey.conflicts;
+        let conflicts = &mut self.plan.conflicts;
         ensure!(force || conflicts.is_empty(), Conflicts(std::mem::take(conflicts)));
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::files::{Files, power_cut_warning};
 use crate::container::host_process::raise_descriptor_limit;
 use crate::container::{ContainerData, ContainerInfo, Locked};
 use crate::fs::TreePath;
-use crate::fs::undo_log::{self, Changes, SIDES};
+use crate::fs::undo_log::{self, Differences, SIDES};
 use crate::undo::live::LiveContainer;
 use crate::undo::store::SnapshotStore;
 
@@ -96,7 +96,7 @@ pub fn compare(
     let _hold = container.map(LiveContainer::pause_guest).transpose()?;
     let segments = from.files.iter().chain(to.iter().flat_map(|it| &it.files));
     let keep = segments.map(File::as_raw_fd).chain([mounted.as_raw_fd()]).collect();
-    let Changes { paths, unknown, missing } = files.in_jail(keep, |root| {
+    let Differences { paths, unknown, missing } = files.in_jail(keep, |root| {
         let ends = (from.log(), to.as_ref().map(|it| it.log()));
         undo_log::compare(root, ends, &files.scope, is_wanted, mounted.as_fd())
     })?;

@@ -90,15 +90,15 @@ impl<'a> Files<'a> {
             store.snapshots().iter().any(|it| it.log.is_some() && it.label != snapshot.label);
         let keep = segments.files.iter().chain(&log).map(File::as_raw_fd).collect();
         let mut progress = Progress::new("rewinding files");
-        let survey = self.in_jail(keep, move |root| {
+        let plan = self.in_jail(keep, move |root| {
             let rewind = Rewind::plan_within(root, segments.log(), &self.scope)?;
-            let Some(log) = log else { return Ok(rewind.survey) };
+            let Some(log) = log else { return Ok(rewind.plan) };
             rewind.apply((log, keeps_bytes), |done, total| progress.show(done, total))
         })?;
         if has_bases {
-            rewind_bases(&survey)?;
+            rewind_bases(&plan)?;
         }
-        Ok(survey)
+        Ok(plan)
     }
 
     /// Runs `work` on the view's root, in a process with no more rights than the file server's.
