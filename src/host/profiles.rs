@@ -256,7 +256,7 @@ header = "X-Api-Key"
             ("8h", "8", "line 4: lifetime: write a time"),
             ("8h", "0s", "line 4: lifetime: write a time"),
             ("192.0.2.53", "dns.test", "line 5: \"dns.test\" is not a DNS server"),
-            ("ca_file", "mode", "line 6: mode: it is"),
+            ("ca_file", "mode", "line 6: mode: the mode is"),
             ("secrets.API_KEY", "secret.API_KEY", "line 8: unknown key \"secret\""),
             ("secrets.API_KEY", "secrets.API-KEY", "line 8: a secret is a table"),
             ("\nfile =", "\n#", "line 8: the secret API_KEY needs either"),
