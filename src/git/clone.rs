@@ -24,6 +24,7 @@ const UNFINISHED: &[u8] = b"tmp_agentvm";
 /// The owner's `git gc` can move objects while they are copied. It does so once or twice.
 const MAX_ROUNDS: usize = 10;
 
+/// Fills the guest's `.git` folder with objects and refs from the owner's repository.
 pub struct GuestDir<'a> {
     original: &'a Repository,
     target: Target,

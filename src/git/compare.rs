@@ -14,7 +14,8 @@ const MAX_PATHS: usize = 1_000_000;
 /// Each changed file or link, with the object that the new tree has for it.
 pub type ChangedFiles = BTreeMap<TreePath, Option<ObjectId>>;
 
-/// Counts the paths of all its comparisons against one limit.
+/// Finds the files that differ between two git trees. It counts the paths of all its comparisons
+/// against one limit.
 pub struct Comparer {
     paths_left: usize,
 }

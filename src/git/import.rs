@@ -21,6 +21,7 @@ const MAX_PARSED_LEN: u64 = 8 << 20;
 const MAX_WAITING_LEN: usize = 64 << 20;
 const MAX_SHOWN_LEN: usize = 200;
 
+/// One of the guest's new commits, with its author and subject shortened for display.
 #[derive(Clone, Debug)]
 pub struct Commit {
     pub id: ObjectId,
@@ -46,6 +47,7 @@ pub struct Import<'a> {
     comparer: Comparer,
 }
 
+/// A pending step in copying objects, which writes each one after those that it names.
 enum Task {
     Visit(ObjectId, Kind),
     /// All that the object names has been written.
@@ -216,6 +218,7 @@ impl<'a> Import<'a> {
     }
 }
 
+/// A reader that always fails, chained after a blob's bytes so that an early end is an error.
 struct CutOff;
 
 impl Read for CutOff {

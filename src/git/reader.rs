@@ -32,6 +32,7 @@ const MISSING: u8 = 4;
 const REFS: u8 = 5;
 const FAILED: u8 = 6;
 
+/// Fetches the refs and objects of a guest's repository from a jailed child process.
 pub struct Reader {
     process: Child,
     socket: BufReader<UnixStream>,

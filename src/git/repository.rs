@@ -20,6 +20,7 @@ use crate::fs::{Owner, TreePath};
 
 const IDENTITY: (&str, &str) = ("agentvm", "agentvm@localhost");
 
+/// Reads one of the owner's git repositories, and adds objects and our own branches to it.
 pub struct Repository {
     /// Has this working tree's `HEAD` and index.
     pub(super) git_dir: PathBuf,

@@ -23,8 +23,8 @@ const IMAGE_AT: u64 = Image::HEADER_LEN as u64;
 /// The TSC's rate is measured to one part in this many, and may differ by a few times as much.
 const TSC_PRECISION: u32 = 2000;
 
-/// The properties of a host that must be the same when a saved guest is restored: its backend, CPU
-/// and clock rate.
+/// The properties of a host that are checked when a saved guest is restored: its backend, protocol
+/// version, CPU features, clock rate and build of QEMU.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Host {
     backend: BackendKind,

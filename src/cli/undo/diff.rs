@@ -20,6 +20,7 @@ use crate::undo::review::patch::{FileDiff, Style};
 use crate::undo::review::{CommittedPath, NewCommits};
 use crate::undo::store::SnapshotStore;
 
+/// The arguments of `agentvm diff`.
 #[derive(Debug, Args)]
 pub struct Diff {
     /// List the files, with how many lines each gains and loses
@@ -47,6 +48,7 @@ pub struct Diff {
     pub selection: Selection,
 }
 
+/// The values of `--color`, which say when the output is coloured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(super) enum When {
     Auto,

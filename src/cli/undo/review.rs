@@ -27,6 +27,7 @@ fn undo(globals: &Globals, name: &str, action: Action) -> Result<()> {
     print(format_args!("undid the last {action}, of {}", counted(count, "change")))
 }
 
+/// The arguments of `agentvm accept`.
 #[derive(Debug, Args)]
 pub struct Accept {
     /// Leave the files alone, and add the edits to the container's branch as a last commit
@@ -148,6 +149,7 @@ fn ask(question: &str) -> Result<Option<bool>> {
     }
 }
 
+/// The arguments of `agentvm discard`.
 #[derive(Debug, Args)]
 pub struct Discard {
     /// Take back the last discard
@@ -167,6 +169,7 @@ impl Discard {
     }
 }
 
+/// The arguments of `agentvm refresh`.
 #[derive(Debug, Args)]
 pub struct Refresh {
     /// The container's name or id

@@ -49,6 +49,7 @@ impl fmt::Display for HeldBack {
     }
 }
 
+/// Which of one mount's changes an `accept` has chosen, and which it has held back.
 #[derive(Debug, Default)]
 pub struct Acceptance {
     pub chosen: BTreeSet<TreePath>,

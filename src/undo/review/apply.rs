@@ -17,6 +17,7 @@ use crate::progress::Progress;
 /// A file's name in the moment before it gets its own. One that is left is replaced by the next.
 const UNFINISHED: &[u8] = b".agentvm-unfinished";
 
+/// A change to one path: what must be there now, and what is to take its place.
 #[derive(Debug)]
 pub struct Step {
     pub path: TreePath,
@@ -25,7 +26,8 @@ pub struct Step {
     pub after: Option<(FileState, Source)>,
 }
 
-/// Where a file's bytes come from.
+/// Where the bytes come from for a file that a [`Step`] writes: the base, the other tree or the
+/// undo record. A placeholder gets none until the file server fills it.
 #[derive(Debug)]
 pub enum Source {
     /// This offset in the base's contents.

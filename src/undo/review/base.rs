@@ -20,6 +20,7 @@ const BASE: &str = "base";
 const CONTENTS: &str = "contents";
 const VERSION: u32 = 1;
 
+/// What the base records about one path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub state: FileState,
@@ -44,6 +45,7 @@ pub struct RepositoryBase {
     pub unreferenced: BTreeSet<String>,
 }
 
+/// The files and refs against which the guest's changes are measured.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Base {
     entries: BTreeMap<TreePath, Entry>,

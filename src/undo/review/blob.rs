@@ -16,6 +16,7 @@ pub const MAX_LEN: u64 = 16 << 20;
 
 pub type Digest = [u8; 32];
 
+/// One version of a file, link or directory, with its state and its content.
 pub struct Blob {
     pub state: FileState,
     /// The file's time of change, which nobody can set. 0 in the base.
@@ -23,6 +24,7 @@ pub struct Blob {
     pub(super) content: Content,
 }
 
+/// A blob's bytes, which are in memory, in an open file, or not available.
 pub(super) enum Content {
     Bytes(Vec<u8>),
     File(File),
@@ -123,6 +125,7 @@ impl Blob {
     }
 }
 
+/// Reads a file from an offset of its own, without moving the file's position.
 struct ReadAt<'a>(&'a File, u64);
 
 impl Read for ReadAt<'_> {

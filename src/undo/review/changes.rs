@@ -19,6 +19,7 @@ const CLOCK_SLACK: i64 = 2_000_000_000;
 /// Fewer files than this are read again sooner than the base is saved.
 const WORTH_SAVING: usize = 200;
 
+/// How one path in the guest's tree differs from the base.
 #[derive(Clone, Debug)]
 pub struct Change {
     pub(super) base: Option<Entry>,
@@ -39,6 +40,7 @@ impl Change {
     }
 }
 
+/// All the differences that were found between the guest's tree and the base.
 #[derive(Debug, Default)]
 pub struct Changes {
     pub files: BTreeMap<TreePath, Change>,

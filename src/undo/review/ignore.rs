@@ -10,9 +10,11 @@ use crate::fs::TreePath;
 
 pub const GITIGNORE: &[u8] = b".gitignore";
 
+/// Decides which paths git ignores, from the patterns of each directory in a tree.
 #[derive(Default)]
 pub struct Rules(HashMap<TreePath, Level>);
 
+/// The ignore patterns that one directory contributes.
 #[derive(Default)]
 struct Level {
     /// The last that matches counts.

@@ -14,12 +14,14 @@ use crate::parallel;
 pub const MAX_PATHS: usize = 2_000_000;
 const BATCH: usize = 256;
 
+/// One entry of a [`Listing`], with its state and its time of change.
 pub struct Listed {
     pub path: TreePath,
     pub state: FileState,
     pub changed: i64,
 }
 
+/// The entries of one directory, as [`walk`] read them.
 #[derive(Default)]
 pub struct Listing {
     pub directory: TreePath,

@@ -14,6 +14,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// Comparing takes about a hundred bytes for each line.
 const MAX_LINES: usize = 500_000;
 
+/// The outcome of a three-way merge of one path.
 pub enum Merge {
     /// Ours is like theirs already.
     Agreed,

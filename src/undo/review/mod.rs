@@ -83,6 +83,7 @@ const VERSION: u32 = 2;
 const TREE: &str = "tree";
 const JOURNAL: &str = "copied";
 
+/// The stored settings of one review: which folder is mounted where, and what is left out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Description {
     pub source: PathBuf,
@@ -184,7 +185,8 @@ fn open_journal(folder: &Path) -> Result<Journal> {
     file.map(Journal).with_context(|| format!("open {}", path.display()))
 }
 
-/// Whoever changes it holds the lock on the container's folder, and keeps the guest still.
+/// One open review, which compares its three trees and moves changes between them. Whoever changes
+/// it holds the lock on the container's folder, and keeps the guest still.
 pub struct Review {
     pub description: Description,
     folder: PathBuf,

@@ -27,6 +27,7 @@ use crate::stored;
 
 const PARTS: [&str; 4] = ["upper", "work", "lower", "bases"];
 
+/// What a path held when the guest first touched it, as format 1 stored that.
 #[derive(Clone, Copy, Deserialize)]
 enum Touched {
     Nothing,
@@ -52,6 +53,7 @@ impl Touched {
 }
 
 pub(super) fn read_description(path: &Path) -> Result<Option<Description>> {
+    /// A review's description, as format 1 stored it.
     #[derive(Deserialize)]
     struct Mount {
         source: PathBuf,
@@ -77,6 +79,7 @@ pub fn overlay_options(folder: &Path) -> Vec<String> {
 }
 
 fn read_bases(folder: &Path) -> Result<BTreeMap<TreePath, Touched>> {
+    /// One entry in the `bases` journal of format 1.
     #[derive(Deserialize)]
     struct Record {
         path: TreePath,

@@ -16,6 +16,7 @@ const MAX_LEN: u64 = 512 << 20;
 const CONTEXT_LINES: usize = 3;
 const LINK: u32 = 0o120_000;
 
+/// Whether a patch is written for `git apply` or for a person to read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Style {
     /// Every byte, for `git apply`.

@@ -52,6 +52,7 @@ pub struct Pathspec {
     exact: Option<HashSet<TreePath>>,
 }
 
+/// One path or pattern from the command line, which either chooses or excludes paths.
 #[derive(Debug)]
 struct Item {
     text: String,

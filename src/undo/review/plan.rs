@@ -13,6 +13,7 @@ use super::undo::UndoRecord;
 use super::{Review, Side};
 use crate::fs::{FileState, TreePath};
 
+/// The steps that are to change one tree and the base, and the paths that are in conflict.
 pub struct MergePlan {
     /// The tree that changes.
     side: Side,

@@ -1,4 +1,4 @@
-//! Lists the owner's tree as the guest is to have it.
+//! Lists the paths in the owner's tree, the folder on the host, that the guest's copy is to have.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +12,7 @@ use super::{Review, Side};
 use crate::fs::{FileState, TreePath};
 use crate::git::{DOT_GIT, Repository, is_dot_git};
 
+/// One path in a [`Scan`], with its state and whether git tracks or ignores it.
 pub struct Scanned {
     pub path: TreePath,
     pub state: FileState,
@@ -19,6 +20,7 @@ pub struct Scanned {
     pub is_tracked: bool,
 }
 
+/// The paths and repositories in the owner's tree that the guest is to be given.
 #[derive(Default)]
 pub struct Scan {
     /// A directory comes before its entries, which are together.

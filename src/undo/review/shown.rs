@@ -15,6 +15,7 @@ use crate::stored;
 const SHOWN: &str = "shown";
 const VERSION: u32 = 1;
 
+/// Records the changes and commits that `diff` has shown, for `accept` to check against.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Shown {
     /// When the last `diff` began, unless an `accept` has applied all of it since.

@@ -22,6 +22,7 @@ const FOLDER: &str = "undo";
 const RECORD: &str = "record";
 const VERSION: u32 = 1;
 
+/// The command that an undo record can take back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     Accept,
@@ -46,6 +47,7 @@ impl Action {
     }
 }
 
+/// A path's state before and after a command, and the number under which the old file is saved.
 #[derive(Debug, Serialize, Deserialize)]
 struct Replaced {
     before: Option<FileState>,
@@ -53,6 +55,7 @@ struct Replaced {
     number: u64,
 }
 
+/// A branch that `accept` made or moved in the owner's repository, with its old and new tips.
 #[derive(Debug, Serialize, Deserialize)]
 struct MovedBranch {
     repository: TreePath,
@@ -62,6 +65,7 @@ struct MovedBranch {
     commits: Vec<String>,
 }
 
+/// Records what the last `accept` or `discard` changed in one mount, so that it can be undone.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct UndoRecord {
     pub action: Action,

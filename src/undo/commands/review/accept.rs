@@ -12,6 +12,7 @@ use crate::undo::review::{
     self, Acceptance, Action, Branch, HeldBack, Pathspec, Shown, UndoRecord, Wanted,
 };
 
+/// Whether `accept` also takes flagged and ignored paths, and where it puts the changes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AcceptOptions {
     pub flagged: bool,
@@ -20,6 +21,7 @@ pub struct AcceptOptions {
     pub to_branch: bool,
 }
 
+/// The paths that an `accept` is asked to apply.
 pub enum Choice<'a> {
     /// From the command line. With none, the commits come too.
     Words(&'a [OsString]),
@@ -27,7 +29,8 @@ pub enum Choice<'a> {
     Files { paths: Vec<TreePath>, with_commits: bool },
 }
 
-/// Paths are as `diff` shows them.
+/// What an `accept` applied and held back, for the command to report. Paths are as `diff` shows
+/// them.
 #[derive(Debug, Default)]
 pub struct Accepted {
     pub count: usize,

@@ -14,7 +14,8 @@ use crate::undo::review::{self, Blob, Pathspec, Places};
 use crate::undo::snapshots::Comparison;
 use crate::undo::store::SnapshotStore;
 
-/// Its paths are from the container's root. It holds no lock.
+/// Hands out the changes between two snapshots, or since one. Its paths are from the container's
+/// root. It holds no lock.
 pub struct SnapshotDiff(Comparison);
 
 impl SnapshotDiff {

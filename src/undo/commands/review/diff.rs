@@ -11,7 +11,8 @@ use crate::undo::named::NamedContainer;
 use crate::undo::review::patch::FileDiff;
 use crate::undo::review::{self, NewCommits, Shown};
 
-/// Holds no lock, since a person may take long to read it.
+/// Hands out a container's changes under review, and records which have been shown. It holds no
+/// lock, since a person may take long to read it.
 pub struct Diff {
     reviews: Reviews,
     data: ContainerData,

@@ -61,6 +61,7 @@ pub fn undo(named: &NamedContainer, action: Action) -> Result<usize> {
     })
 }
 
+/// What a `refresh` did, for the command to report.
 #[derive(Debug, Default)]
 pub struct Refreshed {
     pub count: usize,
