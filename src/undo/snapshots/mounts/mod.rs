@@ -26,7 +26,7 @@ pub fn mounts_of(container: &Container) -> Result<Mounts> {
         let table = fs::read(format!("/proc/{process}/mountinfo"));
         table.map(|it| table::parse(&it)).context("list the mounts")
     };
-    let (view, own) = (enter::locate_view(container)?, read("container")?);
+    let (view, own) = (enter::locate_view(container)?, read("self")?);
     let mut all = Vec::new();
     for entry in read(&pid.to_string())? {
         let Some(path) = in_view(&entry.point) else { continue };
@@ -40,7 +40,7 @@ pub fn mounts_of(container: &Container) -> Result<Mounts> {
     }
     all.sort_by(|a, b| a.path.cmp(&b.path));
 
-    let has_own_users = procfs::namespace(pid, "user")? != procfs::namespace("container", "user")?;
+    let has_own_users = procfs::namespace(pid, "user")? != procfs::namespace("self", "user")?;
     let id_maps = has_own_users.then(|| ["uid_map", "gid_map"].map(|it| read_ids(pid, it)));
     Ok(Mounts { all, id_maps, capabilities: container.record.process.capabilities.bounding })
 }
