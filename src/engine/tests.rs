@@ -1,3 +1,5 @@
+//! Tests of identifying an engine, and of asking it about a container.
+
 use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};

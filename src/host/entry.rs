@@ -7,6 +7,7 @@ use toml_edit::{Item, Key, TableLike};
 
 use super::toml;
 
+/// One key of the configuration file, with its value.
 pub struct Entry<'a> {
     text: &'a str,
     pub key: &'a Key,

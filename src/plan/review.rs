@@ -26,6 +26,7 @@ pub enum SourceKind {
     Special,
 }
 
+/// A mount that a profile puts under review.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Reviewed {
     /// Its place among the view's mounts.

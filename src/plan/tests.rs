@@ -1,3 +1,5 @@
+//! Tests of making a plan from an OCI configuration.
+
 use agentvm_protocol::spec::MountSource;
 use agentvm_sys::errors::one_line;
 use proptest::prelude::*;

@@ -1,3 +1,5 @@
+//! Tests of telling whether a copy is confined as strictly as its original.
+
 use serde_json::json;
 
 use super::*;
