@@ -25,8 +25,6 @@ pub struct HostInputs {
     /// The draft's, unless the guest comes from a snapshot of another size.
     pub shape: Shape,
     pub seccomp: Option<SeccompFilter>,
-    /// The mounts under review, by their place in the view, with what is mounted instead.
-    pub replaced_mounts: Vec<(usize, ViewSource)>,
     /// A folder with the profile's CA, which the guest gets at [`Plan::trust_folder`].
     pub trust_folder: Option<PathBuf>,
     /// The profile's, which replace the image's.
@@ -48,14 +46,20 @@ impl Deref for Draft {
 }
 
 impl Draft {
+    /// Mounts the guest's own copies in the place of the folders under review, which are given by
+    /// their place in the view. A profile must see these, and not the host's originals.
+    pub fn with_mounts(mut self, replaced: &[(usize, ViewSource)]) -> Self {
+        for (index, source) in replaced {
+            self.plan.view.mounts[*index].source = source.clone();
+        }
+        self
+    }
+
     pub fn finish(self, inputs: HostInputs) -> Result<Plan> {
         let mut plan = self.plan;
         plan.shape = inputs.shape;
         plan.resources =
             resources::for_new_host_group(&self.resources, inputs.shape, self.backend)?;
-        for (index, source) in inputs.replaced_mounts {
-            plan.view.mounts[index].source = source;
-        }
         if let Some(folder) = inputs.trust_folder {
             plan.mount_trust_folder(folder);
         }

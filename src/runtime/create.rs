@@ -115,14 +115,14 @@ fn launch(
     Prepared { bundle, boot, startup }: Prepared,
     options: &CreateOptions<'_>,
 ) -> Result<(Attached, Client)> {
+    let draft = bundle.draft.with_mounts(&startup.replaced_mounts);
     let applied =
-        profile::apply(container, &bundle.draft, options.checkpoint.is_some() || boot.is_none())?;
+        profile::apply(container, &draft, options.checkpoint.is_some() || boot.is_none())?;
     let record = &container.record;
     let (streams, terminal) = options.io.open(bundle.terminal)?;
-    let plan = bundle.draft.finish(HostInputs {
+    let plan = draft.finish(HostInputs {
         shape: record.shape,
         seccomp: bundle.seccomp,
-        replaced_mounts: startup.replaced_mounts.clone(),
         trust_folder: applied.trust_folder,
         variables: applied.variables,
         descriptors: streams.descriptors(),

@@ -22,7 +22,9 @@ pub fn start(container: &mut Locked<Container>) -> Result<()> {
 
 fn release(container: &mut Locked<Container>) -> Result<()> {
     if container.record.starts_from_snapshot {
-        undo::rewind::start_from_snapshot(container)?;
+        // The command is already running in there, so no failure here is a `ContainerFault`.
+        undo::rewind::start_from_snapshot(container)
+            .map_err(|error| anyhow::anyhow!(agentvm_sys::errors::one_line(&error)))?;
     } else {
         profile::sync_network(container)?;
         container.monitor()?.call(&Request::Start)?;

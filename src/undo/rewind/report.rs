@@ -53,18 +53,17 @@ pub struct Saved {
     pub has_memory: bool,
 }
 
-/// The paths that were changed from outside as well as by the guest.
+/// The error for paths that were changed from outside as well as by the guest.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "nothing was changed, since {} also changed from outside the container; copy what you want \
      to keep, and add --force",
     name_some(.0)
 )]
-/// The error for paths that someone outside the container has changed since the snapshot.
 pub struct Conflicts(pub Vec<TreePath>);
 
 pub(super) fn name_some(paths: &[TreePath]) -> String {
-    pub(super) const NAMED: usize = 5;
+    const NAMED: usize = 5;
     let names: Vec<_> = paths.iter().take(NAMED).map(|path| format!("/{path}")).collect();
     match paths.len() {
         1 => format!("{} was", names[0]),

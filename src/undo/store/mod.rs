@@ -125,7 +125,7 @@ pub struct SnapshotStore {
 }
 
 impl SnapshotStore {
-    /// `kept` is the container's folder. Neither need exist.
+    /// `data` is the container's folder. Neither need exist.
     pub fn open(data: &Path) -> Result<Self> {
         let folder = Self::folder_in(data);
         let catalogue = stored::read(&folder.join(CATALOGUE), VERSION)?.unwrap_or_default();
