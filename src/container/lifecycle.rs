@@ -19,6 +19,12 @@ const DEATH_TIMEOUT: Duration = Duration::from_secs(10);
 /// A guest that does not quiesce in this time is paused as it is.
 const QUIESCE_TIMEOUT: Duration = Duration::from_secs(30);
 
+fn is_closed(error: &anyhow::Error) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset};
+    let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+    matches!(kind, Some(BrokenPipe | ConnectionRefused | ConnectionReset))
+}
+
 impl Container {
     /// Takes no lock, and never waits for the guest.
     pub fn kill(&self, signal: i32, all: bool) -> Result<()> {
@@ -29,11 +35,16 @@ impl Container {
             (0, _) => Ok(()),
             // Nothing in the guest has run yet, so there is nothing to flush.
             (libc::SIGKILL, Status::Creating) => Ok(process.signal(signal)?),
-            _ => self.monitor()?.send(&if all {
-                Request::SignalAll(signal)
-            } else {
-                Request::Signal(signal)
-            }),
+            _ => {
+                let request =
+                    if all { Request::SignalAll(signal) } else { Request::Signal(signal) };
+                match self.monitor().and_then(|monitor| monitor.send(&request)) {
+                    // The monitor closes its socket before it exits. Until then the container counts
+                    // as running, so the signal must succeed, as one to an exiting process does.
+                    Err(error) if is_closed(&error) && self.status() != Status::Stopped => Ok(()),
+                    sent => sent,
+                }
+            }
         }
     }
 
