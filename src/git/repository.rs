@@ -137,12 +137,27 @@ impl Repository {
     /// The global settings of the repository's owner, which most people keep their name in. A file
     /// that cannot be read has none.
     pub(super) fn global_config(&self) -> Vec<gix_config::File> {
-        let account = nix::unistd::User::from_uid(self.owner.uid.into()).ok().flatten();
-        let own_home = std::env::home_dir().filter(|_| self.owner.uid == Owner::of_process().uid);
-        let Some(home) = own_home.or(account.map(|it| it.dir)) else { return Vec::new() };
+        let Some(home) = self.owners_home() else { return Vec::new() };
         let read = |path: &Path| Ok(read_small(path)?.to_str()?.parse()?);
         let files = [".config/git/config", ".gitconfig"].map(|name| home.join(name));
         files.iter().filter(|it| it.is_file()).flat_map(|it| self.as_owner(|| read(it))).collect()
+    }
+
+    fn owners_home(&self) -> Option<PathBuf> {
+        let account = nix::unistd::User::from_uid(self.owner.uid.into()).ok().flatten();
+        let own_home = std::env::home_dir().filter(|_| self.owner.uid == Owner::of_process().uid);
+        own_home.or(account.map(|it| it.dir))
+    }
+
+    /// The owner's ignore rules for all repositories, from `core.excludesFile` or git's default.
+    pub fn global_ignore(&self) -> Vec<u8> {
+        let (home, global) = (self.owners_home().unwrap_or_default(), self.global_config());
+        let mut configs = global.iter().chain([&self.config]).rev();
+        let named = configs.find_map(|it| Some(it.string("core.excludesfile")?.to_string()));
+        let name = named.as_deref().unwrap_or("~/.config/git/ignore");
+        let path = name.strip_prefix("~/").map_or_else(|| name.into(), |it| home.join(it));
+        let read = || Ok(if path.is_file() { read_small(&path)? } else { Vec::new() });
+        self.as_owner(read).unwrap_or_default()
     }
 
     /// The ignore rules that are in no `.gitignore`.

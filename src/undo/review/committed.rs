@@ -1,6 +1,8 @@
 //! What the guest's commits hold that the patch does not show. They can hold anything, since the
 //! guest may have committed a file and then removed it, or committed it on another branch.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use super::blob::Blob;
@@ -29,10 +31,12 @@ impl Review {
         changes: &Changes,
     ) -> Result<Vec<CommittedPath>> {
         let (rules, mut notable) = (self.ignore_rules()?, Vec::new());
+        let globally_ignored = self.globally_ignored(repository, &touched)?;
         for path in touched {
             let whole = repository.join(path.as_bytes())?;
             let risk = risk::by_name(&whole);
-            let replaces_ignored = self.replaces_ignored(&whole, &rules)?;
+            let replaces_ignored =
+                globally_ignored.contains(&path) || self.replaces_ignored(&whole, &rules)?;
             let is_in_patch = match net.get(&path).zip(changes.files.get(&whole)) {
                 Some((id, change)) if !change.is_ignored => self.guest_has(&whole, *id)?,
                 _ => false,
@@ -42,6 +46,27 @@ impl Review {
             }
         }
         Ok(notable)
+    }
+
+    /// Those of `paths` at which the owner has an untracked file that their global rules ignore.
+    fn globally_ignored(
+        &self,
+        repository: &TreePath,
+        paths: &BTreeSet<TreePath>,
+    ) -> Result<BTreeSet<TreePath>> {
+        let (owners, mut rules) = (self.open_repository(repository)?, Rules::default());
+        rules.add_repository(&TreePath::default(), &owners.global_ignore());
+        let top = self.description.source.join(repository.as_path());
+        let is_ignored = |path: &&TreePath| {
+            let mut folders = path.ancestors().filter(|it| !it.as_bytes().is_empty());
+            (rules.matches(path, false) || folders.any(|it| rules.matches(&it, true)))
+                && top.join(path.as_path()).symlink_metadata().is_ok()
+        };
+        let mut ignored: BTreeSet<_> = paths.iter().filter(is_ignored).cloned().collect();
+        if !ignored.is_empty() {
+            owners.tracked()?.iter().for_each(|(path, _)| _ = ignored.remove(path));
+        }
+        Ok(ignored)
     }
 
     /// Whether checking out a file at `path` would cost the owner something that git does not keep.
@@ -59,7 +84,7 @@ impl Review {
                 let mut entries = inside.map(|(_, it)| *it).chain(self.base.get(&place));
                 return Ok(place == *path && entries.any(|it| it.is_ignored));
             }
-            // The owner's global rules are not known, and may well cover what is hidden.
+            // A hidden file is in no base, and is likely to be ignored.
             return Ok(self.is_hidden(&place)
                 || rules.matches(&place, false)
                 || place

@@ -28,3 +28,12 @@ show build.log new.log
 reviewed --ignored
 accept --ignored
 show build.log
+
+# The owner's global rules count too.
+echo private >rules
+owner config core.excludesFile "$PWD/rules"
+echo mine >project/private
+inside 'echo theirs >private; git add private; git commit -q -m private; rm private'
+reviewed
+accept
+named private
