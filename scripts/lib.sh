@@ -70,10 +70,11 @@ add_tester() {
     echo "$TESTER:$TESTER_SUBIDS:65536" | tee -a /etc/subuid >>/etc/subgid
 }
 
-# as_tester HOME COMMAND...: in the group of /dev/kvm too, as a user of KVM would be.
+# as_tester HOME COMMAND...: in its own groups and that of /dev/kvm, as a user of KVM would be.
 as_tester() {
-    local groups=--clear-groups
-    ! has_hardware_kvm || groups=--groups=$(stat -c %g /dev/kvm)
+    local groups
+    groups=--groups=$(id -G $TESTER | tr ' ' ,)
+    ! has_hardware_kvm || groups+=,$(stat -c %g /dev/kvm)
     HOME=$1 USER=$TESTER LOGNAME=$TESTER XDG_RUNTIME_DIR=/run/user/$TESTER_ID \
         env -u XDG_CACHE_HOME setpriv --reuid=$TESTER_ID --regid=$TESTER_ID "$groups" "${@:2}"
 }

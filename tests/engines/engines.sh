@@ -60,6 +60,7 @@ start_containerd() {
 start_docker() {
     unset "${!DOCKER_@}"
     export ENGINE=docker ENGINE_STORE=$scratch/docker DOCKER_CONFIG=$scratch/docker-client
+    [[ ! $user ]] || unset DOCKER_CONFIG
     # The client that was packaged with the daemon, whatever else is on the PATH.
     [[ ! -x /usr/bin/docker ]] || ln -s /usr/bin/docker "$scratch/bin/"
     ln -s "$CHECKOUT/tests/engines/restart-docker" "$scratch/bin/"

@@ -138,9 +138,25 @@ admit_tester() {
     add_tester
     install -d -o "$TESTER_ID" -g "$TESTER_ID" -m 700 "$scratch/home" "/run/user/$TESTER_ID"
     reveal "$CHECKOUT" "$CACHE" "$PWD"
-    # Rootless networks need the mode that udev would give this device.
+}
+
+# Rootless networks need the mode that udev would give this device.
+open_tun() {
     mknod -m 666 /run/tun c 10 200
     mount --bind /run/tun /dev/net/tun
+}
+
+# Lets the tester use Docker's socket, and sudo with no password. As on a real host, sudo resets
+# the environment, and its PATH has agentvm and the engine's client.
+trust_tester() {
+    getent group docker >/dev/null || echo "docker:x:$((TESTER_ID + 1)):" >>/etc/group
+    gpasswd --add "$TESTER" docker >/dev/null
+    usermod --home "$scratch/home" "$TESTER"
+    install -m 440 /dev/stdin /etc/sudoers <<END
+Defaults env_reset, use_pty, !syslog, secure_path="$scratch/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+root ALL=(ALL:ALL) ALL
+$TESTER ALL=(ALL:ALL) NOPASSWD: ALL
+END
 }
 
 furnish_isolation() {
@@ -149,12 +165,14 @@ furnish_isolation() {
     private_etc
     ip link set lo up
     unset XDG_{RUNTIME_DIR,CONFIG_HOME,DATA_HOME} DBUS_SESSION_BUS_ADDRESS {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
-    [[ ! $rootless ]] || admit_tester
+    [[ ! $rootless$user ]] || admit_tester
+    [[ ! $rootless ]] || open_tun
+    [[ ! $user ]] || trust_tester
     [[ $bare ]] || mount --bind -o ro "$AGENTVM_TEST_IMAGES" "$AGENTVM_TEST_IMAGES"
     # As on a host with systemd. The peers are new, so nothing reaches the machine's own mounts.
     mount --make-rshared /
 }
 
 as_user() {
-    if [[ $rootless ]]; then as_tester "$scratch/home" "$@"; else "$@"; fi
+    if [[ $rootless$user ]]; then as_tester "$scratch/home" "$@"; else "$@"; fi
 }
