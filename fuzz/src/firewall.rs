@@ -8,7 +8,7 @@ use agentvm::broker::Flow;
 use agentvm::broker::firewall::authority::Authority;
 use agentvm::broker::firewall::control::{DnsConfig, FirewallRequest, SecretMessage};
 use agentvm::broker::firewall::{Firewall, FirewallConfig};
-use agentvm::policy::{Policy, Rules, Secret, SecretSource};
+use agentvm::policy::{Policy, Rules, Secret, SecretLocation, SecretSource};
 use agentvm_sys::socket;
 use tempfile::TempDir;
 
@@ -48,7 +48,7 @@ pub fn config(servers: Vec<SocketAddr>) -> (FirewallConfig, Resources) {
         name: "KEY".into(),
         source: SecretSource::File("/key".into()),
         hosts: vec!["http://api.test".parse().unwrap(), "api.test".parse().unwrap()],
-        header: "authorization".parse().unwrap(),
+        location: SecretLocation::Header("authorization".parse().unwrap()),
         placeholder: "fake".into(),
     };
     let rules = Rules { allow: set(&ALLOW), deny: set(&DENY) };

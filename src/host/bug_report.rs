@@ -120,16 +120,18 @@ fn configuration(config: &Config, settings: &Settings) -> Vec<Row> {
 }
 
 /// Rules are only counted, since one may name an internal host or have a token in its path.
-fn describe_profile(Profile { name, policy, review, direct, hide }: &Profile) -> String {
-    let from_files =
-        policy.secrets.iter().filter(|it| matches!(it.source, SecretSource::File(_))).count();
+fn describe_profile(Profile { name, policy, review, direct, hide, .. }: &Profile) -> String {
+    let secrets = |is_from: fn(&SecretSource) -> bool| {
+        policy.secrets.iter().filter(|it| is_from(&it.source)).count()
+    };
     let counts = [
         ("allow", policy.rules.allow.iter().count()),
         ("deny", policy.rules.deny.iter().count()),
         ("dns", policy.dns.len()),
         ("no_proxy", policy.no_proxy.iter().count()),
-        ("secrets from files", from_files),
-        ("secrets from commands", policy.secrets.len() - from_files),
+        ("secrets from files", secrets(|it| matches!(it, SecretSource::File(_)))),
+        ("secrets from commands", secrets(|it| matches!(it, SecretSource::Command { .. }))),
+        ("secrets from variables", secrets(|it| matches!(it, SecretSource::Env(_)))),
         ("review", review.len()),
         ("direct", direct.len()),
         ("hide", hide.len()),
@@ -141,8 +143,7 @@ fn describe_profile(Profile { name, policy, review, direct, hide }: &Profile) ->
         ("proxy account", policy.proxy.as_ref().is_some_and(|it| it.authorization.is_some())),
         ("allow_engine_socket", policy.allow_engine_socket),
     ];
-    let mode = if policy.audit_only { "audit" } else { "enforce" };
-    let mut parts = vec![format!("{name}: mode {mode}")];
+    let mut parts = vec![format!("{name}: mode {}", policy.mode)];
     parts
         .extend(counts.iter().filter(|it| it.1 > 0).map(|(key, count)| format!("{key} ({count})")));
     parts.extend(flags.iter().filter(|it| it.1).map(|(key, _)| format!("{key} (set)")));

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::find_program;
 use crate::plan::Profile;
 use crate::policy::{
-    Decision, Host, Policy, Protocol, Request, Rule, SecretSource, Target, WEB_PORTS,
+    Decision, Host, Mode, Policy, Protocol, Request, Rule, SecretSource, Target, WEB_PORTS,
 };
 use crate::profile::{read_ca_file, read_secret};
 
@@ -38,7 +38,7 @@ fn space_note(pattern: &str) -> Option<String> {
 /// What is valid, but will not do what its writer hopes.
 fn notes(policy: &Policy) -> Vec<String> {
     let mut notes = Vec::new();
-    if policy.audit_only {
+    if policy.mode == Mode::Audit {
         notes.push("the profile's mode is audit, so only deny rules block anything".into());
     } else if policy.rules.allow.iter().next().is_none() {
         notes.push("the profile has no allow rule, so it blocks everything".into());
@@ -47,7 +47,7 @@ fn notes(policy: &Policy) -> Vec<String> {
     for secret in &policy.secrets {
         for (host, protocol, port) in secret.hosts.iter().filter_map(Rule::single_target) {
             let target = Target::new(protocol, &host, port.unwrap_or(443));
-            if !policy.rules.decide(target).is_allowed() && !policy.audit_only {
+            if !policy.rules.decide(target).is_allowed() && policy.mode != Mode::Audit {
                 notes.push(format!("{} is for {host}, which is not allowed", secret.name));
             }
         }
@@ -63,6 +63,7 @@ pub(super) fn obstacles(policy: &Policy) -> Vec<String> {
             SecretSource::Command { words, .. } => {
                 find_program(&words[0]).is_none().then(|| format!("{} is not installed", words[0]))
             }
+            SecretSource::Env(_) => None,
         };
         Some(format!("secret {}: {}", secret.name, fault?))
     });
@@ -109,7 +110,7 @@ fn decide(
     let decision = policy.rules.decide(target);
     let mut answer = match decision {
         Decision::Allowed(_) => format!("allowed: {decision}"),
-        Decision::Unlisted | Decision::Internal if policy.audit_only => {
+        Decision::Unlisted | Decision::Internal if policy.mode == Mode::Audit => {
             format!("let through in audit mode: {decision}")
         }
         _ => return format!("denied: {decision}"),
@@ -121,7 +122,7 @@ fn decide(
         answer += "; each request's method and path decide";
     }
     for secret in policy.secrets.iter().filter(|it| it.may_go_to(host, port, port != 80)) {
-        answer += &format!("; it gets {} in {}", secret.name, secret.header);
+        answer += &format!("; it gets {} in {}", secret.name, secret.location);
     }
     if let Some(proxy) = policy.proxy_for(host) {
         answer += &format!("; through the proxy {}", proxy.host);

@@ -13,12 +13,12 @@ use percent_encoding::percent_decode_str;
 use super::entry::Entry;
 use super::paths;
 use crate::fs::HidePatterns;
-use crate::plan::Profile;
-use crate::policy::{Host, Proxy, Rule, RuleSet, Secret, SecretSource};
+use crate::plan::{Profile, SnapshotMode};
+use crate::policy::{Host, Mode, Proxy, Rule, RuleSet, Secret, SecretLocation, SecretSource};
 
 const KEYS: &str = "allow, deny, mode, lifetime, dns, ca_file, proxy, no_proxy, \
-                    allow_engine_socket, secrets, review, direct and hide";
-const SECRET_KEYS: &str = "file, command, interval, hosts, header and placeholder";
+                    allow_engine_socket, secrets, review, direct, hide and snapshots";
+const SECRET_KEYS: &str = "file, command, interval, env, hosts, header, query and placeholder";
 const MAX_NAME_LEN: usize = 64;
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(300);
 const LONGEST_TIME: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
@@ -47,7 +47,7 @@ fn profile(table: &Entry<'_>, folder: &Path) -> Result<Profile> {
         match entry.key.get() {
             "allow" => policy.rules.allow = rules(&entry)?,
             "deny" => policy.rules.deny = rules(&entry)?,
-            "mode" => policy.audit_only = entry.string(is_audit_mode)?,
+            "mode" => policy.mode = entry.string(mode)?,
             "lifetime" => policy.lifetime = Some(entry.string(duration)?),
             "dns" => policy.dns = entry.list(name_server)?,
             "ca_file" => policy.ca_file = Some(entry.string(|it| paths::resolve(it, folder))?),
@@ -65,6 +65,7 @@ fn profile(table: &Entry<'_>, folder: &Path) -> Result<Profile> {
                     None => return Err(entry.must_be(r#"true, or a list such as ["/workspace"]"#)),
                 }
             }
+            "snapshots" => profile.snapshots = entry.string(snapshot_mode)?,
             "direct" => profile.direct = entry.list(mount_point)?,
             "hide" => {
                 let mut hidden = HidePatterns::default();
@@ -101,11 +102,20 @@ fn is_word(text: &str, marks: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }
 
-fn is_audit_mode(mode: &str) -> Result<bool> {
-    match mode.to_ascii_lowercase().as_str() {
-        "enforce" => Ok(false),
-        "audit" => Ok(true),
-        _ => bail!(r#"the mode is "enforce" or "audit""#),
+fn mode(text: &str) -> Result<Mode> {
+    match text.to_ascii_lowercase().as_str() {
+        "enforce" => Ok(Mode::Enforce),
+        "audit" => Ok(Mode::Audit),
+        "ask" => Ok(Mode::Ask),
+        _ => bail!(r#"the mode is "enforce", "audit" or "ask""#),
+    }
+}
+
+fn snapshot_mode(text: &str) -> Result<SnapshotMode> {
+    match text.to_ascii_lowercase().as_str() {
+        "manual" => Ok(SnapshotMode::Manual),
+        "turns" => Ok(SnapshotMode::Turns),
+        _ => bail!(r#"write "turns" or "manual""#),
     }
 }
 
@@ -150,12 +160,15 @@ fn secret(table: &Entry<'_>, folder: &Path) -> Result<Secret> {
             .error("a secret is a table with a variable's name: [profiles.NAME.secrets.API_KEY]"));
     }
     let (mut file, mut words, mut interval, mut header) = (None, None, None, None);
+    let (mut variable, mut query) = (None, None);
     let (mut hosts, mut placeholder) = (Vec::new(), format!("agentvm-placeholder-for-{name}"));
     for entry in table.entries()? {
         match entry.key.get() {
             "file" => file = Some(entry.string(|it| paths::resolve(it, folder))?),
             "command" => words = Some(command(&entry, folder)?),
             "interval" => interval = Some(entry.string(duration)?),
+            "env" => variable = Some(entry.string(variable_name)?),
+            "query" => query = Some(entry.string(parameter_name)?),
             "hosts" => hosts = entry.list(destination)?,
             "header" => header = Some(entry.string(header_name)?),
             "placeholder" => placeholder = entry.string(custom_placeholder)?,
@@ -163,19 +176,25 @@ fn secret(table: &Entry<'_>, folder: &Path) -> Result<Secret> {
         }
     }
     let needs = |what: &str| table.error(format!("the secret {name} needs {what}"));
-    let source = match (file, words, interval) {
-        (Some(file), None, None) => SecretSource::File(file),
-        (Some(_), None, Some(_)) => return Err(needs("no interval; its file is watched")),
-        (None, Some(words), _) => {
+    let source = match (file, words, variable, interval) {
+        (Some(file), None, None, None) => SecretSource::File(file),
+        (Some(_), None, None, Some(_)) => return Err(needs("no interval; its file is watched")),
+        (None, Some(words), None, _) => {
             SecretSource::Command { words, interval: interval.unwrap_or(DEFAULT_INTERVAL) }
         }
-        _ => return Err(needs("either file or command")),
+        (None, None, Some(name), None) => SecretSource::Env(name),
+        _ => return Err(needs("either file, command or env")),
     };
     if hosts.is_empty() {
         return Err(needs(r#"the hosts that it may go to, as in hosts = ["api.example.com"]"#));
     }
-    let header = header.ok_or_else(|| needs(r#"its header, as in header = "authorization""#))?;
-    Ok(Secret { name: name.into(), source, hosts, header, placeholder })
+    let location = match (header, query) {
+        (Some(name), None) => SecretLocation::Header(name),
+        (None, Some(name)) => SecretLocation::Query(name),
+        (None, None) => return Err(needs(r#"its header, as in header = "authorization""#)),
+        (Some(_), Some(_)) => return Err(needs("either header or query, and not both")),
+    };
+    Ok(Secret { name: name.into(), source, hosts, location, placeholder })
 }
 
 fn command(entry: &Entry<'_>, folder: &Path) -> Result<Vec<String>> {
@@ -201,6 +220,17 @@ fn header_name(text: &str) -> Result<HeaderName> {
     let name = text.trim_end_matches(':').parse::<HeaderName>().ok();
     let name = name.filter(|name| !FRAMING_HEADERS.contains(&name.as_str()));
     name.context(r#"write only the header's name, such as "authorization" or "x-api-key""#)
+}
+
+fn parameter_name(text: &str) -> Result<String> {
+    ensure!(is_word(text, "-._~"), r#"write only the parameter's name, such as "key""#);
+    Ok(text.to_owned())
+}
+
+fn variable_name(text: &str) -> Result<String> {
+    let is_name = is_word(text, "_") && !text.starts_with(char::is_numeric);
+    ensure!(is_name, r#"write only the variable's name, such as "API_KEY""#);
+    Ok(text.to_owned())
 }
 
 fn custom_placeholder(text: &str) -> Result<String> {
@@ -237,7 +267,7 @@ header = "X-Api-Key"
         let policy = parse(EXAMPLE).unwrap().remove(0).policy;
         assert_eq!(policy.lifetime, Some(Duration::from_secs(8 * 3600)));
         assert_eq!(policy.ca_file, Some("/conf/corp.pem".into()));
-        assert_eq!(policy.secrets[0].header, "x-api-key");
+        assert_eq!(policy.secrets[0].location.to_string(), "x-api-key");
         let goes =
             |host: &str, port, tls| policy.secrets[0].may_go_to(&host.parse().unwrap(), port, tls);
         assert!(goes("API.example.com.", 443, true));

@@ -36,7 +36,7 @@ pub use mounts::{View, ViewMount, ViewSource};
 pub use namespaces::{IdMaps, Namespace, Namespaces};
 pub use network::Network;
 pub use path::normal_part;
-pub use profile::Profile;
+pub use profile::{Profile, SnapshotMode};
 pub use review::{Reviewed, SourceKind};
 pub use sample::sample;
 pub use settings::{BackendKind, Settings, Shape};

@@ -18,4 +18,17 @@ pub struct Profile {
     pub direct: Vec<String>,
     /// Patterns for the files that the container does not see.
     pub hide: Vec<String>,
+    #[serde(default)]
+    pub snapshots: SnapshotMode,
+}
+
+/// When a container's snapshots are taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SnapshotMode {
+    /// Only when the owner asks.
+    #[default]
+    Manual,
+    /// Also at each turn of an agent, if files have changed.
+    Turns,
 }

@@ -10,6 +10,7 @@ mod rule;
 mod rule_change;
 mod rules;
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -29,8 +30,7 @@ pub use rules::{Decision, RuleSet, Rules, Target};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     pub rules: Rules,
-    /// What no rule allows is logged, and let through.
-    pub audit_only: bool,
+    pub mode: Mode,
     pub lifetime: Option<Duration>,
     pub dns: Vec<SocketAddr>,
     /// More roots for the servers that the broker dials.
@@ -62,6 +62,28 @@ impl Policy {
     }
 }
 
+/// What becomes of a request that no rule covers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// It is blocked.
+    #[default]
+    Enforce,
+    /// It is logged, and let through.
+    Audit,
+    /// It waits for the owner's answer.
+    Ask,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Enforce => "enforce",
+            Self::Audit => "audit",
+            Self::Ask => "ask",
+        })
+    }
+}
+
 /// Says where a secret comes from and which hosts it may go to. Only the secret reader and the
 /// broker ever have its value.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,7 +92,7 @@ pub struct Secret {
     pub name: String,
     pub source: SecretSource,
     pub hosts: Vec<Rule>,
-    pub header: HeaderName,
+    pub location: SecretLocation,
     pub placeholder: String,
 }
 
@@ -87,11 +109,33 @@ impl Secret {
     }
 }
 
-/// The file or the command that gives a secret's value.
+/// The one place in a request where a secret's placeholder is swapped for its value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SecretLocation {
+    Header(HeaderName),
+    /// The name of a query parameter. It has only characters that a URL need not escape.
+    Query(String),
+}
+
+impl fmt::Display for SecretLocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Header(name) => write!(f, "{name}"),
+            Self::Query(name) => write!(f, "the query parameter {name}"),
+        }
+    }
+}
+
+/// The file, command or variable that gives a secret's value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SecretSource {
     File(PathBuf),
-    Command { words: Vec<String>, interval: Duration },
+    Command {
+        words: Vec<String>,
+        interval: Duration,
+    },
+    /// A variable in the environment of `agentvm launch`.
+    Env(String),
 }
 
 /// An HTTP proxy through which the broker reaches the outside.

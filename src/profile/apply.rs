@@ -4,7 +4,7 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::{dns, rules, secret_reader, trust};
 use crate::audit::{Log, TrafficCounters};
@@ -12,6 +12,7 @@ use crate::broker::firewall::FirewallConfig;
 use crate::container::{Container, Locked, ProfileState, Socket, remove_folder};
 use crate::plan::confinement::Reach;
 use crate::plan::{Plan, Profile};
+use crate::policy::{Policy, SecretSource};
 
 /// What a profile adds to a container that is being created.
 #[derive(Default)]
@@ -58,6 +59,7 @@ fn prepare(
     let host_roots = if needs_roots { trust::host_roots() } else { Vec::new() };
     let (mut applied, mut secret_reader) = (AppliedProfile::default(), None);
     if policy.intercepts() {
+        refuse_variables(&policy)?;
         let (socket, authority) =
             secret_reader::spawn(&policy.secrets, &folder.join("authority.1.key"))?;
         let (added, folder) =
@@ -86,6 +88,17 @@ fn prepare(
         secret_reader,
     });
     Ok(applied)
+}
+
+/// An engine runs us with its own environment, and not with that of whoever called it.
+fn refuse_variables(policy: &Policy) -> Result<()> {
+    match policy.secrets.iter().find(|it| matches!(it.source, SecretSource::Env(_))) {
+        Some(secret) => bail!(
+            "the secret {} has `env`, which only `agentvm launch` can read; give it a `file` or a `command`",
+            secret.name
+        ),
+        None => Ok(()),
+    }
 }
 
 /// After a failed `create`, removes the audit log and the CA, to which no name would ever lead.

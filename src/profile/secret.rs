@@ -29,6 +29,11 @@ pub fn read_file(path: &Path) -> Result<String> {
     value.with_context(|| path.display().to_string())
 }
 
+pub fn read_variable(name: &str) -> Result<String> {
+    let value = std::env::var_os(name).with_context(|| format!("${name} is not set"))?;
+    decode(value.as_encoded_bytes()).and_then(check).with_context(|| format!("${name}"))
+}
+
 /// The first line that it prints, as `pass` has it. It is ended early if `owner` hangs up.
 pub fn run_command(words: &[String], owner: BorrowedFd<'_>) -> Result<String> {
     let (program, arguments) = words.split_first().context("the command is empty")?;

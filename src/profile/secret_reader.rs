@@ -28,6 +28,8 @@ use crate::policy::{Secret, SecretSource};
 
 /// For the changes that inotify does not see, as on a network's file system.
 const FILE_INTERVAL: Duration = Duration::from_secs(10);
+/// A variable never changes, so any long time will do.
+const VARIABLE_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 /// After a command has failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 /// An editor that replaces a file leaves it missing for a moment.
@@ -122,6 +124,9 @@ impl<'a> SecretReader<'a> {
                 let value = secret::run_command(words, self.broker.as_fd());
                 let wait = if value.is_ok() { interval } else { interval.min(RETRY_INTERVAL) };
                 (value, Instant::now() + wait)
+            }
+            SecretSource::Env(name) => {
+                (secret::read_variable(name), Instant::now() + VARIABLE_INTERVAL)
             }
         }
     }

@@ -10,7 +10,7 @@ use agentvm::broker::firewall::authority::Authority;
 use agentvm::broker::firewall::control::SecretMessage;
 use agentvm::broker::firewall::{Firewall, FirewallConfig};
 use agentvm::broker::{Flow, Limits};
-use agentvm::policy::{Policy, Rules, Secret, SecretSource};
+use agentvm::policy::{Policy, Rules, Secret, SecretLocation, SecretSource};
 use agentvm_sys::socket;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::{
@@ -103,7 +103,7 @@ impl Site {
             name: "KEY".into(),
             source: SecretSource::File("/key".into()),
             hosts: vec!["api.test".parse().unwrap()],
-            header: "authorization".parse().unwrap(),
+            location: SecretLocation::Header("authorization".parse().unwrap()),
             placeholder: "fake".into(),
         });
         let client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();

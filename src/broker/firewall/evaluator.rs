@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::attempt::{Attempt, Verdict};
 use crate::audit::{Entry, Log, Outcome, TrafficCounter, TrafficCounters, TrafficKind};
 use crate::policy::{
-    Decision, Host, HostName, Policy, Proxy, Request, RuleChange, Rules, Target, is_internal,
+    Decision, Host, HostName, Mode, Policy, Proxy, Request, RuleChange, Rules, Target, is_internal,
 };
 
 /// Docker's resolver, which also listens on ports of its own choosing there.
@@ -165,7 +165,7 @@ impl RuleEvaluator {
 
     /// What becomes of traffic that no rule allows.
     pub fn unlisted(&self) -> Outcome {
-        if self.policy.audit_only { Outcome::WouldDeny } else { Outcome::Deny }
+        if self.policy.mode == Mode::Audit { Outcome::WouldDeny } else { Outcome::Deny }
     }
 
     /// Whether the inspector must see each request, for a rule or for a secret.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::policy::Policy;
+use crate::policy::{Mode, Policy};
 
 /// Stands for a container's id in the paths that its engine makes for it alone.
 const OWN_ID: &str = "<id>";
@@ -81,7 +81,7 @@ impl Reach {
         for secret in &policy.secrets {
             grants.extend(secret.hosts.iter().map(|host| format!("{} for {host}", secret.name)));
         }
-        grants.extend(policy.audit_only.then(|| "audit only".into()));
+        grants.extend((policy.mode == Mode::Audit).then(|| "audit only".into()));
         grants.extend(policy.allow_engine_socket.then(|| "engine socket".into()));
         let mut restrictions: BTreeSet<_> =
             policy.rules.deny.iter().map(|it| format!("deny {it}")).collect();

@@ -6,7 +6,7 @@ use base64::prelude::BASE64_STANDARD;
 use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
 
-use crate::policy::Secret;
+use crate::policy::{Secret, SecretLocation};
 
 /// A header with one of these in its name is taken for a credential.
 const CREDENTIAL_WORDS: [&str; 8] =
@@ -33,8 +33,9 @@ pub fn swap<'a>(
         headers.keys().filter(|it| is_credential(it)).cloned().collect();
     let (mut swapped, mut names) = (HeaderMap::new(), Vec::new());
     for secret in due {
-        to_remove.push(secret.header.clone());
-        let mut values = headers.get_all(&secret.header).iter().flat_map(HeaderValue::to_str);
+        let SecretLocation::Header(header) = &secret.location else { continue };
+        to_remove.push(header.clone());
+        let mut values = headers.get_all(header).iter().flat_map(HeaderValue::to_str);
         let Some(format) =
             values.find_map(|value| CredentialFormat::of(value, &secret.placeholder))
         else {
@@ -45,7 +46,7 @@ pub fn swap<'a>(
         })?;
         let mut value = HeaderValue::try_from(format.fill(&value))?;
         value.set_sensitive(true);
-        swapped.insert(secret.header.clone(), value);
+        swapped.insert(header.clone(), value);
         names.push(secret.name.clone());
     }
     to_remove.retain(|name| headers.remove(name).is_some() && !swapped.contains_key(name));
@@ -111,7 +112,7 @@ mod tests {
             name: "KEY".into(),
             source: SecretSource::File("/key".into()),
             hosts: Vec::new(),
-            header: hyper::header::AUTHORIZATION,
+            location: SecretLocation::Header(hyper::header::AUTHORIZATION),
             placeholder: "fake".into(),
         };
         let pairs =
