@@ -142,6 +142,11 @@ fn newest_first(bytes: &[u8]) -> impl Iterator<Item = Result<Entry>> {
     })
 }
 
+/// The entries for all that was not simply allowed, oldest first.
+pub(super) fn read_blocked(folder: &Path) -> Result<Vec<Entry>> {
+    Reader { folder: folder.to_owned(), seen: [u64::MAX, 0] }.read_new()
+}
+
 /// Reads a sandbox's audit log, and returns each entry once.
 pub struct Reader {
     folder: PathBuf,

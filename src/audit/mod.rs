@@ -4,10 +4,12 @@
 //! The broker has no paths, so the command opens the files and the broker only writes them.
 
 mod counters;
+mod denied;
 mod files;
 mod log;
 
 pub(crate) use self::counters::{Traffic, traffic};
 pub use self::counters::{TrafficCounter, TrafficCounters};
+pub use self::denied::{DeniedHost, denied_hosts};
 pub(crate) use self::log::Reader;
 pub use self::log::{Entry, Log, Outcome, TrafficKind};

@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use super::output::{emit_json, emit_line, inert_json};
-use super::{Globals, print_json, print_lines};
-use crate::audit::{Entry, Outcome, Reader, TrafficKind};
+use super::{Globals, print_json, print_lines, table};
+use crate::audit::{DeniedHost, Entry, Outcome, Reader, TrafficKind, denied_hosts};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_ITEMS_IN_CELL: usize = 3;
 
 /// The arguments of `agentvm audit`.
 #[derive(Debug, Args)]
@@ -25,6 +26,9 @@ pub struct Audit {
     /// Print the rules that would have allowed what was blocked
     #[arg(long, conflicts_with = "follow")]
     suggest: bool,
+    /// Print one line for each host that was blocked
+    #[arg(long, conflicts_with_all = ["follow", "suggest"])]
+    denied: bool,
     /// The container's name, or the start of its id
     name: String,
 }
@@ -39,6 +43,14 @@ impl Audit {
                     self.name
                 )
             })?;
+        if self.denied {
+            let hosts = denied_hosts(&folder, None)?;
+            return match self.json {
+                true => hosts.iter().try_for_each(|it| print_json(&serde_json::to_string(it)?)),
+                false if hosts.is_empty() => print_lines("Nothing was blocked."),
+                false => print_lines(denied_table(&hosts)),
+            };
+        }
         let mut reader = Reader::new(folder);
         if self.suggest {
             let rules = suggestions(&reader.read_new()?);
@@ -64,6 +76,27 @@ impl Audit {
             std::thread::sleep(FOLLOW_INTERVAL);
         }
     }
+}
+
+/// One line for each host, under a header, for [`print_lines`].
+pub(super) fn denied_table(hosts: &[DeniedHost]) -> String {
+    let cells = |denied: &DeniedHost| {
+        let ports = abridge(denied.ports.iter().map(u16::to_string));
+        let rules = abridge(denied.suggestions.iter().cloned());
+        [
+            denied.host.clone(),
+            denied.attempts.to_string(),
+            ports.unwrap_or_else(|| "-".into()),
+            rules.unwrap_or_else(|| format!("- ({})", denied.reason)),
+        ]
+    };
+    table::render(["HOST", "ATTEMPTS", "PORTS", "RULE TO ADD"], hosts.iter().map(cells))
+}
+
+/// The first few items, since a guest can try any number of ports. `None` if there are none.
+fn abridge(mut items: impl ExactSizeIterator<Item = String>) -> Option<String> {
+    let shown = items.by_ref().take(MAX_ITEMS_IN_CELL).reduce(|all, it| format!("{all}, {it}"))?;
+    Some(if items.len() == 0 { shown } else { format!("{shown} and {} more", items.len()) })
 }
 
 fn describe(entry: &Entry) -> String {
@@ -129,6 +162,18 @@ mod tests {
             entry(TrafficKind::Dns, "b", "b"),
         ];
         assert!(as_toml(&suggestions(&entries)).ends_with("[\n    \"a:22\",\n    \"b\",\n]"));
+    }
+
+    #[test]
+    fn a_scan_of_ports_is_one_short_line() {
+        let (host, reason) = ("a.test".into(), "why".into());
+        let ports = (1..=100).collect();
+        let scan = DeniedHost { host, attempts: 100, ports, reason, ..DeniedHost::default() };
+        let table = denied_table(&[scan]);
+        assert!(
+            table.ends_with("\na.test      100         1, 2, 3 and 97 more   - (why)"),
+            "{table}"
+        );
     }
 
     #[test]

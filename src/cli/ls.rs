@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::figures::{duration, size};
 use super::{Globals, print_json, print_lines, table};
+use crate::audit::denied_hosts;
 use crate::container::{ContainerData, ContainerInfo, Id, Status};
 use crate::plan::BackendKind;
 use crate::sandboxes::{self, Sandbox};
@@ -46,6 +47,7 @@ struct Row<'a> {
     has_engine_socket: bool,
     has_snapshots: bool,
     has_review: bool,
+    blocked_attempts: Option<usize>,
 }
 
 impl Ls {
@@ -69,7 +71,8 @@ impl Ls {
         if self.json {
             return print_json(&serde_json::to_string_pretty(&rows)?);
         }
-        let header = ["NAME", "ID", "ENGINE", "BACKEND", "STATE", "MEMORY", "UPTIME", "WARNING"];
+        let header =
+            ["NAME", "ID", "ENGINE", "BACKEND", "STATE", "MEMORY", "UPTIME", "BLOCKED", "WARNING"];
         print_lines(table::render(header, rows.iter().map(Row::cells)))
     }
 }
@@ -94,6 +97,7 @@ impl<'a> Row<'a> {
             has_engine_socket: record.has_engine_socket,
             has_snapshots: SnapshotStore::exists_in(&sandbox.container.data()),
             has_review: has_edits(&sandbox.container.data()),
+            blocked_attempts: blocked_attempts(&sandbox.container.data()),
         }
     }
 
@@ -113,10 +117,11 @@ impl<'a> Row<'a> {
             has_engine_socket: false,
             has_snapshots: SnapshotStore::exists_in(data),
             has_review: has_edits(data),
+            blocked_attempts: blocked_attempts(data),
         }
     }
 
-    fn cells(&self) -> [String; 8] {
+    fn cells(&self) -> [String; 9] {
         let full_id = self.id.as_str();
         let id = if self.id.is_generated() { &full_id[..SHORT_ID_LEN] } else { full_id };
         let is_stopped = self.state == Status::Stopped;
@@ -136,8 +141,15 @@ impl<'a> Row<'a> {
             Some(self.state.to_string()),
             self.memory_bytes.map(size),
             self.uptime_seconds.map(duration),
+            self.blocked_attempts.map(|count| count.to_string()),
             Some(warnings.join("; ")).filter(|text| !text.is_empty()),
         ]
         .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
     }
+}
+
+/// `None` without an audit log that can be read.
+fn blocked_attempts(data: &ContainerData) -> Option<usize> {
+    let folder = Some(data.audit_folder()).filter(|folder| folder.exists())?;
+    Some(denied_hosts(&folder, None).ok()?.iter().map(|host| host.attempts).sum())
 }
