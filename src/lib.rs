@@ -5,6 +5,8 @@
 
 pub mod cli;
 
+pub mod launch;
+
 pub mod host;
 
 mod runtime;

@@ -59,9 +59,13 @@ impl Client {
         self.run(&["commit", "--pause=false", id.as_str(), image]).map(drop)
     }
 
+    pub fn has_image(self, image: &str) -> Result<bool> {
+        Ok(!self.run(&["images", "--quiet", image])?.is_empty())
+    }
+
     /// Succeeds if the image is gone afterwards, and fails if a container uses it.
     pub fn remove_image(self, image: &str) -> Result<()> {
-        let is_absent = || self.run(&["images", "--quiet", image]).is_ok_and(|it| it.is_empty());
+        let is_absent = || self.has_image(image).is_ok_and(|has| !has);
         self.run(&["rmi", image]).map(drop).or_else(|error| is_absent().then_some(()).ok_or(error))
     }
 

@@ -98,7 +98,7 @@ fn hunks<'a>(base: &[&[u8]], side: &'a [&'a [u8]]) -> Vec<Hunk<'a>> {
 }
 
 /// As in git, edits conflict if they overlap or touch, unless they are the same.
-fn merge_text([base, ours, theirs]: [&[u8]; 3]) -> Option<Vec<u8>> {
+pub fn merge_text([base, ours, theirs]: [&[u8]; 3]) -> Option<Vec<u8>> {
     let (base, ours, theirs) = (lines(base)?, lines(ours)?, lines(theirs)?);
     let mut all = [hunks(&base, &ours), hunks(&base, &theirs)].concat();
     all.sort_by_key(|(range, _)| (range.start, range.end));

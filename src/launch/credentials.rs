@@ -1,0 +1,80 @@
+//! Recognises credentials, so that one which lies among the files that are copied stays behind.
+
+use std::path::Path;
+
+const FILES: [&str; 21] = [
+    "*.key",
+    "*.p12",
+    "*.pem",
+    "*.pfx",
+    "*credentials",
+    "*credentials.json",
+    "*token.json",
+    "*tokens.json",
+    ".aws",
+    ".docker",
+    ".env",
+    ".env.*",
+    ".gnupg",
+    ".kube",
+    ".netrc",
+    ".npmrc",
+    ".pypirc",
+    ".ssh",
+    "auth.json",
+    "id_[dre][csd][ad2]*",
+    "oauth_creds.json",
+];
+const SETTINGS: [&str; 8] =
+    ["apikey", "authorization", "credentials", "env", "headers", "password", "secret", "token"];
+/// How the keys of Anthropic, OpenAI, Google, GitHub, GitLab, npm and PyPI begin.
+const KEY_PREFIXES: [&str; 13] = [
+    "sk-ant-",
+    "sk-proj-",
+    "sk-svcacct-",
+    "sk-admin-",
+    "AIza",
+    "ya29.",
+    "ghp_",
+    "gho_",
+    "ghs_",
+    "github_pat_",
+    "glpat-",
+    "npm_",
+    "pypi-AgE",
+];
+const MIN_KEY_LEN: usize = 20;
+
+/// Whether any name in the path is one that credentials usually have.
+pub fn is_credential(path: &Path) -> bool {
+    let matches = |name: &[u8], pattern: &str| {
+        gix_glob::wildmatch(pattern.into(), name.into(), gix_glob::wildmatch::Mode::IGNORE_CASE)
+    };
+    path.iter().any(|name| FILES.iter().any(|it| matches(name.as_encoded_bytes(), it)))
+}
+
+/// Whether a setting's name is like `apiKey`, `bearer_token` or `env`.
+pub fn is_secret_setting(name: &str) -> bool {
+    let name = name.to_ascii_lowercase().replace(['_', '-'], "");
+    SETTINGS.iter().any(|it| name.ends_with(it))
+}
+
+/// Overwrites what looks like a well-known key. A transcript has one if the agent ever printed it.
+pub fn mask_keys(text: &mut [u8]) {
+    let is_part = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-".contains(byte);
+    for prefix in KEY_PREFIXES {
+        let finder = memchr::memmem::Finder::new(prefix);
+        let mut at = 0;
+        while let Some(found) = finder.find(&text[at..]) {
+            let start = at + found + prefix.len();
+            at = start + text[start..].iter().take_while(is_part).count();
+            let key = &mut text[start..at];
+            // A name such as npm_config_update_notifier has letters of one case.
+            let is_mixed =
+                key.iter().any(u8::is_ascii_uppercase) && key.iter().any(u8::is_ascii_lowercase);
+            if key.len() >= MIN_KEY_LEN && is_mixed {
+                key.fill(b'*');
+            }
+        }
+    }
+}
