@@ -32,8 +32,9 @@ pub enum Policy {
 impl Policy {
     pub fn run(self, globals: &Globals) -> Result<()> {
         let Self::Check { profile, mut operands } = self else {
-            let (_, config) = read(globals.config.as_deref())?;
-            return config.profiles.iter().try_for_each(|profile| print(&profile.name));
+            let (path, config) = read(globals.config.as_deref())?;
+            config.profiles.check_readable().with_context(|| path.display().to_string())?;
+            return config.profiles.names().try_for_each(print);
         };
         let mut take_first = |fits: &dyn Fn(&str) -> bool| {
             operands.first().is_some_and(|first| fits(first)).then(|| operands.remove(0))
@@ -43,15 +44,16 @@ impl Policy {
         let file = take_first(&is_file).map(PathBuf::from).or_else(|| globals.config.clone());
         let (path, config) = read(file.as_deref())?;
         let name = profile.or_else(|| globals.profile());
-        let name = name.or_else(|| take_first(&|word| config.profile(word).is_ok()));
+        let name = name.or_else(|| take_first(&|word| config.profiles.contains(word)));
         // A bare word before the hosts is more likely a mistyped profile than a service.
         let is_word = |word: &str| !word.contains(['.', ':', ' ', '*']);
         let name = name
             .or_else(|| operands.first().filter(|it| operands.len() > 1 && is_word(it)).cloned());
         let profiles = match name {
-            Some(name) => std::slice::from_ref(config.profile(&name)?),
-            None => &config.profiles[..],
+            Some(name) => config.profiles.get(&name).map(|profile| vec![profile]),
+            None => config.profiles.all(),
         };
+        let profiles = &profiles.with_context(|| path.display().to_string())?;
         let lines = match operands.is_empty() {
             true => explain::validity(&path, profiles),
             false => explain::decisions(profiles, &operands)?,

@@ -115,7 +115,8 @@ fn configuration(config: &Config, settings: &Settings) -> Vec<Row> {
         ("templates", settings.templates.to_string()),
         ("limits", limits),
     ];
-    rows.extend(config.profiles.iter().map(|it| ("profile", describe_profile(it))));
+    let profiles = config.profiles.iter().flatten();
+    rows.extend(profiles.map(|it| ("profile", describe_profile(&it))));
     rows
 }
 

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::entry::Entry;
-use super::text::Text;
-use super::{paths, profiles, toml};
+use super::profiles::Profiles;
+use super::{paths, text, toml};
 use crate::jail::caller;
-use crate::plan::{BackendKind, Profile, Settings};
+use crate::plan::{BackendKind, Settings};
 
 pub const VERSION: i64 = 1;
 /// Where a package puts the guest kernel.
@@ -21,7 +21,6 @@ const DEFAULT_SNAPSHOT_LIMIT_MIB: u32 = 32 << 10;
 const DEFAULT_MAX_VCPUS: u8 = 8;
 const MOST_VCPUS: u8 = 64;
 const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
-const MAX_FILE_BYTES: u64 = 1 << 20;
 const KEYS: &str = "version, backend, kernel, qemu, cache_dir, data_dir, snapshot_limit, \
     templates, max_vcpus, default_memory and profiles";
 
@@ -37,7 +36,7 @@ pub struct Config {
     pub templates: Option<bool>,
     pub max_vcpus: Option<u8>,
     pub default_memory_mib: Option<u32>,
-    pub profiles: Vec<Profile>,
+    pub profiles: Profiles,
 }
 
 /// The settings for a new sandbox. `explicit` is the value of `--config`.
@@ -52,7 +51,7 @@ pub fn load_with_profile(explicit: Option<&Path>, profile: Option<&str>) -> Resu
         .with_context(|| format!("the configuration {name} is missing; run `agentvm setup`"))?;
     let backend =
         config.backend.with_context(|| format!("{name} names no backend; run `agentvm setup`"))?;
-    let profile = profile.map(|profile| config.profile(profile).cloned()).transpose();
+    let profile = profile.map(|profile| config.profiles.get(profile)).transpose();
     Ok(Settings {
         profile: profile.with_context(|| name.to_string())?,
         ..config.settings(backend)?
@@ -62,11 +61,9 @@ pub fn load_with_profile(explicit: Option<&Path>, profile: Option<&str>) -> Resu
 impl Config {
     /// `None` if there is no such file.
     pub fn read(path: &Path) -> Result<Option<Self>> {
-        let Some(bytes) = caller::read_trusted(path, MAX_FILE_BYTES)? else { return Ok(None) };
+        let Some(text) = text::read_trusted(path)? else { return Ok(None) };
         let folder = path.parent().unwrap_or(path);
-        let mut config = Text::decode(&bytes)
-            .and_then(|text| Self::parse(&text.body, folder))
-            .with_context(|| path.display().to_string())?;
+        let mut config = Self::parse(&text, folder).with_context(|| path.display().to_string())?;
         if path == Path::new(paths::SYSTEM_FILE) && !caller::is_real_root() {
             // Those folders are root's, and what they hold is never shared between users.
             (config.cache_dir, config.data_dir) = (None, None);
@@ -76,7 +73,10 @@ impl Config {
 
     /// Relative paths start at `folder`.
     pub(super) fn parse(text: &str, folder: &Path) -> Result<Self> {
-        let document = toml::parse(text)?;
+        let document = match toml::parse(text) {
+            Ok(document) => document,
+            Err(mistake) => return Self::parse_settings_alone(text, folder, mistake),
+        };
         let mut config = Self::default();
         let mut entries: Vec<_> = Entry::all_in(document.as_table(), text).collect();
         // A newer file is better explained by its version than by its first unknown key.
@@ -85,9 +85,21 @@ impl Config {
         Ok(config)
     }
 
+    /// For text that is not TOML. The settings come before the first table, so they still hold if
+    /// the `mistake` lies among the profiles.
+    fn parse_settings_alone(text: &str, folder: &Path, mistake: anyhow::Error) -> Result<Self> {
+        let lines = text.split_inclusive('\n');
+        let settings: String =
+            lines.take_while(|it| !it.trim_start().starts_with("[profiles")).collect();
+        if toml::parse(&settings).is_err() {
+            return Err(mistake);
+        }
+        Ok(Self { profiles: Profiles::unreadable(&mistake), ..Self::parse(&settings, folder)? })
+    }
+
     fn set(&mut self, entry: &Entry<'_>, folder: &Path) -> Result<()> {
         match entry.key.get() {
-            "version" => check_version(entry)?,
+            "version" => entry.check_version(VERSION)?,
             "backend" => {
                 let backend = entry.item.as_str().and_then(parse_backend);
                 self.backend =
@@ -101,7 +113,7 @@ impl Config {
             "templates" => self.templates = Some(entry.flag()?),
             "max_vcpus" => self.max_vcpus = Some(vcpus(entry)?),
             "default_memory" => self.default_memory_mib = Some(size_mib(entry)?),
-            "profiles" => self.profiles = profiles::parse(entry, folder)?,
+            "profiles" => self.profiles = Profiles::parse(entry, folder)?,
             key => return Err(entry.error(format!("unknown key {key:?}; the keys are {KEYS}"))),
         }
         Ok(())
@@ -123,16 +135,6 @@ impl Config {
         })
     }
 
-    pub fn profile(&self, name: &str) -> Result<&Profile> {
-        self.profiles.iter().find(|profile| profile.name == name).with_context(|| {
-            let names: Vec<_> = self.profiles.iter().map(|profile| &*profile.name).collect();
-            match names.is_empty() {
-                true => format!("there is no profile {name:?}; add [profiles.NAME]"),
-                false => format!("there is no profile {name:?}, only {}", names.join(", ")),
-            }
-        })
-    }
-
     pub fn data_dir(&self) -> Result<PathBuf> {
         match &self.data_dir {
             Some(path) => Ok(path.clone()),
@@ -148,16 +150,6 @@ impl Config {
             None => Ok(paths::user_dir("XDG_CACHE_HOME", ".cache")?.join("agentvm")),
         }
     }
-}
-
-fn check_version(entry: &Entry<'_>) -> Result<()> {
-    let version = entry.item.as_integer().ok_or_else(|| entry.must_be("a number, unquoted"))?;
-    if version != VERSION {
-        return Err(entry.error(format!(
-            "this agentvm reads only `version = {VERSION}`; a newer file needs a newer agentvm"
-        )));
-    }
-    Ok(())
 }
 
 fn path(entry: &Entry<'_>, folder: &Path) -> Result<PathBuf> {
@@ -215,6 +207,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::host::text::Text;
 
     fn parse(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
         Text::decode(bytes.as_ref())

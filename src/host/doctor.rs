@@ -90,7 +90,15 @@ pub fn run(explicit_config: Option<&Path>, audience: Audience, out: impl Write) 
         report.add(&engine.kind.to_string(), registration(engine))?;
     }
     let config = paths::find_config(explicit_config).and_then(|file| config::Config::read(&file));
-    for profile in config.ok().flatten().unwrap_or_default().profiles {
+    for profile in config.ok().flatten().unwrap_or_default().profiles.iter() {
+        let profile = match profile {
+            Ok(profile) => profile,
+            Err(error) => {
+                let text = audience.redact(one_line(&error), "a profile has a mistake");
+                report.add("profile", Err(anyhow!(text)))?;
+                continue;
+            }
+        };
         for obstacle in explain::obstacles(&profile.policy) {
             let obstacle = audience.redact(obstacle, "no container will start");
             report.add("profile", Ok(Note(format!("{}: {obstacle}", profile.name))))?;

@@ -22,7 +22,27 @@ impl<'a> Entry<'a> {
     }
 
     pub fn error(&self, message: impl Display) -> anyhow::Error {
-        anyhow!("line {}: {message}", toml::line_of(self.text, self.key.span()))
+        anyhow!("line {}: {message}", self.line())
+    }
+
+    pub fn line(&self) -> usize {
+        toml::line_of(self.text, self.key.span())
+    }
+
+    /// The line of each item, if the value is a list.
+    pub fn lines_of_list(&self) -> impl Iterator<Item = usize> {
+        let items = self.item.as_array().into_iter().flatten();
+        items.map(|item| toml::line_of(self.text, item.span()))
+    }
+
+    pub fn check_version(&self, known: i64) -> Result<()> {
+        let version = self.item.as_integer().ok_or_else(|| self.must_be("a number, unquoted"))?;
+        if version != known {
+            return Err(self.error(format!(
+                "this agentvm reads only `version = {known}`; a newer file needs a newer agentvm"
+            )));
+        }
+        Ok(())
     }
 
     pub fn must_be(&self, what: &str) -> anyhow::Error {

@@ -11,7 +11,7 @@ mod entry;
 pub mod explain;
 mod kernel;
 pub mod paths;
-mod profiles;
+pub mod profiles;
 mod self_test;
 pub mod setup;
 mod text;

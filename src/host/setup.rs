@@ -33,7 +33,8 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
     let file = paths::config_destination(choices.config)?;
     // A user's first setup starts from the system's file, which the user's own will hide.
     let old = Config::read(&paths::find_config(choices.config)?)?.unwrap_or_default();
-    let profiles = Config::read(&file)?.unwrap_or_default().profiles;
+    let profiles = Config::read(&file)?.unwrap_or_default().profiles.all();
+    let profiles = profiles.with_context(|| file.display().to_string())?;
     let program = env::current_exe().context("find agentvm's own path")?;
     let elsewhere = paths::own_config().ok().is_none_or(|usual| usual != file);
     let registration = Registration {

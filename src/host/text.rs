@@ -1,8 +1,19 @@
 //! Decodes and encodes text files, keeping their byte order mark and line ends.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 
+use crate::jail::caller;
+
 const BYTE_ORDER_MARK: char = '\u{feff}';
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// The text of a file that only root or the caller can change. `None` if there is no such file.
+pub fn read_trusted(path: &Path) -> Result<Option<String>> {
+    let Some(bytes) = caller::read_trusted(path, MAX_FILE_BYTES)? else { return Ok(None) };
+    Ok(Some(Text::decode(&bytes).with_context(|| path.display().to_string())?.body))
+}
 
 /// A file's text with plain line ends, and what it takes to write it back in the same style.
 pub struct Text {

@@ -67,10 +67,12 @@ impl fmt::Display for Decision<'_> {
 /// A list of rules, indexed by the hosts that they are about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RuleSet {
-    any: Vec<Rule>,
-    names: HashMap<HostName, Vec<Rule>>,
-    domains: HashMap<HostName, Vec<Rule>>,
-    ranges: HashMap<Range, Vec<Rule>>,
+    /// In the order in which they were written. The other fields hold indexes into this.
+    rules: Vec<Rule>,
+    any: Vec<usize>,
+    names: HashMap<HostName, Vec<usize>>,
+    domains: HashMap<HostName, Vec<usize>>,
+    ranges: HashMap<Range, Vec<usize>>,
     prefix_lens: BTreeSet<u8>,
 }
 
@@ -85,12 +87,12 @@ impl RuleSet {
                 self.ranges.entry(range).or_default()
             }
         };
-        peers.push(rule);
+        peers.push(self.rules.len());
+        self.rules.push(rule);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Rule> {
-        let indexed = self.names.values().chain(self.domains.values()).chain(self.ranges.values());
-        indexed.flatten().chain(&self.any)
+        self.rules.iter()
     }
 
     /// Whether it has a rule for a name, or for the names below a domain.
@@ -107,7 +109,8 @@ impl RuleSet {
             self.ranges.get(&range).filter(|_| ip.is_some_and(|ip| range.contains(ip)))
         });
         let domains = parents.filter_map(|parent| self.domains.get(parent));
-        exact.into_iter().chain(domains).chain(ranges).flatten().chain(&self.any)
+        let indexes = exact.into_iter().chain(domains).chain(ranges).flatten().chain(&self.any);
+        indexes.map(|&index| &self.rules[index])
     }
 
     /// Those that cover a target's host, protocol and port, whatever the request.

@@ -4,6 +4,8 @@ use std::path::Path;
 
 use agentvm::fs::HidePatterns;
 use agentvm::host::config::Config;
+use agentvm::host::profiles;
+use agentvm::plan::Profile;
 use agentvm::policy::{Decision, Host, Request, Rule, Rules, Target};
 
 use super::Body;
@@ -21,13 +23,18 @@ pub fn prepare(_: Cell) -> Body {
             0 => {
                 let file = Path::new("/config.toml");
                 write_private(file, first.0);
-                Config::read(file).is_ok()
+                Config::read(file).is_ok_and(|it| it.unwrap().profiles.iter().all(check_profile))
             }
             1 => text.parse().map(|rule| check_rule(&rule, &path)).is_ok(),
             2 => Host::with_port(text).map(|(host, _)| check_host(&host)).is_ok(),
             _ => check_patterns(text, &path),
         }
     })
+}
+
+/// A valid profile must read back as it was written.
+fn check_profile(profile: anyhow::Result<Profile>) -> bool {
+    profile.map(|profile| profiles::to_toml(&profile).unwrap()).is_ok()
 }
 
 /// It must read back as itself, and deny all that it would allow.
@@ -79,6 +86,7 @@ default_memory = "1.5g"
 max_vcpus = 2
 templates = true
 [profiles.a]
+extends = ["npm"]
 allow = ["*.a.test", "192.0.2.0/24"]
 deny = ["b.a.test"]
 mode = "audit"

@@ -5,6 +5,6 @@ agentvm policy check --profile odd 'POST https://www.example.org/public'
 agentvm policy check codng api.example.com 2>&1 | grep -c 'no profile'
 printf '\xef\xbb\xbf[profiles.a]\r\nallow = []\r\n' >good.toml
 printf '[profiles.a]\nallow = []\ndenny = ["a.test"]\n' >bad.toml
-printf '[profiles.a.secrets.KEY]\nfile = "absent"\nhosts = ["a.test"]\nheader = "key"\n' >keyless.toml
+printf '[profiles.a]\n[profiles.a.secrets.KEY]\nfile = "absent"\nhosts = ["a.test"]\nheader = "key"\n' >keyless.toml
 agentvm --config keyless.toml doctor | grep -c '^note  *profile .* no container will start: secret KEY'
 for file in good.toml bad.toml; do status agentvm policy check $file 2>&1 | sed "s|$PWD/||; s/; the keys.*//"; done
