@@ -8,4 +8,5 @@ mod limits;
 mod links;
 mod namespace;
 mod profile;
+mod streams;
 mod tcp;

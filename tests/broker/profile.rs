@@ -12,7 +12,7 @@ use agentvm::broker::firewall::{Firewall, FirewallConfig};
 use agentvm::broker::{Flow, Limits};
 use agentvm::policy::{Policy, Rules, Secret, SecretLocation, SecretSource};
 use agentvm_sys::socket;
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
 };
@@ -69,10 +69,10 @@ fn udp_and_ping_leave_only_by_rules_of_their_own() {
 }
 
 /// A firewall with a secret for `api.test`, and one server for that name and for `other.test`.
-struct Site {
+pub struct Site {
     firewall: Firewall,
     /// Trusts the sandbox's CA alone.
-    client: Arc<ClientConfig>,
+    pub client: Arc<ClientConfig>,
     /// The head of each request that has reached the server.
     arrivals: mpsc::Receiver<String>,
     _alive: (UnixStream, TempDir, Namespaces),
@@ -82,10 +82,20 @@ struct Site {
 impl Site {
     /// The server answers with what `respond` makes of a request's head.
     fn open(respond: fn(&str) -> Vec<u8>) -> Self {
+        let (site, listener, config) = Self::listen();
+        Self { arrivals: Self::serve(listener, config, respond), ..site }
+    }
+
+    /// Leaves it to the caller to be the server.
+    pub fn listen() -> (Self, TcpListener, ServerConfig) {
         let (namespaces, folder) = (Namespaces::joined(), TempDir::new().unwrap());
         let names = ["api.test", "other.test"];
         let listener = namespaces.as_peer(|| TcpListener::bind(Self::address()).unwrap());
-        let (certificate, arrivals) = Self::serve(listener, &names, respond);
+        let made = rcgen::generate_simple_self_signed(names.map(String::from)).unwrap();
+        let (certificate, key) = (made.cert.der().clone(), made.signing_key.serialize_der());
+        let server = ServerConfig::builder()
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate.clone()], PrivatePkcs8KeyDer::from(key).into());
 
         let (secret_reader, theirs) = UnixStream::pair().unwrap();
         let key = Authority::new_key().unwrap();
@@ -108,12 +118,13 @@ impl Site {
         });
         let client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
         let firewall = Firewall::start(config).unwrap();
-        Self {
+        let site = Self {
             firewall,
             client: Arc::new(client),
-            arrivals,
+            arrivals: mpsc::channel().1,
             _alive: (secret_reader, folder, namespaces),
-        }
+        };
+        (site, listener, server.unwrap())
     }
 
     fn address() -> SocketAddr {
@@ -122,16 +133,10 @@ impl Site {
 
     fn serve(
         listener: TcpListener,
-        names: &[&str],
+        config: ServerConfig,
         respond: fn(&str) -> Vec<u8>,
-    ) -> (CertificateDer<'static>, mpsc::Receiver<String>) {
-        let names: Vec<String> = names.iter().map(ToString::to_string).collect();
-        let made = rcgen::generate_simple_self_signed(names).unwrap();
-        let (certificate, key) = (made.cert.der().clone(), made.signing_key.serialize_der());
-        let config = ServerConfig::builder()
-            .with_no_client_auth()
-            .with_single_cert(vec![certificate.clone()], PrivatePkcs8KeyDer::from(key).into());
-        let (config, (arrived, arrivals)) = (Arc::new(config.unwrap()), mpsc::channel());
+    ) -> mpsc::Receiver<String> {
+        let (config, (arrived, arrivals)) = (Arc::new(config), mpsc::channel());
         std::thread::spawn(move || {
             for socket in listener.incoming() {
                 let connection = ServerConnection::new(Arc::clone(&config)).unwrap();
@@ -143,13 +148,18 @@ impl Site {
                 stream.write_all(&response).unwrap();
             }
         });
-        (certificate, arrivals)
+        arrivals
+    }
+
+    /// The guest's end of a new connection to the server. It does not block.
+    pub fn dial(&self) -> UnixStream {
+        let flow = Flow { link: ETH0, guest: at(FAMILIES[0].0, 40000), peer: Self::address() };
+        self.firewall.dial(flow, false).unwrap().0.into()
     }
 
     /// Sends the start of a request, with the placeholder, inside TLS for `api.test`.
     fn ask(&self, start: &str) -> String {
-        let flow = Flow { link: ETH0, guest: at(FAMILIES[0].0, 40000), peer: Self::address() };
-        let socket = UnixStream::from(self.firewall.dial(flow, false).unwrap().0);
+        let socket = self.dial();
         socket.set_nonblocking(false).unwrap();
         socket.set_read_timeout(Some(patience())).unwrap();
         let connection = ClientConnection::new(self.client.clone(), "api.test".try_into().unwrap());

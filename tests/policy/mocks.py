@@ -21,6 +21,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from urllib.parse import parse_qs, quote
 
 FOLDER = Path(sys.argv[1])
 KEY = (FOLDER / "keys/api").read_text().strip()
@@ -40,7 +41,7 @@ proceed = threading.Semaphore(0)
 
 def note(line):
     with open(FOLDER / "arrivals", "a") as log:
-        log.write(line.replace(KEY, "REAL") + "\n")
+        log.write(line.replace(KEY, "REAL").replace(quote(KEY, safe=""), "REAL") + "\n")
 
 
 def resolve(name):
@@ -153,6 +154,23 @@ class Web(http.server.BaseHTTPRequestHandler):
 
     def on_echo(self):
         self.reply(f"{self.seen} {self.body.decode()}".strip() + "\n", headers={"X-Echo": self.seen})
+
+    def on_moved(self):
+        self.reply("", 307, {"Location": "/query?" + self.path.partition("?")[2]})
+
+    def on_login(self):
+        self.reply("", 302, {"Location": "https://www.example.org/?next=" + quote(self.path, safe="")})
+
+    def on_query(self):
+        is_right = parse_qs(self.path.partition("?")[2]).get("key") == [KEY]
+        self.reply(f"the key is {'right' if is_right else 'wrong'} in {self.path}\n")
+
+    def on_silent(self):
+        """Never answers, and notes when the client has gone."""
+        with contextlib.suppress(OSError):
+            self.rfile.read()
+        note(f"abandoned {self.path}")
+        self.close_connection = True
 
     def on_split(self):
         self.stream([*KEY, "\n"])

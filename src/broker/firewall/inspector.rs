@@ -8,6 +8,7 @@ use super::authority::Authority;
 use super::dialer::Dialer;
 use super::dns::Resolver;
 use super::evaluator::RuleEvaluator;
+use super::http::StreamBudget;
 use super::secret_store::SecretStore;
 use crate::audit::{Outcome, TrafficKind};
 use crate::policy::{Host, WEB_PORTS};
@@ -18,6 +19,7 @@ pub struct Inspector {
     pub evaluator: Arc<RuleEvaluator>,
     pub resolver: Arc<Resolver>,
     pub dialer: Dialer,
+    pub streams: StreamBudget,
     pub secret_store: SecretStore,
     pub authority: OnceLock<Authority>,
 }

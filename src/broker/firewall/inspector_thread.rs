@@ -1,5 +1,6 @@
 //! Runs the inspector: the broker's second thread, which speaks DNS, TLS and HTTP.
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::os::unix::net as blocking;
@@ -11,14 +12,16 @@ use agentvm_sys::fd;
 use anyhow::{Context, Result};
 use rustix::event::PollFlags;
 use rustls::pki_types::CertificateDer;
+use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 
 use super::authority::Authority;
 use super::control::{self, FirewallReply, FirewallRequest, SecretMessage};
 use super::dialer::Dialer;
 use super::dns::{self, Resolver};
 use super::evaluator::RuleEvaluator;
+use super::http::{GuestInput, StreamBudget};
 use super::inspector::Inspector;
 use super::secret_store::SecretStore;
 use super::stream;
@@ -68,6 +71,7 @@ async fn serve(
     let inspector = Arc::new(Inspector {
         dialer: Dialer::new(Arc::clone(&evaluator), Arc::clone(&resolver), roots)?,
         resolver,
+        streams: StreamBudget::default(),
         secret_store: SecretStore::default(),
         authority: OnceLock::new(),
         evaluator,
@@ -125,12 +129,15 @@ async fn serve_connection(
     guest: blocking::UnixStream,
     peer: SocketAddr,
 ) -> Result<()> {
-    let watched = guest.try_clone()?;
+    let watched = UnixStream::from_std(guest.try_clone()?)?;
     let guest = UnixStream::from_std(guest)?;
     if peer.port() == DNS_PORT {
         return dns::serve(&inspector.resolver, guest).await;
     }
+    let (end, has_ended) = watch::channel(false);
     let guest_gone = async {
+        wait_for_end_of_input(&watched).await?;
+        end.send_replace(true);
         // Asked for no event, poll reports only a hang-up in both directions.
         while !fd::ready_within(watched.as_fd(), PollFlags::empty(), Duration::ZERO)? {
             tokio::time::sleep(LINGER).await;
@@ -139,9 +146,18 @@ async fn serve_connection(
         Ok(())
     };
     tokio::select! {
-        outcome = stream::serve(inspector, guest, peer) => outcome,
+        outcome = stream::serve(inspector, guest, GuestInput::new(has_ended), peer) => outcome,
         outcome = guest_gone => outcome,
     }
+}
+
+/// Waits for the guest's FIN or reset, even if the bytes before it have not been read.
+async fn wait_for_end_of_input(guest: &UnixStream) -> Result<()> {
+    while !guest.ready(Interest::READABLE).await?.is_read_closed() {
+        // The bytes are another task's to read. This only waits for the next event.
+        let _ = guest.try_io(Interest::READABLE, || Err::<(), _>(ErrorKind::WouldBlock.into()));
+    }
+    Ok(())
 }
 
 async fn receive_secret(inspector: &Inspector, secret_reader: &mut UnixStream) -> Result<()> {

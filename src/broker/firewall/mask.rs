@@ -19,7 +19,8 @@ const MASK: u8 = b'*';
 const MIN_ENCODED_LEN: usize = 8;
 /// A body that ends with this much of a secret's beginning is taken to have been cut off.
 const MIN_TRUNCATED_LEN: usize = 4;
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+pub const RESERVED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// Finds and overwrites the secrets in a buffer, in each encoding that a server commonly echoes
 /// them in.
@@ -76,8 +77,16 @@ impl SecretPatterns {
 
 fn spellings(secret: &str) -> Vec<String> {
     let json = secret.replace('\\', "\\\\").replace('"', "\\\"");
-    let mut all =
-        vec![json.replace('/', "\\/"), json, utf8_percent_encode(secret, RESERVED).to_string()];
+    let mut all = vec![json.replace('/', "\\/"), json];
+    // Some encoders leave a slash as it is, or write their digits in lower case. A URL inside
+    // another, as in a redirect to a login page, is encoded twice.
+    let upper = utf8_percent_encode(secret, RESERVED);
+    let lower =
+        upper.clone().map(|it| if it.starts_with('%') { it.to_lowercase() } else { it.into() });
+    for encoded in [upper.to_string(), lower.collect()] {
+        all.push(encoded.replace("%2F", "/").replace("%2f", "/"));
+        all.extend([encoded.replace('%', "%25"), encoded]);
+    }
     // Inside base64 it may begin at any of three offsets. The digits at its edges also hold bits
     // of its neighbours.
     for offset in 0..3_usize {
@@ -187,7 +196,15 @@ mod tests {
     fn common_encodings_are_masked() {
         let basic =
             ["", "a:", "ab:", "git:"].map(|user| BASE64_STANDARD.encode(format!("{user}{KEY}")));
-        let others = [KEY, "sk-ab%2Fsk-abc%2B123", "sk-ab\\/sk-abc+123"].map(String::from);
+        let others = [
+            KEY,
+            "sk-ab%2Fsk-abc%2B123",
+            "sk-ab%2fsk-abc%2b123",
+            "sk-ab/sk-abc%2B123",
+            "sk-ab%252Fsk-abc%252B123",
+            "sk-ab\\/sk-abc+123",
+        ]
+        .map(String::from);
         for echo in basic.into_iter().chain(others) {
             let masked = masker().push(format!("{echo}\n").into());
             assert!(masked.iter().filter(|&&byte| byte == MASK).count() >= KEY.len(), "{echo}");

@@ -14,7 +14,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::attempt::{Attempt, Verdict};
 use super::dialer::Stream;
-use super::http::{self, Security};
+use super::http::{self, GuestInput, Security};
 use super::inspector::Inspector;
 use super::sniff::{self, SniffedProtocol};
 use crate::audit::TrafficKind;
@@ -35,6 +35,7 @@ const BUFFER_LEN: usize = 64 << 10;
 pub async fn serve(
     inspector: Arc<Inspector>,
     mut guest: UnixStream,
+    input: GuestInput,
     peer: SocketAddr,
 ) -> Result<()> {
     let evaluator = &inspector.evaluator;
@@ -65,7 +66,7 @@ pub async fn serve(
         Some(protocol @ (SniffedProtocol::Http1 | SniffedProtocol::Http2)) => {
             drop(early);
             let (guest, is_http2) = (replay(first, guest), protocol == SniffedProtocol::Http2);
-            return http::serve(inspector, guest, peer, Security::None, is_http2).await;
+            return http::serve(inspector, guest, input, peer, Security::None, is_http2).await;
         }
         Some(SniffedProtocol::Other) => match early {
             Some(server) => return tunnel(guest, &first, server).await,
@@ -80,7 +81,7 @@ pub async fn serve(
     };
     drop(early);
 
-    serve_non_http(inspector, guest, first, peer, kind, claim).await
+    serve_non_http(inspector, guest, input, first, peer, kind, claim).await
 }
 
 /// Waits for either end to speak. The server's greeting is passed on, but the guest's bytes stay in
@@ -106,6 +107,7 @@ async fn guest_speaks_first(
 async fn serve_non_http(
     inspector: Arc<Inspector>,
     mut guest: UnixStream,
+    input: GuestInput,
     first: Vec<u8>,
     peer: SocketAddr,
     kind: TrafficKind,
@@ -116,7 +118,7 @@ async fn serve_non_http(
     let is_intercepted = verdict.passes() && evaluator.intercepts(&attempt);
     if is_intercepted && kind == TrafficKind::Tls {
         let host = claim.unwrap_or(Host::Address(peer.ip()));
-        return intercept(inspector, replay(first, guest), &attempt, host).await;
+        return intercept(inspector, replay(first, guest), input, &attempt, host).await;
     }
     if is_intercepted {
         verdict = Verdict::refusal("only HTTP may go to a host with a secret or a request rule");
@@ -135,6 +137,7 @@ async fn serve_non_http(
 async fn intercept(
     inspector: Arc<Inspector>,
     guest: Stream,
+    input: GuestInput,
     attempt: &Attempt,
     host: Host,
 ) -> Result<()> {
@@ -144,8 +147,8 @@ async fn intercept(
     match timeout(TIMEOUT, acceptor.accept(guest)).await? {
         Ok(guest) => {
             let is_http2 = guest.get_ref().1.alpn_protocol() == Some(b"h2");
-            http::serve(inspector, Box::new(guest), attempt.peer, Security::Tls(host), is_http2)
-                .await
+            let (guest, security) = (Box::new(guest), Security::Tls(host));
+            http::serve(inspector, guest, input, attempt.peer, security, is_http2).await
         }
         Err(error) => {
             let reason = format!("the client may not trust the sandbox's CA: {error}");

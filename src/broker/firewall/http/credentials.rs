@@ -1,11 +1,12 @@
 //! Swaps a placeholder for its secret, and takes every other credential out of a request.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hyper::HeaderMap;
-use hyper::header::{HeaderName, HeaderValue};
+use hyper::header::{HeaderName, HeaderValue, LOCATION};
+use hyper::{HeaderMap, Request, Uri};
 
+use super::query;
 use crate::policy::{Secret, SecretLocation};
 
 /// A header with one of these in its name is taken for a credential.
@@ -15,43 +16,101 @@ const HARMLESS: [&str; 3] = ["idempotency-key", "sec-websocket-key", "x-idempote
 /// What services ask for as the password when the token is the user's name.
 const FILLER_PASSWORDS: [&str; 5] = ["", "x", "X", "x-oauth-basic", "api_token"];
 
-/// Lists the secrets that [`swap`] put into a request, and the headers that it removed.
+/// Lists the secrets that [`swap`] put into a request, and the credentials that it removed.
 #[derive(Debug)]
 pub struct SwapOutcome {
     /// The names of the secrets that were put in.
     pub sent: Vec<String>,
-    pub removed: Vec<HeaderName>,
+    pub removed: Vec<SecretLocation>,
 }
 
-/// `due` are the secrets that may go to this request's host.
-pub fn swap<'a>(
-    headers: &mut HeaderMap,
+/// `due` are the secrets that may go to this request's host. It fails if the request asks for some,
+/// and none of those has a value.
+pub fn swap<'a, B>(
+    request: &mut Request<B>,
     due: impl Iterator<Item = &'a Secret>,
     value_of: impl Fn(&str) -> Option<String>,
 ) -> Result<SwapOutcome> {
-    let mut to_remove: Vec<HeaderName> =
-        headers.keys().filter(|it| is_credential(it)).cloned().collect();
-    let (mut swapped, mut names) = (HeaderMap::new(), Vec::new());
+    let names = request.headers().keys().filter(|it| is_credential(it));
+    let mut to_clear: Vec<_> = names.cloned().map(SecretLocation::Header).collect();
+    let (mut to_fill, mut withdrawn) = (Vec::<(&Secret, String)>::new(), None);
     for secret in due {
-        let SecretLocation::Header(header) = &secret.location else { continue };
-        to_remove.push(header.clone());
-        let mut values = headers.get_all(header).iter().flat_map(HeaderValue::to_str);
-        let Some(format) =
-            values.find_map(|value| CredentialFormat::of(value, &secret.placeholder))
-        else {
-            continue;
-        };
-        let value = value_of(&secret.name).with_context(|| {
-            format!("the secret {} can no longer be read on the host", secret.name)
-        })?;
-        let mut value = HeaderValue::try_from(format.fill(&value))?;
-        value.set_sensitive(true);
-        swapped.insert(header.clone(), value);
-        names.push(secret.name.clone());
+        to_clear.push(secret.location.clone());
+        let is_taken = to_fill.iter().any(|(other, _)| other.location == secret.location);
+        let Some(format) = format_in(request, secret).filter(|_| !is_taken) else { continue };
+        match value_of(&secret.name) {
+            Some(value) => to_fill.push((secret, format.fill(&value))),
+            None => withdrawn = Some(&secret.name),
+        }
     }
-    to_remove.retain(|name| headers.remove(name).is_some() && !swapped.contains_key(name));
-    headers.extend(swapped);
-    Ok(SwapOutcome { sent: names, removed: to_remove })
+    if let Some(name) = withdrawn.filter(|_| to_fill.is_empty()) {
+        bail!("the secret {name} can no longer be read on the host");
+    }
+    let mut outcome = SwapOutcome { sent: Vec::new(), removed: Vec::new() };
+    for location in to_clear {
+        let is_filled = to_fill.iter().any(|(secret, _)| secret.location == location);
+        if !is_filled && set(request, &location, None)? {
+            outcome.removed.push(location);
+        }
+    }
+    for (secret, value) in to_fill {
+        set(request, &secret.location, Some(&value))?;
+        outcome.sent.push(secret.name.clone());
+    }
+    Ok(outcome)
+}
+
+/// Puts the placeholder back into a redirect in which a query parameter's key has been masked.
+pub fn restore_in_redirect<'a>(headers: &mut HeaderMap, secrets: impl Iterator<Item = &'a Secret>) {
+    for secret in secrets {
+        if let SecretLocation::Query(name) = &secret.location
+            && let Some(Ok(url)) = headers.get(LOCATION).map(HeaderValue::to_str)
+            && let Some(Ok(url)) =
+                query::unmask(url, name, &secret.placeholder).map(HeaderValue::try_from)
+        {
+            headers.insert(LOCATION, url);
+        }
+    }
+}
+
+/// How the request holds the secret's placeholder, if it is in the secret's own place.
+fn format_in<B>(request: &Request<B>, secret: &Secret) -> Option<CredentialFormat> {
+    match &secret.location {
+        SecretLocation::Header(name) => {
+            let mut values = request.headers().get_all(name).iter().flat_map(HeaderValue::to_str);
+            values.find_map(|value| CredentialFormat::of(value, &secret.placeholder))
+        }
+        SecretLocation::Query(name) => {
+            let is_there = query::has_value(request.uri().query()?, name, &secret.placeholder);
+            is_there.then_some(CredentialFormat::Plain)
+        }
+    }
+}
+
+/// Replaces or removes all that the request has in one place. Returns whether it had anything.
+fn set<B>(
+    request: &mut Request<B>,
+    location: &SecretLocation,
+    value: Option<&str>,
+) -> Result<bool> {
+    match (location, value) {
+        (SecretLocation::Header(name), None) => Ok(request.headers_mut().remove(name).is_some()),
+        (SecretLocation::Header(name), Some(value)) => {
+            let mut value = HeaderValue::try_from(value)?;
+            value.set_sensitive(true);
+            Ok(request.headers_mut().insert(name, value).is_some())
+        }
+        (SecretLocation::Query(name), value) => {
+            let uri = request.uri();
+            let Some(old) = uri.query().filter(|it| query::has(it, name)) else { return Ok(false) };
+            let new = query::set(old, name, value);
+            let target = format!("{}{}{new}", uri.path(), if new.is_empty() { "" } else { "?" });
+            let mut parts = uri.clone().into_parts();
+            parts.path_and_query = Some(target.try_into().context("put the key into the URL")?);
+            *request.uri_mut() = Uri::from_parts(parts)?;
+            Ok(true)
+        }
+    }
 }
 
 fn is_credential(name: &HeaderName) -> bool {
@@ -107,22 +166,68 @@ mod tests {
     use super::*;
     use crate::policy::SecretSource;
 
-    fn swapped(lines: &[(&'static str, &str)], value: Option<&str>) -> Result<Vec<String>> {
-        let secret = Secret {
-            name: "KEY".into(),
-            source: SecretSource::File("/key".into()),
-            hosts: Vec::new(),
-            location: SecretLocation::Header(hyper::header::AUTHORIZATION),
-            placeholder: "fake".into(),
-        };
-        let pairs =
-            lines.iter().map(|&(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
-        let mut headers = pairs.collect();
-        swap(&mut headers, [&secret].into_iter(), |_| value.map(Into::into))?;
-        Ok(headers
-            .iter()
-            .map(|(name, value)| format!("{name}: {}", value.to_str().unwrap()))
-            .collect())
+    fn secret(name: &str, location: SecretLocation, placeholder: &str) -> Secret {
+        let (source, hosts) = (SecretSource::File("/key".into()), Vec::new());
+        Secret { name: name.into(), source, hosts, location, placeholder: placeholder.into() }
+    }
+
+    fn header(name: &'static str) -> SecretLocation {
+        SecretLocation::Header(HeaderName::from_static(name))
+    }
+
+    /// The request's headers afterwards, in order of their names.
+    fn swapped_by(
+        secrets: &[Secret],
+        lines: &[(&str, &str)],
+        value_of: impl Fn(&str) -> Option<String>,
+    ) -> Result<Vec<String>> {
+        let builder = lines.iter().fold(Request::get("/"), |it, line| it.header(line.0, line.1));
+        let mut request = builder.body(())?;
+        swap(&mut request, secrets.iter(), value_of)?;
+        let lines = request.headers().iter();
+        let mut lines: Vec<_> =
+            lines.map(|(name, value)| format!("{name}: {}", value.to_str().unwrap())).collect();
+        lines.sort();
+        Ok(lines)
+    }
+
+    fn swapped(lines: &[(&str, &str)], value: Option<&str>) -> Result<Vec<String>> {
+        let secrets = [secret("KEY", header("authorization"), "fake")];
+        swapped_by(&secrets, lines, |_| value.map(Into::into))
+    }
+
+    #[test]
+    fn two_secrets_for_one_host_work_together_and_each_alone() {
+        let secrets = [
+            secret("KEY", header("x-api-key"), "k"),
+            secret("TOKEN", header("authorization"), "t"),
+        ];
+        let lines = [("authorization", "Bearer t"), ("x-api-key", "k")];
+        let expected = ["authorization: Bearer TOKEN", "x-api-key: KEY"];
+        let both = |name: &str| Some(name.to_owned());
+        assert_eq!(swapped_by(&secrets, &lines, both).unwrap(), expected);
+        for (index, given) in ["TOKEN", "KEY"].into_iter().enumerate() {
+            let alone = [expected[index]];
+            assert_eq!(swapped_by(&secrets, &lines[index..=index], both).unwrap(), alone);
+            let one = |name: &str| both(name).filter(|name| name == given);
+            assert_eq!(swapped_by(&secrets, &lines, one).unwrap(), alone);
+        }
+    }
+
+    #[test]
+    fn a_query_secret_is_swapped_in_its_one_parameter() {
+        let secrets = [secret("KEY", SecretLocation::Query("key".into()), "fake")];
+        for (sent, expected) in [
+            ("/fake?a=fake&key=fake&b=%2f", "/fake?a=fake&key=a%2Fb%26c&b=%2f"),
+            ("https://a.test/?k%65y=mine&key=f%61ke", "https://a.test/?key=a%2Fb%26c"),
+            ("/?key=mine&keys=fake", "/?keys=fake"),
+            ("/?key=fake,mine", "/"),
+        ] {
+            let mut request = Request::get(sent).header("x-key", "fake").body(()).unwrap();
+            swap(&mut request, secrets.iter(), |_| Some("a/b&c".into())).unwrap();
+            assert_eq!(request.uri().to_string(), expected);
+            assert!(request.headers().is_empty());
+        }
     }
 
     #[test]

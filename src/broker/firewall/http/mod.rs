@@ -2,8 +2,12 @@
 //! then forwarded or refused, and bodies stream.
 
 mod credentials;
+mod flow_control;
+mod half_close;
 mod headers;
+mod placeholders;
 mod pool;
+mod query;
 mod request_body;
 mod websocket;
 
@@ -19,10 +23,16 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue};
 use hyper::server::conn::{http1, http2};
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
 use self::credentials::SwapOutcome;
+pub use self::flow_control::StreamBudget;
+use self::flow_control::{
+    CONNECTION_WINDOW, MAX_STREAMS, MAX_STREAMS_PER_CONNECTION, SEND_BUFFER_LEN, StreamPermit,
+    UPLOAD_WINDOW,
+};
+pub use self::half_close::GuestInput;
 use self::pool::{BUFFER_LEN, Pool};
 use self::request_body::RequestBody;
 use super::attempt::{Attempt, Verdict};
@@ -30,10 +40,9 @@ use super::dialer::Stream;
 use super::inspector::Inspector;
 use super::mask::{MaskedBody, SecretPatterns};
 use crate::audit::TrafficKind;
-use crate::policy::Host;
+use crate::policy::{Host, Secret};
 
-const MAX_LOGGED_HEADERS: usize = 4;
-const MAX_STREAMS: u32 = 100;
+const MAX_NOTES: usize = 4;
 
 /// The body of a response to the guest.
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
@@ -50,25 +59,33 @@ struct Session {
     inspector: Arc<Inspector>,
     peer: SocketAddr,
     security: Security,
+    input: GuestInput,
     pool: Pool,
 }
 
 pub async fn serve(
     inspector: Arc<Inspector>,
     guest: Stream,
+    input: GuestInput,
     peer: SocketAddr,
     security: Security,
     is_http2: bool,
 ) -> Result<()> {
-    let pool = Pool::new(Arc::clone(&inspector), matches!(security, Security::Tls(_)), is_http2);
-    let session = Arc::new(Session { inspector, peer, security, pool });
+    let is_encrypted = matches!(security, Security::Tls(_));
+    let pool = Pool::new(Arc::clone(&inspector), is_encrypted, is_http2, input.clone());
+    let session = Arc::new(Session { inspector, peer, security, input, pool });
     let service = hyper::service::service_fn(move |request: Request<Incoming>| {
         let session = Arc::clone(&session);
-        async move { Ok::<_, Infallible>(session.answer(request.map(RequestBody::new)).await) }
+        async move { Ok::<_, Infallible>(session.admit(request).await) }
     });
     if is_http2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.max_concurrent_streams(MAX_STREAMS).auto_date_header(false);
+        builder
+            .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+            .initial_stream_window_size(UPLOAD_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_send_buf_size(SEND_BUFFER_LEN)
+            .auto_date_header(false);
         return Ok(builder.serve_connection(TokioIo::new(guest), service).await?);
     }
     let mut builder = http1::Builder::new();
@@ -79,28 +96,30 @@ pub async fn serve(
 }
 
 impl Session {
+    /// Answers a request if the sandbox has room for one more.
+    async fn admit(&self, request: Request<Incoming>) -> Response<Body> {
+        let permit = match request.version() {
+            Version::HTTP_2 => self.inspector.streams.admit(),
+            _ => Some(StreamPermit::default()),
+        };
+        let (held, unsent) = (permit.clone().unwrap_or_default(), self.input.begin_request());
+        let request = request.map(|body| RequestBody::new(body, held, unsent));
+        let Some(permit) = permit else {
+            let text = format!("the sandbox has {MAX_STREAMS} HTTP/2 requests open; finish some");
+            log::debug!(target: "network", "http: {text}");
+            return explain(StatusCode::SERVICE_UNAVAILABLE, &text);
+        };
+        let response = self.answer(request).await;
+        response.map(|body| body.map_frame(move |frame| permit.attach(frame)).boxed_unsync())
+    }
+
     async fn answer(&self, mut request: Request<RequestBody>) -> Response<Body> {
         let evaluator = &self.inspector.evaluator;
         let (attempt, mut verdict) = self.evaluate(&request).await;
         let has_secrets = verdict.passes() && evaluator.has_secrets(&attempt);
-        let mut withdrawn = None;
-        if has_secrets {
-            let is_encrypted = matches!(self.security, Security::Tls(_));
-            let (host, secret_store) = (attempt.host(), &self.inspector.secret_store);
-            let secrets = evaluator.policy.secrets.iter();
-            let due = secrets.filter(|it| it.may_go_to(&host, self.peer.port(), is_encrypted));
-            match credentials::swap(request.headers_mut(), due, |name| secret_store.value(name)) {
-                Ok(SwapOutcome { sent, removed }) => {
-                    verdict.secrets = sent;
-                    // This is how an owner learns that a client uses another header.
-                    for name in removed.iter().take(MAX_LOGGED_HEADERS) {
-                        verdict.reason += &format!("; removed {:.64}", name.as_str());
-                    }
-                }
-                Err(error) => withdrawn = Some(error),
-            }
-        }
-        if let Some(error) = withdrawn {
+        if verdict.passes()
+            && let Err(error) = self.swap_secrets(&mut request, &attempt, &mut verdict)
+        {
             let _ = evaluator.record(&attempt, &Verdict::refusal(one_line(&error)));
             return explain(StatusCode::SERVICE_UNAVAILABLE, &one_line(&error));
         }
@@ -123,6 +142,37 @@ impl Session {
             log::debug!(target: "network", "http: {text}");
             explain(StatusCode::BAD_GATEWAY, &text)
         })
+    }
+
+    /// The secrets that may go to this host on this connection.
+    fn secrets_due<'a>(&'a self, attempt: &Attempt) -> impl Iterator<Item = &'a Secret> + use<'a> {
+        let (host, is_encrypted) = (attempt.host(), matches!(self.security, Security::Tls(_)));
+        let secrets = self.inspector.evaluator.policy.secrets.iter();
+        secrets.filter(move |it| it.may_go_to(&host, self.peer.port(), is_encrypted))
+    }
+
+    /// Puts the secrets into a request. The notes that it adds to the verdict are how an owner
+    /// learns that a client sends its key in another place, or to another host.
+    fn swap_secrets(
+        &self,
+        request: &mut Request<RequestBody>,
+        attempt: &Attempt,
+        verdict: &mut Verdict,
+    ) -> Result<()> {
+        let Inspector { evaluator, secret_store, .. } = &*self.inspector;
+        if evaluator.has_secrets(attempt) {
+            let SwapOutcome { sent, removed } =
+                credentials::swap(request, self.secrets_due(attempt), |it| secret_store.value(it))?;
+            verdict.secrets = sent;
+            for location in removed.iter().take(MAX_NOTES) {
+                verdict.reason += &format!("; removed {:.64}", location.to_string());
+            }
+        }
+        let unswapped = placeholders::find_unswapped(request, &evaluator.policy.secrets);
+        for note in unswapped.iter().take(MAX_NOTES) {
+            verdict.reason += &format!("; unswapped {note}");
+        }
+        Ok(())
     }
 
     async fn evaluate(&self, request: &Request<RequestBody>) -> (Attempt, Verdict) {
@@ -198,6 +248,7 @@ impl Session {
                 "the server's response is compressed, so the secret could not be masked in it"
             );
             patterns.mask_headers(response.headers_mut());
+            credentials::restore_in_redirect(response.headers_mut(), self.secrets_due(attempt));
             response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
         }
         if is_upgraded {
