@@ -7,6 +7,7 @@ use clap::Args;
 
 use super::{Globals, Target};
 use crate::container::{Io, NotFound};
+use crate::launch::handover;
 use crate::runtime::{self, CreateOptions, Created};
 
 /// The flags that tie a new process to the caller.
@@ -66,10 +67,14 @@ impl Create {
         let mut io = self.io.into_io(detach);
         io.listen_fds = activated_sockets();
         io.preserve_fds = io.preserve_fds.saturating_add(io.listen_fds);
+        let (id, mut settings) = (self.target.id()?, globals.settings()?);
+        let mut spec = runtime::read_spec(&self.bundle)?;
         let options = CreateOptions {
-            id: self.target.id()?,
+            id,
             bundle: &self.bundle,
-            settings: globals.settings()?,
+            handover: handover::take(&mut spec, &mut settings)?,
+            spec,
+            settings,
             cgroup_driver: globals.cgroup_driver(),
             rootless: globals.rootless(),
             checkpoint,

@@ -3,11 +3,12 @@
 use clap::Command;
 
 /// Each heading with its commands, in the order of use. A test fails if a command is missing here.
-const GROUPS: [(&str, &[&str]); 7] = [
+const GROUPS: [(&str, &[&str]); 8] = [
+    ("Run a coding agent", &["launch"]),
     ("Set up this host", &["setup", "doctor", "completions"]),
     ("Inspect sandboxes", &["ls", "usage", "debug"]),
     ("Control what a sandbox reaches", &["policy", "audit", "allow", "deny"]),
-    ("Review a container's edits", &["diff", "accept", "discard", "refresh"]),
+    ("Review a container's edits", &["review", "diff", "accept", "discard", "refresh"]),
     ("Go back, copy and suspend", &["snapshot", "snapshots", "rewind", "fork", "suspend"]),
     ("Free disk space", &["prune"]),
     ("runc's commands, which container engines call", RUNC_COMMANDS),

@@ -13,6 +13,7 @@ mod figures;
 mod globals;
 mod help;
 mod kill;
+mod launch;
 mod list;
 mod logger;
 mod ls;
@@ -92,6 +93,8 @@ enum Command {
     Features,
     /// Send a signal to a container's first process
     Kill(kill::Kill),
+    /// Run a coding agent on this project, in a sandbox
+    Launch(launch::LaunchArgs),
     /// List the containers in the state root
     List(list::List),
     /// List the sandboxes of all engines
@@ -149,6 +152,7 @@ impl Command {
                 | Self::Deny(_)
                 | Self::Debug(_)
                 | Self::Doctor(_)
+                | Self::Launch(_)
                 | Self::Ls(_)
                 | Self::ManPages(_)
                 | Self::Policy(_)
@@ -221,6 +225,7 @@ fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
     match command {
         Command::Doctor(doctor) => return doctor.run(globals),
         Command::Exec(exec) => return exec.run(globals).context("exec failed"),
+        Command::Launch(launch) => return launch.run(globals),
         Command::Restore(restore) => return restore.run(globals),
         Command::Run(run) => return run.run(globals).context("agentvm run failed"),
         Command::Allow(rules) => rules.run(Effect::Allow, globals),

@@ -24,7 +24,7 @@ pub use data::{ContainerData, ContainerInfo, remove_folder};
 pub use exec::Exec;
 pub use id::Id;
 pub use io::{Attached, Io};
-pub use lock::Locked;
+pub use lock::{FolderLock, Locked};
 pub use record::{ProcessId, ProfileState, Record, State, Status};
 pub use spec::{read_json, terminal};
 pub use store::{Container, NotFound, Socket, Store};

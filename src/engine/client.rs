@@ -1,7 +1,7 @@
 //! The commands that `docker` and `podman` have in common.
 
 use std::ffi::OsStr;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -12,12 +12,33 @@ use crate::container::Id;
 #[derive(Clone, Copy)]
 pub struct Client {
     pub program: &'static str,
+    uses_sudo: bool,
 }
 
 /// One container, as its engine's `inspect` describes it.
 pub struct Details(pub(super) Value);
 
 impl Client {
+    pub const fn new(program: &'static str) -> Self {
+        Self { program, uses_sudo: false }
+    }
+
+    /// The same engine, for a user who may reach it only as root.
+    pub fn through_sudo(self) -> Self {
+        Self { uses_sudo: true, ..self }
+    }
+
+    pub fn uses_sudo(self) -> bool {
+        self.uses_sudo
+    }
+
+    /// The engine's command, to which arguments can be added.
+    pub fn command(self) -> Command {
+        let mut command = Command::new(if self.uses_sudo { "sudo" } else { self.program });
+        command.args(self.uses_sudo.then_some(self.program));
+        command
+    }
+
     pub fn inspect(self, id: &Id) -> Result<Details> {
         let program = self.program;
         let json = (self.run(&["container", "inspect", id.as_str()]))
@@ -25,13 +46,19 @@ impl Client {
         Ok(Details(serde_json::from_str::<Value>(&json)?.get(0).cloned().unwrap_or_default()))
     }
 
-    /// Refuses a name that a new container cannot have.
-    pub fn check_name(self, name: &str) -> Result<()> {
+    /// Refuses a name that no container can have.
+    pub fn check_spelling(name: &str) -> Result<()> {
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
         ensure!(
             name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_allowed),
             "{name:?} cannot name a container; use letters, digits and any of _.-"
         );
+        Ok(())
+    }
+
+    /// Refuses a name that a new container cannot have.
+    pub fn check_name(self, name: &str) -> Result<()> {
+        Self::check_spelling(name)?;
         let other = self.run(&["container", "inspect", "--format={{.Name}}", name]);
         let is_taken = other.is_ok_and(|other| other.trim().trim_start_matches('/') == name);
         ensure!(!is_taken, "there is a container {name:?} already; choose another name");
@@ -70,11 +97,16 @@ impl Client {
     }
 
     /// Returns what the command prints. Its complaint is the error.
-    pub(super) fn run(self, arguments: &[impl AsRef<OsStr>]) -> Result<String> {
+    pub fn run(self, arguments: &[impl AsRef<OsStr>]) -> Result<String> {
         let program = self.program;
-        let output = Command::new(program).args(arguments).stdin(Stdio::null()).output();
+        let output = self.command().args(arguments).stdin(Stdio::null()).output();
         let output = output.with_context(|| format!("run {program}"))?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
+        self.outcome(&output)
+    }
+
+    /// What a command of the engine's has printed, or else its complaint.
+    pub fn outcome(self, output: &Output) -> Result<String> {
+        let (program, complaint) = (self.program, String::from_utf8_lossy(&output.stderr));
         let lines = || complaint.lines().filter(|line| !line.contains("level=warning"));
         let cause = lines().find(|line| line.starts_with("Error")).or(lines().next());
         ensure!(output.status.success(), "{program}: {}", cause.unwrap_or("the command failed"));

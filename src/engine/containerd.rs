@@ -67,7 +67,7 @@ fn is_listed(info: &ContainerInfo) -> Result<bool> {
     let (namespace, state) = place.context("the bundle is not containerd's own")?;
     let socket = state.join("containerd.sock");
     ensure!(socket.exists(), "containerd is not listening at {}", socket.display());
-    let listed = Client { program: "ctr" }.run(&[
+    let listed = Client::new("ctr").run(&[
         &format!("--address={}", socket.display()),
         &format!("--namespace={namespace}"),
         "--timeout=15s",

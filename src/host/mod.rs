@@ -27,7 +27,7 @@ use anyhow::Result;
 pub use self::kernel::base_version as guest_kernel_version;
 
 /// Searches `$PATH`, and the folders that a user's may lack. An absolute path is only checked.
-fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
+pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let usual = ["/usr/local/bin", "/usr/bin", "/usr/local/sbin", "/usr/sbin"].map(PathBuf::from);
     let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute());

@@ -38,7 +38,8 @@ pub fn user_config_dir() -> Result<PathBuf> {
     user_dir("XDG_CONFIG_HOME", ".config")
 }
 
-pub(super) fn user_dir(name: &str, in_home: &str) -> Result<PathBuf> {
+/// The folder that the variable names, or else `in_home` in the home folder.
+pub fn user_dir(name: &str, in_home: &str) -> Result<PathBuf> {
     match variable(name).filter(|path| path.is_absolute()) {
         Some(path) => Ok(path),
         None => Ok(home()?.join(in_home)),
@@ -54,7 +55,7 @@ pub(super) fn resolve(text: &str, folder: &Path) -> Result<PathBuf> {
     }
 }
 
-fn home() -> Result<PathBuf> {
+pub fn home() -> Result<PathBuf> {
     let from_passwd = || Some(nix::unistd::User::from_uid(caller::outer_uid().into()).ok()??.dir);
     variable("HOME").or_else(from_passwd).context("this user has no home folder; set $HOME")
 }

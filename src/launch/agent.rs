@@ -6,8 +6,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::home_rules::HomeRules;
+use crate::host::profiles::Layer;
 use crate::jail::caller;
 
 const VERSION: i64 = 1;
@@ -39,6 +41,11 @@ pub struct Agent {
     /// Tells the user where to get a key.
     pub key_help: String,
     pub home: HomeRules,
+    /// Its own hosts and secrets, which the parser of profiles reads from `[profile]`.
+    #[serde(skip)]
+    pub profile: Layer,
+    #[serde(rename = "profile")]
+    _profile_table: IgnoredAny,
 }
 
 impl Agent {
@@ -52,8 +59,9 @@ impl Agent {
         let path = folder.join(format!("{name}.toml"));
         if let Some(bytes) = caller::read_trusted(&path, MAX_FILE_BYTES)? {
             let text = String::from_utf8(bytes).map_err(|_| anyhow!("save it as UTF-8"));
-            return (text.and_then(|text| Self::parse(name, &text)))
-                .with_context(|| path.display().to_string());
+            let (agent, text) = (text.and_then(|text| Ok((Self::parse(name, &text)?, text))))
+                .with_context(|| path.display().to_string())?;
+            return Ok(Self { profile: Layer::from_table(&text, &path, "profile")?, ..agent });
         }
         let Some((_, text)) = BUILT_IN.iter().find(|(it, _)| *it == name) else {
             let known = Vec::from_iter(names(&folder)).join(", ");

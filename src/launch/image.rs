@@ -1,7 +1,7 @@
 //! Builds an agent's image with the user's engine, from a recipe that is part of this program.
 
 use std::io::{self, Write};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
@@ -41,17 +41,15 @@ fn recipe(agent: &Agent) -> String {
     recipe
 }
 
-fn build(Client { program }: Client, agent: &Agent, name: &str) -> Result<()> {
+fn build(client: Client, agent: &Agent, name: &str) -> Result<()> {
+    let program = client.program;
     let context = tempfile::tempdir().context("make a folder to build the image in")?;
     std::fs::write(context.path().join("Dockerfile"), recipe(agent)).context("write the recipe")?;
-    let mut command = Command::new(program);
+    let mut command = client.command();
     command.args(["build", "--force-rm", "--tag", name]);
     if !agent.install.is_empty() {
         let now = humantime::format_rfc3339_seconds(SystemTime::now());
         command.arg(format!("--build-arg={BUILD_TIME}={now}"));
-    }
-    for key in &agent.keys {
-        command.env_remove(key);
     }
     let _ = writeln!(io::stderr(), "Building {name}. This happens once, and takes a few minutes.");
     let status = command.arg(context.path()).stdin(Stdio::null()).stdout(io::stderr()).status();

@@ -1,12 +1,13 @@
 //! Prepares a new container's firewall, secrets and CA.
 
+use std::collections::BTreeMap;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
-use super::{dns, rules, secret_reader, trust};
+use super::{Handover, SecretReaderLink, dns, rules, secret_reader, trust};
 use crate::audit::{Log, TrafficCounters};
 use crate::broker::firewall::FirewallConfig;
 use crate::container::{Container, Locked, ProfileState, Socket, remove_folder};
@@ -29,12 +30,13 @@ pub fn apply(
     container: &mut Locked<Container>,
     plan: &Plan,
     is_continued: bool,
+    handover: Option<&Handover>,
 ) -> Result<AppliedProfile> {
     let Some(profile) = container.record.settings.profile.clone() else {
         return Ok(AppliedProfile::default());
     };
     let name = format!("profile {}", profile.name);
-    prepare(container, profile, plan, is_continued).context(name)
+    prepare(container, profile, plan, is_continued, handover).context(name)
 }
 
 fn prepare(
@@ -42,6 +44,7 @@ fn prepare(
     Profile { name, policy, .. }: Profile,
     plan: &Plan,
     is_continued: bool,
+    handover: Option<&Handover>,
 ) -> Result<AppliedProfile> {
     let data = container.data();
     // An engine's id is one container's for ever. One that was typed may now be another's.
@@ -52,16 +55,25 @@ fn prepare(
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
     made.with_context(|| format!("make {} (choose another data_dir)", folder.display()))?;
 
-    let extra_roots =
-        policy.ca_file.as_deref().map(trust::read_ca_file).transpose()?.unwrap_or_default();
+    let extra_roots = match (handover, &policy.ca_file) {
+        (Some(handover), _) => handover.roots.clone(),
+        (None, Some(file)) => trust::read_ca_file(file)?,
+        (None, None) => Vec::new(),
+    };
     let needs_roots =
         policy.intercepts() || policy.proxy.as_ref().is_some_and(|it| it.is_encrypted);
     let host_roots = if needs_roots { trust::host_roots() } else { Vec::new() };
     let (mut applied, mut secret_reader) = (AppliedProfile::default(), None);
     if policy.intercepts() {
-        refuse_variables(&policy)?;
-        let (socket, authority) =
-            secret_reader::spawn(&policy.secrets, &folder.join("authority.1.key"))?;
+        let SecretReaderLink { socket, authority } =
+            match handover.and_then(|it| it.reader.as_ref()) {
+                Some(link) => link.try_clone()?,
+                None => {
+                    refuse_variables(&policy)?;
+                    let key_file = folder.join("authority.1.key");
+                    secret_reader::spawn(&policy.secrets, &BTreeMap::new(), &key_file)?
+                }
+            };
         let (added, folder) =
             ([&extra_roots[..], &[authority]].concat(), container.make_public_folder()?);
         applied.variables = trust::install(plan, &folder, &host_roots, &added)?;

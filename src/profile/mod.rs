@@ -2,6 +2,7 @@
 //! firewall needs, and talks to that firewall later. [`policy`](crate::policy) has the rules.
 
 mod apply;
+mod handover;
 mod rules;
 
 mod dns;
@@ -21,8 +22,10 @@ use crate::container::{Container, Socket};
 use crate::plan::{Profile, View};
 
 pub use apply::{apply, roll_back};
+pub use handover::Handover;
 pub use rules::change_rules;
-pub use secret::read_file as read_secret;
+pub use secret::{parse as parse_secret, read_file as read_secret};
+pub use secret_reader::{SecretReaderLink, spawn as spawn_secret_reader};
 pub use trust::read_ca_file;
 
 /// Refuses mounts that would defeat the profile's `hide` or show one of its secrets.

@@ -29,9 +29,10 @@ pub fn read_file(path: &Path) -> Result<String> {
     value.with_context(|| path.display().to_string())
 }
 
-pub fn read_variable(name: &str) -> Result<String> {
-    let value = std::env::var_os(name).with_context(|| format!("${name} is not set"))?;
-    decode(value.as_encoded_bytes()).and_then(check).with_context(|| format!("${name}"))
+/// The key in a variable's value, or in what a user has typed.
+pub fn parse(bytes: &[u8]) -> Result<String> {
+    ensure!(bytes.len() <= MAX_LEN, "the secret is over {MAX_LEN} bytes; copy the key again");
+    decode(bytes).and_then(check)
 }
 
 /// The first line that it prints, as `pass` has it. It is ended early if `owner` hangs up.

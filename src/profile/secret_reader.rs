@@ -4,6 +4,7 @@
 //! outside the jail, since it runs the owner's commands, and so it never reads from the broker.
 //! It ends when the broker does.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -38,14 +39,32 @@ const SETTLING_TIME: Duration = Duration::from_millis(20);
 /// The CA's certificate, or why a secret cannot be had.
 type Report = Result<Vec<u8>, String>;
 
-/// Returns the broker's end of the reader's socket, and the CA's certificate.
-pub fn spawn(secrets: &[Secret], key_file: &Path) -> Result<(UnixStream, CertificateDer<'static>)> {
+/// What a broker needs of a secret reader.
+pub struct SecretReaderLink {
+    /// The broker's end of the reader's socket. The reader ends when this is closed.
+    pub socket: UnixStream,
+    /// The certificate of the CA whose key the reader sends.
+    pub authority: CertificateDer<'static>,
+}
+
+impl SecretReaderLink {
+    pub(super) fn try_clone(&self) -> Result<Self> {
+        Ok(Self { socket: self.socket.try_clone()?, authority: self.authority.clone() })
+    }
+}
+
+/// `variables` has the values of the secrets whose source is `env`.
+pub fn spawn(
+    secrets: &[Secret],
+    variables: &BTreeMap<String, String>,
+    key_file: &Path,
+) -> Result<SecretReaderLink> {
     let (for_broker, broker) = UnixStream::pair()?;
     let (reports, command) = UnixStream::pair()?;
     process::fork(move || {
         detach(&[broker.as_raw_fd(), command.as_raw_fd()])?;
-        let begun =
-            SecretReader::begin(secrets, broker).and_then(|it| Ok((it, authority_key(key_file)?)));
+        let begun = SecretReader::begin(secrets, variables, broker)
+            .and_then(|it| Ok((it, authority_key(key_file)?)));
         let certify = |key: &[u8]| Ok(Authority::from_key(key)?.certificate()?.to_vec());
         let report: Report = match &begun {
             Ok((_, key)) => certify(key).map_err(|error| one_line(&error)),
@@ -57,7 +76,8 @@ pub fn spawn(secrets: &[Secret], key_file: &Path) -> Result<(UnixStream, Certifi
         reader.serve(key).map(|()| 0)
     })?;
     let report: Report = socket::receive(&reports)?.context("the secret reader has died")?;
-    Ok((for_broker, report.map_err(|reason| anyhow!(reason))?.into()))
+    let authority = report.map_err(|reason| anyhow!(reason))?.into();
+    Ok(SecretReaderLink { socket: for_broker, authority })
 }
 
 /// Engines wait for the end of the pipes that they gave the command.
@@ -92,6 +112,7 @@ struct SecretReader<'a> {
     /// The user may have none left, and then the interval does the work.
     watcher: Option<OwnedFd>,
     secrets: Vec<WatchedSecret<'a>>,
+    variables: &'a BTreeMap<String, String>,
 }
 
 /// A secret, with its last value and when to read it again.
@@ -102,9 +123,13 @@ struct WatchedSecret<'a> {
 }
 
 impl<'a> SecretReader<'a> {
-    fn begin(secrets: &'a [Secret], broker: UnixStream) -> Result<Self> {
+    fn begin(
+        secrets: &'a [Secret],
+        variables: &'a BTreeMap<String, String>,
+        broker: UnixStream,
+    ) -> Result<Self> {
         let watcher = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        let mut reader = Self { broker, watcher, secrets: Vec::new() };
+        let mut reader = Self { broker, watcher, secrets: Vec::new(), variables };
         for secret in secrets {
             let (value, due) = reader.read(secret);
             let value = Some(value.with_context(|| format!("secret {}", secret.name))?);
@@ -126,7 +151,11 @@ impl<'a> SecretReader<'a> {
                 (value, Instant::now() + wait)
             }
             SecretSource::Env(name) => {
-                (secret::read_variable(name), Instant::now() + VARIABLE_INTERVAL)
+                let value = self.variables.get(name).cloned();
+                (
+                    value.with_context(|| format!("${name} is not set; export it")),
+                    Instant::now() + VARIABLE_INTERVAL,
+                )
             }
         }
     }

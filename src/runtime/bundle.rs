@@ -24,12 +24,19 @@ pub struct Bundle {
     pub terminal: Option<oci_spec::runtime::Box>,
 }
 
+fn absolute(bundle: &Path) -> Result<PathBuf> {
+    Ok(std::path::absolute(bundle)?.components().collect())
+}
+
+/// Reads a bundle's `config.json`.
+pub fn read_spec(bundle: &Path) -> Result<Spec> {
+    read_json(&absolute(bundle)?.join("config.json"), "`agentvm spec` writes a sample")
+}
+
 impl Bundle {
-    pub fn load(path: &Path, settings: &Settings) -> Result<Self> {
-        let path = std::path::absolute(path)?.components().collect::<PathBuf>();
-        let spec: Spec = read_json(&path.join("config.json"), "`agentvm spec` writes a sample")?;
-        let (draft, linux) =
-            (plan::plan(&spec, &path, settings, &ThisHost)?, spec.linux().as_ref());
+    pub fn plan(path: &Path, spec: &Spec, settings: &Settings) -> Result<Self> {
+        let path = absolute(path)?;
+        let (draft, linux) = (plan::plan(spec, &path, settings, &ThisHost)?, spec.linux().as_ref());
         let filter = linux
             .and_then(|linux| linux.seccomp().as_ref())
             .map(|it| seccomp::compile(it, &settings.cache_dir));

@@ -8,6 +8,7 @@ use agentvm_sys::hook;
 use agentvm_sys::process::Child;
 use agentvm_sys::signal::Signals;
 use anyhow::{Context, Result};
+use oci_spec::runtime::Spec;
 
 use super::bundle::Bundle;
 use super::delete::delete_after_error;
@@ -23,15 +24,18 @@ use crate::jail::{users, view};
 use crate::machine::{self, BootSource};
 use crate::monitor::{Client, StartMode};
 use crate::plan::{HostInputs, IdMaps, Settings};
+use crate::profile::Handover;
 use crate::undo::{self, Startup};
 use crate::{profile, sandboxes, snapshot};
 
 /// The arguments of `create`, `run` and `restore`.
-#[derive(Debug)]
 pub struct CreateOptions<'a> {
     pub id: Id,
     pub bundle: &'a Path,
+    pub spec: Spec,
     pub settings: Settings,
+    /// What `agentvm launch` has sent, if that made the container.
+    pub handover: Option<Handover>,
     pub cgroup_driver: Driver,
     /// `None` to decide by who the caller is.
     pub rootless: Option<bool>,
@@ -84,11 +88,17 @@ pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
 
 fn prepare(options: &CreateOptions<'_>) -> Result<(Record, Prepared)> {
     let CreateOptions { id, settings, .. } = options;
-    let bundle = Bundle::load(options.bundle, settings)?;
+    let bundle = Bundle::plan(options.bundle, &options.spec, settings)?;
     let draft = &bundle.draft;
     log::debug!(target: "timeline", "planned");
     settings.profile.iter().try_for_each(|it| profile::check_mounts(it, &draft.view))?;
-    let startup = Startup::prepare(id, &bundle.path, draft, settings)?;
+    let handover = options.handover.as_ref().filter(|handover| handover.is_attended());
+    let startup = Startup::prepare(id, &bundle.path, draft, settings, handover.is_some())?;
+    if let Some((handover, path)) = handover.zip(startup.conflicts.first()) {
+        handover.tell(&format!(
+            "the sandbox does not have your newer work, since its kept edits conflict with yours in {path}"
+        ));
+    }
     let (shape, boot) = match (options.checkpoint, startup.pending_shape) {
         (Some(directory), _) => {
             snapshot::open(directory, settings).map(|(shape, boot)| (shape, Some(boot)))?
@@ -116,8 +126,8 @@ fn launch(
     options: &CreateOptions<'_>,
 ) -> Result<(Attached, Client)> {
     let draft = bundle.draft.with_mounts(&startup.replaced_mounts);
-    let applied =
-        profile::apply(container, &draft, options.checkpoint.is_some() || boot.is_none())?;
+    let is_continued = options.checkpoint.is_some() || boot.is_none();
+    let applied = profile::apply(container, &draft, is_continued, options.handover.as_ref())?;
     let record = &container.record;
     let (streams, terminal) = options.io.open(bundle.terminal)?;
     let plan = draft.finish(HostInputs {

@@ -11,7 +11,7 @@ mod init;
 
 mod bundle;
 
-pub use bundle::default_shape;
+pub use bundle::{default_shape, read_spec};
 pub use checkpoint::checkpoint;
 pub use create::{CreateOptions, Created, create};
 pub use delete::{delete, delete_after_error};

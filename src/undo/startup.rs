@@ -10,7 +10,7 @@ use super::review::{self, ReviewStore};
 use super::store::SnapshotStore;
 use crate::container::{Container, ContainerData, ContainerInfo, Id, Locked};
 use crate::engine::{self, Presence};
-use crate::fs::ShareOptions;
+use crate::fs::{ShareOptions, TreePath};
 use crate::plan::{Plan, Settings, Shape, ViewSource};
 
 /// What a container that is being created takes over from its earlier runs, and its mounts under
@@ -23,12 +23,21 @@ pub struct Startup {
     pub reviewed: Vec<PathBuf>,
     /// The mounts under review, by their place in the view, with what is mounted instead.
     pub replaced_mounts: Vec<(usize, ViewSource)>,
+    /// The paths that kept the owner's newer work out of a mount.
+    pub conflicts: Vec<TreePath>,
     stored: Option<(SnapshotStore, Locked<ContainerData>)>,
 }
 
 impl Startup {
-    /// A container with no review and no snapshots pays for two calls of `stat`.
-    pub fn prepare(id: &Id, bundle: &Path, plan: &Plan, settings: &Settings) -> Result<Self> {
+    /// With `refreshes`, the owner's newer work is merged into mounts that have edits from an
+    /// earlier run. A container with no review and no snapshots pays for two calls of `stat`.
+    pub fn prepare(
+        id: &Id,
+        bundle: &Path,
+        plan: &Plan,
+        settings: &Settings,
+        refreshes: bool,
+    ) -> Result<Self> {
         let data = ContainerData::new(&settings.data_dir, id);
         fork::check_copy(&data, id, bundle, settings)?;
         let reviewing = settings.profile.as_ref().filter(|profile| profile.reviews());
@@ -42,10 +51,16 @@ impl Startup {
         let load = |label: &str| store.load(store.find(label)?, settings).with_context(advice);
         let pending_shape =
             store.pending().map(|it| load(&it.label)).transpose()?.map(|(shape, _)| shape);
-        let mounts = reviewing.map(|profile| ReviewStore(&data).prepare_mounts(plan, profile));
-        let (reviewed, replaced_mounts) =
-            mounts.transpose()?.unwrap_or_default().into_iter().unzip();
-        Ok(Self { pending_shape, reviewed, replaced_mounts, stored: Some((store, data)) })
+        // A saved guest goes on with the files that it had.
+        let refreshes = refreshes && pending_shape.is_none();
+        let prepare = |profile| ReviewStore(&data).prepare_mounts(plan, profile, refreshes);
+        let mut startup = Self { pending_shape, ..Self::default() };
+        for mount in reviewing.map(prepare).transpose()?.into_iter().flatten() {
+            startup.reviewed.push(mount.folder);
+            startup.replaced_mounts.push((mount.index, mount.source));
+            startup.conflicts.extend(mount.conflicts);
+        }
+        Ok(Self { stored: Some((store, data)), ..startup })
     }
 
     /// What the container's first file server is to enforce and record.

@@ -156,6 +156,15 @@ fn continue_as(pid: i32, body: impl FnOnce() -> anyhow::Result<i32>) -> io::Resu
     })
 }
 
+/// Removes a variable, so that no child inherits it, and returns its value.
+pub fn take_variable(name: &str) -> io::Result<Option<Vec<u8>>> {
+    let Some(value) = std::env::var_os(name) else { return Ok(None) };
+    ensure_single_threaded()?;
+    // SAFETY: no other thread can be reading the environment.
+    unsafe { std::env::remove_var(name) };
+    Ok(Some(value.into_encoded_bytes()))
+}
+
 /// Overwrites the environment, so that a child which is never executed does not hold its secrets.
 /// The process has one thread.
 pub fn wipe_environment() {

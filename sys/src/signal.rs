@@ -24,6 +24,13 @@ pub fn restore_defaults() -> io::Result<()> {
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
+/// Lets this process, and the programs that it runs, outlive their terminal.
+pub fn ignore_hangup() -> io::Result<()> {
+    // SAFETY: no handler is installed.
+    unsafe { nix::sys::signal::signal(Signal::SIGHUP, SigHandler::SigIgn) }?;
+    Ok(())
+}
+
 /// A signal that has arrived.
 #[derive(Clone, Copy, Debug)]
 pub struct Caught {

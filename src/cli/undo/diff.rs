@@ -260,7 +260,7 @@ fn notes(file: &FileSummary) -> Vec<String> {
     [Some(size), kind, conflict, risk].into_iter().flatten().collect()
 }
 
-fn to_json(
+pub(super) fn to_json(
     files: &[FileSummary],
     commits: &[(TreePath, NewCommits)],
     ignored: usize,

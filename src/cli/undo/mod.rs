@@ -1,6 +1,7 @@
 //! The commands of `docs/undo.md` and `docs/review.md`. They are for people, and take a container's name.
 
 mod copies;
+mod decide;
 mod diff;
 mod review;
 mod selection;
@@ -26,6 +27,8 @@ pub enum Command {
     Fork(copies::Fork),
     /// Bring the host's newer work into a container's folders under review
     Refresh(review::Refresh),
+    /// Show what a container changed and what was blocked, and ask what to do
+    Review(decide::Review),
     /// Put a container's memory, processes and files back as a snapshot has them
     Rewind(snapshots::Rewind),
     /// Save a running container's state to rewind to, or remove snapshots
@@ -44,6 +47,7 @@ impl Command {
             Self::Discard(it) => ("discard the edits of", &it.selection.name, it.run(globals)),
             Self::Fork(it) => ("fork", &it.name, it.run(globals)),
             Self::Refresh(it) => ("refresh", &it.name, it.run(globals)),
+            Self::Review(it) => ("review", &it.name, it.run(globals)),
             Self::Rewind(it) => ("rewind", &it.name, it.run(globals)),
             Self::Snapshot(it) if it.rm => ("remove snapshots of", &it.name, it.remove(globals)),
             Self::Snapshot(it) => ("snapshot", &it.name, it.take(globals)),

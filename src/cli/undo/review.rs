@@ -28,7 +28,7 @@ fn undo(globals: &Globals, name: &str, action: Action) -> Result<()> {
 }
 
 /// The arguments of `agentvm accept`.
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 pub struct Accept {
     /// Leave the files alone, and add the edits to the container's branch as a last commit
     #[arg(long)]
@@ -50,6 +50,11 @@ pub struct Accept {
 }
 
 impl Accept {
+    /// As `agentvm accept NAME`, perhaps with `--patch`.
+    pub(super) fn of(name: &str, patch: bool) -> Self {
+        Self { patch, selection: Selection::all_of(name), ..Self::default() }
+    }
+
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let name = &self.selection.name;
         if self.undo {
@@ -150,7 +155,7 @@ fn ask(question: &str) -> Result<Option<bool>> {
 }
 
 /// The arguments of `agentvm discard`.
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 pub struct Discard {
     /// Take back the last discard
     #[arg(long, conflicts_with = "paths")]
@@ -160,6 +165,11 @@ pub struct Discard {
 }
 
 impl Discard {
+    /// As `agentvm discard NAME`.
+    pub(super) fn of(name: &str) -> Self {
+        Self { selection: Selection::all_of(name), ..Self::default() }
+    }
+
     pub fn run(&self, globals: &Globals) -> Result<()> {
         if self.undo {
             return undo(globals, &self.selection.name, Action::Discard);

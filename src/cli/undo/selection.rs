@@ -11,7 +11,7 @@ use crate::undo::NamedContainer;
 use crate::undo::review::{exists_in, has_edits};
 
 /// The operands of `diff`, `accept` and `discard`.
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 pub struct Selection {
     /// The container's name or id
     pub name: String,
@@ -21,6 +21,10 @@ pub struct Selection {
 }
 
 impl Selection {
+    pub(super) fn all_of(name: &str) -> Self {
+        Self { name: name.into(), paths: Vec::new() }
+    }
+
     pub(super) fn named(&self, globals: &Globals) -> Result<NamedContainer> {
         find(globals, &self.name)
     }

@@ -13,7 +13,16 @@ use super::{Client, ContainerFacts, CopyRequest, Details, Engine, Identity, Pres
 use crate::container::{ContainerInfo, Id};
 use crate::jail::caller;
 
-const CLIENT: Client = Client { program: "docker" };
+const CLIENT: Client = Client::new("docker");
+
+/// Whether `docker` would use the system's socket, and this user may not open that.
+pub fn is_for_root_only() -> bool {
+    let is_chosen = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let access = rustix::fs::access("/var/run/docker.sock", rustix::fs::Access::WRITE_OK);
+    !is_chosen("DOCKER_HOST")
+        && !is_chosen("DOCKER_CONTEXT")
+        && access == Err(rustix::io::Errno::ACCESS)
+}
 const MAX_ENGINE_ID_LEN: u64 = 256;
 
 /// The [`Engine`] for Docker's containers.

@@ -9,7 +9,7 @@ use super::client::{check_networks, items};
 use super::{Client, ContainerFacts, CopyRequest, Details, Engine, Identity, Presence, storage};
 use crate::container::{ContainerInfo, Id};
 
-const CLIENT: Client = Client { program: "podman" };
+const CLIENT: Client = Client::new("podman");
 
 /// The [`Engine`] for Podman's containers.
 pub struct Podman;

@@ -46,6 +46,10 @@ impl GuestFolder {
             .inspect_err(|_| _ = remove_draft())
     }
 
+    pub fn make_folder(&self, path: &str) -> io::Result<()> {
+        self.parent(&format!("{path}/{DRAFT}"), true).map(drop)
+    }
+
     pub fn remove(&self, path: &str) -> io::Result<()> {
         let (parent, name) = self.parent(path, false)?;
         Ok(fs::unlinkat(parent, name, AtFlags::empty())?)

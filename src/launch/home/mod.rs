@@ -36,7 +36,12 @@ pub struct HomeOptions<'a> {
 pub fn prepare(agent: &Agent, options: &HomeOptions<'_>) -> Result<()> {
     let HomeOptions { owner_home, sandbox_home, project, placeholders } = *options;
     let home = GuestFolder::create(sandbox_home);
-    let mut copier = Copier::new(home.with_context(|| format!("open {}", sandbox_home.display()))?);
+    let home = home.with_context(|| format!("open {}", sandbox_home.display()))?;
+    // Or the runtime would make the folders above the project's mount, and they would be root's.
+    if let Some(place) = project.strip_prefix(owner_home).ok().and_then(Path::to_str) {
+        warn_unless(place, home.make_folder(place).map_err(Into::into));
+    }
+    let mut copier = Copier::new(home);
     let owner = OwnerHome { path: owner_home, project: &project.to_string_lossy() };
 
     for source in owner.sources(&agent.home) {

@@ -8,7 +8,7 @@ use super::base::RepositoryBase;
 use super::blob::Blob;
 use super::plan::{Incoming, MergePlan};
 use super::scan::{Scan, Scanned};
-use super::{Review, Side, UndoRecord};
+use super::{Change, Review, Side, UndoRecord};
 use crate::fs::TreePath;
 use crate::git::{GuestDir, Repository};
 
@@ -81,6 +81,30 @@ impl Review {
         let filled: Vec<_> = entries.map(|(path, _)| path.clone()).filter(is_outermost).collect();
         filled.iter().try_for_each(|path| self.drop_from_guest(path))?;
         self.start_afresh(None)
+    }
+
+    /// For a start that is to see the owner's present work, and lose none of the guest's. If the
+    /// guest's is all accepted, but for ignored and flagged files, it gets the owner's history too.
+    /// Returns the conflicts, in which case nothing has changed.
+    pub fn catch_up(&mut self) -> Result<Vec<TreePath>> {
+        let changes = self.changes()?;
+        if changes.files.is_empty() && self.is_settled()? {
+            return self.restart().map(|()| Vec::new());
+        }
+        let plan = self.plan_refresh()?;
+        if !plan.conflicts.is_empty() {
+            return Ok(plan.conflicts);
+        }
+        let is_minor = |it: &Change| it.is_ignored || it.risk.is_some() || it.is_directory();
+        let has_no_commits = || {
+            self.new_commits(&changes).iter().all(|(_, it)| it.as_ref().is_ok_and(Vec::is_empty))
+        };
+        if changes.files.values().all(is_minor) && has_no_commits() {
+            self.start_afresh(None)?;
+        } else {
+            self.refresh(plan)?;
+        }
+        Ok(Vec::new())
     }
 
     fn plan_for(&self, scan: &Scan, with_ignored: bool) -> Result<MergePlan> {

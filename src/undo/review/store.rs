@@ -36,6 +36,17 @@ pub fn has_edits(data: &ContainerData) -> bool {
     exists_in(data) && !folder_in(data).join(SETTLED).exists()
 }
 
+/// A mount whose review is ready for a start.
+pub struct PreparedMount {
+    /// The review's.
+    pub folder: PathBuf,
+    /// The mount's place in the view, and what is to be mounted there instead.
+    pub index: usize,
+    pub source: ViewSource,
+    /// The paths that kept the owner's newer work out.
+    pub conflicts: Vec<TreePath>,
+}
+
 /// The reviews in one container's data folder.
 #[derive(Clone, Copy)]
 pub struct ReviewStore<'a>(pub &'a Locked<ContainerData>);
@@ -121,21 +132,23 @@ impl ReviewStore<'_> {
         Ok(())
     }
 
-    /// Makes or reopens a review for each mount that the profile wants reviewed. Returns each
-    /// review's folder, with the mount's place in the view and what is to be mounted there instead.
+    /// Makes or reopens a review for each mount that the profile wants reviewed. With `refreshes`,
+    /// one that is reopened [catches up](Review::catch_up) with the owner's folder.
     pub fn prepare_mounts(
         &self,
         plan: &Plan,
         profile: &Profile,
-    ) -> Result<Vec<(PathBuf, (usize, ViewSource))>> {
+        refreshes: bool,
+    ) -> Result<Vec<PreparedMount>> {
         let chosen = profile.reviewed_mounts(&plan.view, kind_of)?;
         self.close_settled()?;
         self.reopen()?;
         let mut prepared = Vec::new();
         for mount in chosen {
             let destination = plan.view.mounts[mount.index].destination.clone();
-            let review = self.describe(plan, profile, &mount).and_then(|it| self.prepare(it));
-            let (folder, is_overlay) =
+            let review =
+                self.describe(plan, profile, &mount).and_then(|it| self.prepare(it, refreshes));
+            let (folder, is_overlay, conflicts) =
                 review.with_context(|| format!("cannot review {}", destination.display()))?;
             let mut source = plan.view.mounts[mount.index].source.clone();
             match &mut source {
@@ -145,7 +158,7 @@ impl ReviewStore<'_> {
                     *source = ViewSource::New { kind: "overlay".into(), options, read_only: false };
                 }
             }
-            prepared.push((folder, (mount.index, source)));
+            prepared.push(PreparedMount { folder, index: mount.index, source, conflicts });
         }
         let _ = fs::remove_file(folder_in(self.0).join(DIFFED));
         Ok(prepared)
@@ -196,8 +209,12 @@ impl ReviewStore<'_> {
         })
     }
 
-    /// Returns the review's folder, and whether the guest is to mount its overlay.
-    fn prepare(&self, wanted: Description) -> Result<(PathBuf, bool)> {
+    /// Returns the review's folder, whether the guest is to mount its overlay, and any conflicts.
+    fn prepare(
+        &self,
+        wanted: Description,
+        refreshes: bool,
+    ) -> Result<(PathBuf, bool, Vec<TreePath>)> {
         let known = descriptions(self.0)?;
         let is_same = |it: &Description| {
             (&it.source, &it.destination) == (&wanted.source, &wanted.destination)
@@ -212,17 +229,20 @@ impl ReviewStore<'_> {
             if folder_in(self.0).join(DIFFED).exists() {
                 review.begin_showing()?;
             }
-            return Ok((folder, false));
+            return Ok((folder, false, Vec::new()));
         };
         let mut review = self.open_review(&folder, description)?;
         review.reconfigure(wanted)?;
-        if !SnapshotStore::exists_in(self.0)
+        let mut conflicts = Vec::new();
+        if refreshes {
+            conflicts = review.catch_up()?;
+        } else if !SnapshotStore::exists_in(self.0)
             && Review::has_undo_record(&folder)
             && review.is_settled().unwrap_or(false)
         {
             review.restart()?;
         }
-        Ok((folder, review.description.is_overlay))
+        Ok((folder, review.description.is_overlay, conflicts))
     }
 
     /// To be called before and after a rewind takes these paths of the view back to `time`.
