@@ -14,6 +14,7 @@ mod kernel;
 mod kernel_log;
 mod network;
 mod paths;
+mod process_list;
 mod program;
 mod rootfs;
 mod services;

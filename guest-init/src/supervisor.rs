@@ -163,9 +163,13 @@ impl Supervisor {
                 Ok(()) => Ok(self.relay.send(&GuestMessage::Done { ticket })?),
                 failed => self.report_failure(ticket, failed),
             },
-            HostMessage::Stats { ticket, kernel_log_from } => {
+            HostMessage::Stats { ticket, kernel_log_from, lists_processes } => {
                 let files = match kernel_log_from.map(crate::kernel_log::read_from) {
                     Some(records) => [(agentvm_protocol::KERNEL_LOG.into(), records)].into(),
+                    None if lists_processes => {
+                        let list = serde_json::to_string(&crate::process_list::read())?;
+                        [(agentvm_protocol::PROCESS_LIST.into(), list)].into()
+                    }
                     None => self.workload.stats(),
                 };
                 Ok(self.relay.send(&GuestMessage::Stats { ticket, files })?)

@@ -8,6 +8,7 @@ mod endpoint;
 pub mod frame;
 mod message;
 pub mod network;
+pub mod processes;
 mod relay;
 pub mod spec;
 mod stream;
@@ -15,7 +16,8 @@ mod stream;
 pub use endpoint::Endpoint;
 pub use frame::StreamId;
 pub use message::{
-    Attach, GuestMessage, HostMessage, INIT, KERNEL_LOG, ResumeOptions, Ticket, wall_clock,
+    Attach, GuestMessage, HostMessage, INIT, KERNEL_LOG, PROCESS_LIST, ResumeOptions, Ticket,
+    wall_clock,
 };
 pub use relay::{Error, Relay};
 

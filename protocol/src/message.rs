@@ -19,6 +19,9 @@ pub const INIT: Ticket = 0;
 /// The name in [`GuestMessage::Stats`] for records of `/dev/kmsg`.
 pub const KERNEL_LOG: &str = "kmsg";
 
+/// The name in [`GuestMessage::Stats`] for a [`ProcessList`](crate::processes::ProcessList) as JSON.
+pub const PROCESS_LIST: &str = "processes";
+
 /// A request or a notice from the monitor to guest-init.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HostMessage {
@@ -60,6 +63,9 @@ pub enum HostMessage {
         /// its own because a guest that an earlier release saved ignores only unknown fields.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         kernel_log_from: Option<u64>,
+        /// Asks for the file [`PROCESS_LIST`] instead. It is a field for the same reason.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        lists_processes: bool,
     },
 }
 

@@ -30,7 +30,7 @@ pub struct Audit {
     #[arg(long, conflicts_with_all = ["follow", "suggest"])]
     denied: bool,
     /// The container's name, or the start of its id
-    name: String,
+    pub name: String,
 }
 
 impl Audit {

@@ -5,17 +5,18 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
+use serde_json::json;
 
 use super::globals::Globals;
-use super::output::emit_line;
+use super::output::{emit_json, emit_line};
+use super::sudo::Subject;
 use crate::debug_log::{Filter, Level, Topic};
 use crate::host::debug::DebugSession;
 
 /// The arguments of `agentvm debug`.
 #[derive(Debug, Args)]
-#[command(override_usage = "agentvm debug [--level LEVEL] NAME [TOPIC]...\n       \
-                            agentvm debug [--level LEVEL] --next [TOPIC]...")]
-/// The arguments of `agentvm debug`.
+#[command(override_usage = "agentvm debug [OPTIONS] NAME [TOPIC]...\n       \
+                            agentvm debug [OPTIONS] --next [TOPIC]...")]
 pub struct DebugArgs {
     /// Wait for the next sandbox that is created, and log it from its start
     #[arg(long)]
@@ -23,6 +24,9 @@ pub struct DebugArgs {
     /// How much to log
     #[arg(long, default_value = "debug")]
     level: Level,
+    /// Print JSON, one object to a line
+    #[arg(long)]
+    json: bool,
     /// The container's name, or the start of its id
     #[arg(required_unless_present = "next")]
     name: Option<String>,
@@ -32,6 +36,10 @@ pub struct DebugArgs {
 }
 
 impl DebugArgs {
+    pub fn subject(&self) -> Subject<'_> {
+        self.name.as_deref().filter(|_| !self.next).map_or(Subject::Next, Subject::Named)
+    }
+
     pub fn run(mut self, globals: &Globals) -> Result<()> {
         if self.next {
             self.topics.extend(self.name.take());
@@ -50,6 +58,11 @@ impl DebugArgs {
         session.map_or(Ok(()), |session| {
             session.follow(|topic, text| {
                 let now = humantime::format_rfc3339_millis(SystemTime::now());
+                if self.json {
+                    let line =
+                        json!({"time": now.to_string(), "topic": topic.name(), "text": text});
+                    return emit_json(&line.to_string());
+                }
                 emit_line(&format!("{now} {:<7} {text}", topic.name()))
             })
         })

@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::globals::Globals;
+use super::report::print_rows;
 use crate::host::{bug_report, doctor};
 
 /// The arguments of `agentvm doctor`.
@@ -12,15 +13,18 @@ pub struct Doctor {
     /// Also print the versions, settings and sandboxes that a bug report needs, without any secret
     #[arg(long)]
     report: bool,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
 }
 
 impl Doctor {
     /// Returns the exit code, which is 0 if containers can run.
     pub fn run(self, globals: &Globals) -> Result<i32> {
-        let (config, out) = (globals.config.as_deref(), std::io::stdout());
-        match self.report {
+        let config = globals.config.as_deref();
+        print_rows(self.json, |out| match self.report {
             true => bug_report::write(config, globals.sandboxes(), out),
             false => doctor::run(config, doctor::Audience::Owner, out),
-        }
+        })
     }
 }

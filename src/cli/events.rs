@@ -29,7 +29,7 @@ pub struct Events {
     stats: bool,
     /// The container's id, the start of it, or its name in `agentvm ls`
     #[arg(value_name = "ID")]
-    name: String,
+    pub name: String,
 }
 
 impl Events {

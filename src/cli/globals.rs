@@ -105,6 +105,18 @@ impl Globals {
         }
     }
 
+    /// The container that one of runc's commands names. Engines give an id in the state root, and
+    /// get runc's error if it is not there. Without `--root`, a person's name for it will do too.
+    pub fn open_by_id_or_name(&self, name: &str) -> Result<Container> {
+        let by_id = name.parse().and_then(|id| self.store()?.open(&id));
+        if by_id.is_ok() || self.root.is_some() {
+            return by_id;
+        }
+        let mut all = self.sandboxes().unwrap_or_default();
+        all.retain(|it| sandboxes::surely_names(name, it.container.record.id.as_str(), &it.name));
+        if all.is_empty() { by_id } else { Ok(sandboxes::find(all, name)?.container) }
+    }
+
     pub fn data_dir(&self) -> Result<PathBuf> {
         config::Config::read(&paths::find_config(self.config.as_deref())?)?
             .unwrap_or_default()

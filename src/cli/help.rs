@@ -6,7 +6,7 @@ use clap::Command;
 const GROUPS: [(&str, &[&str]); 8] = [
     ("Run a coding agent", &["launch"]),
     ("Set up this host", &["setup", "doctor", "completions"]),
-    ("Inspect sandboxes", &["ls", "usage", "debug"]),
+    ("Inspect sandboxes", &["ls", "top", "usage", "debug"]),
     ("Control what a sandbox reaches", &["policy", "audit", "allow", "deny"]),
     ("Review a container's edits", &["review", "diff", "accept", "discard", "refresh"]),
     ("Go back, copy and suspend", &["snapshot", "snapshots", "rewind", "fork", "suspend"]),

@@ -27,7 +27,7 @@ pub struct Ls {
     #[arg(long)]
     json: bool,
     /// Only the sandbox with this name, or whose id begins so
-    name: Option<String>,
+    pub name: Option<String>,
 }
 
 /// One sandbox in the output of `ls`.
@@ -47,6 +47,7 @@ struct Row<'a> {
     has_engine_socket: bool,
     has_snapshots: bool,
     has_review: bool,
+    is_suspended: bool,
     blocked_attempts: Option<usize>,
 }
 
@@ -97,6 +98,7 @@ impl<'a> Row<'a> {
             has_engine_socket: record.has_engine_socket,
             has_snapshots: SnapshotStore::exists_in(&sandbox.container.data()),
             has_review: has_edits(&sandbox.container.data()),
+            is_suspended: state == Status::Stopped && undo::is_suspended(&sandbox.container.data()),
             blocked_attempts: blocked_attempts(&sandbox.container.data()),
         }
     }
@@ -117,6 +119,7 @@ impl<'a> Row<'a> {
             has_engine_socket: false,
             has_snapshots: SnapshotStore::exists_in(data),
             has_review: has_edits(data),
+            is_suspended: undo::is_suspended(data) && !sandboxes::stopped::is_removed(info),
             blocked_attempts: blocked_attempts(data),
         }
     }
@@ -138,7 +141,7 @@ impl<'a> Row<'a> {
             Some(id.to_owned()),
             self.engine.map(str::to_owned),
             self.backend.map(|backend| backend.to_string()),
-            Some(self.state.to_string()),
+            Some(if self.is_suspended { "suspended".into() } else { self.state.to_string() }),
             self.memory_bytes.map(size),
             self.uptime_seconds.map(duration),
             self.blocked_attempts.map(|count| count.to_string()),

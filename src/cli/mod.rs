@@ -23,9 +23,12 @@ mod pager;
 mod policy;
 mod prune;
 mod ps;
+mod report;
 mod setup;
 mod spec;
+mod sudo;
 mod table;
+mod top;
 mod undo;
 mod update;
 mod usage;
@@ -38,6 +41,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::globals::Globals;
 use self::output::{print, print_json, print_lines};
+use self::sudo::Subject;
 use crate::container::{Container, Id, Locked, NotFound};
 use crate::policy::Effect;
 use crate::runtime;
@@ -125,6 +129,8 @@ enum Command {
     Start(Target),
     /// Print a container's state as JSON
     State(Target),
+    /// List the processes that run inside a container
+    Top(top::Top),
     /// Change a container's limits
     Update(Box<update::Update>),
     #[command(flatten)]
@@ -140,6 +146,24 @@ impl Command {
             self,
             Self::Create(_) | Self::Exec(_) | Self::Restore(_) | Self::Run(_) | Self::Start(_)
         )
+    }
+
+    /// The sandboxes that it is about. If those are root's, it is run again under sudo.
+    fn subject(&self) -> Option<Subject<'_>> {
+        Some(match self {
+            Self::Allow(it) | Self::Deny(it) => Subject::Named(&it.name),
+            Self::Audit(it) => Subject::Named(&it.name),
+            Self::Debug(it) => it.subject(),
+            Self::Events(it) => Subject::Named(&it.name),
+            Self::Ls(it) => Subject::named_or_all(it.name.as_deref()),
+            Self::Pause(it) | Self::Resume(it) | Self::State(it) => Subject::Named(&it.name),
+            Self::Prune(it) => Subject::named_or_all(it.name.as_deref()),
+            Self::Ps(it) => Subject::Named(it.name()?),
+            Self::Top(it) => Subject::Named(&it.name),
+            Self::Undo(it) => Subject::Named(it.verb_and_name().1),
+            Self::Usage(it) => Subject::Named(&it.name),
+            _ => return None,
+        })
     }
 
     /// No engine runs these, so their errors need not be in runc's format.
@@ -158,6 +182,7 @@ impl Command {
                 | Self::Policy(_)
                 | Self::Prune(_)
                 | Self::Setup(_)
+                | Self::Top(_)
                 | Self::Undo(_)
                 | Self::Usage(_)
         )
@@ -179,6 +204,12 @@ impl Target {
 
     fn open(&self, globals: &Globals) -> Result<Container> {
         globals.store()?.open(&self.id()?)
+    }
+
+    /// Only for a command that can be taken back, since a name could mean another container than
+    /// a script expects.
+    fn find(&self, globals: &Globals) -> Result<Container> {
+        globals.open_by_id_or_name(&self.name)
     }
 
     fn lock(&self, globals: &Globals) -> Result<Locked<Container>> {
@@ -222,6 +253,9 @@ fn run(Cli { globals, version, command }: Cli) -> Result<i32> {
 }
 
 fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
+    if let Some(subject) = command.subject() {
+        sudo::run_as_root_if_needed(subject, globals)?;
+    }
     match command {
         Command::Doctor(doctor) => return doctor.run(globals),
         Command::Exec(exec) => return exec.run(globals).context("exec failed"),
@@ -242,17 +276,18 @@ fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
         Command::List(list) => list.run(globals),
         Command::Ls(ls) => ls.run(globals),
         Command::ManPages(pages) => pages.run(Cli::command()),
-        Command::Pause(target) => target.lock(globals)?.pause(),
+        Command::Pause(target) => target.find(globals)?.lock()?.pause(),
         Command::Policy(policy) => policy.run(globals),
         Command::Prune(prune) => prune.run(globals),
         Command::Ps(ps) => ps.run(globals),
-        Command::Resume(target) => target.lock(globals)?.resume(),
+        Command::Resume(target) => target.find(globals)?.lock()?.resume(),
         Command::Setup(setup) => setup.run(globals),
         Command::Spec(spec) => spec.run(),
         Command::Start(target) => runtime::start(&mut target.lock(globals)?),
         Command::State(target) => {
-            print_json(&serde_json::to_string_pretty(&target.open(globals)?.state())?)
+            print_json(&serde_json::to_string_pretty(&target.find(globals)?.state())?)
         }
+        Command::Top(top) => top.run(globals),
         Command::Undo(command) => command.run(globals),
         Command::Update(update) => update.run(globals),
         Command::Usage(usage) => usage.run(globals),

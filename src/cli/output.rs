@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 
 use agentvm_sys::errors::{printable, steers};
 use anyhow::{Context, Result};
+use serde::Serialize;
 
 /// Prints one line, whatever the text holds.
 pub fn print(line: impl Display) -> Result<()> {
@@ -19,6 +20,16 @@ pub fn print_lines(text: impl Display) -> Result<()> {
 
 pub fn print_json(json: &str) -> Result<()> {
     emit_json(json).map(drop)
+}
+
+/// Prints all of a command's output under `--json`.
+pub fn print_value(value: &impl Serialize) -> Result<()> {
+    print_json(&serde_json::to_string_pretty(value)?)
+}
+
+/// Tells the user something that is no part of the command's output.
+pub fn remark(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(&text.to_string()));
 }
 
 /// Like [`print`], and returns whether anyone still reads.

@@ -1,9 +1,15 @@
 //! Output that may be long, which on a terminal goes through the user's pager.
 
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Result, ensure};
+
+use crate::jail::caller;
+
+/// The variable that carries the user's `PATH` through sudo, which sets one of its own.
+pub const USERS_PATH: &str = "AGENTVM_PAGER_PATH";
 
 /// Output that fits into a pipe goes in one write, so that its fate does not depend on timing.
 const PIPE_LEN: usize = 64 << 10;
@@ -70,6 +76,12 @@ fn spawn() -> Option<Child> {
     };
     // As under git: colours pass, and what fits on one screen just stays there.
     command.env("LESS", std::env::var_os("LESS").unwrap_or("FRX".into()));
+    // A pager can run programs, and shows text that a guest wrote.
+    if let Some(user) = caller::sudo_user() {
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw()).env("HOME", &user.dir);
+        command.envs(["USER", "LOGNAME"].map(|name| (name, &user.name)));
+        command.envs(std::env::var_os(USERS_PATH).map(|path| ("PATH", path)));
+    }
     command.stdin(Stdio::piped()).spawn().ok()
 }
 

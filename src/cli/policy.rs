@@ -74,7 +74,7 @@ fn read(explicit: Option<&Path>) -> Result<(PathBuf, Config)> {
 #[derive(Debug, Args)]
 pub struct ChangeRules {
     /// The container's name, or the start of its id
-    name: String,
+    pub name: String,
     /// As in a profile
     #[arg(value_name = "RULE", required = true)]
     rules: Vec<String>,

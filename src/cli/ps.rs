@@ -20,9 +20,13 @@ pub struct Ps {
 }
 
 impl Ps {
+    pub fn name(&self) -> Option<&str> {
+        self.operands.first().map(String::as_str)
+    }
+
     pub fn run(self, globals: &Globals) -> Result<()> {
         let (id, arguments) = self.operands.split_first().context("name a container")?;
-        let pids = globals.store()?.open(&id.parse()?)?.pids()?;
+        let pids = globals.open_by_id_or_name(id)?.pids()?;
         if self.format == Format::Json {
             return print_json(&serde_json::to_string(&pids)?);
         }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Globals;
+use super::report::print_rows;
 use crate::host::{config, setup};
 use crate::plan::BackendKind;
 
@@ -34,6 +35,9 @@ pub struct Setup {
     /// Show what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
 }
 
 fn backend(name: &str) -> Result<BackendKind, &'static str> {
@@ -43,7 +47,8 @@ fn backend(name: &str) -> Result<BackendKind, &'static str> {
 impl Setup {
     pub fn run(self, globals: &Globals) -> Result<()> {
         if self.undo {
-            return setup::undo(globals.config.as_deref(), self.dry_run, &mut std::io::stdout());
+            let config = globals.config.as_deref();
+            return print_rows(self.json, |out| setup::undo(config, self.dry_run, out));
         }
         let profile = globals.profile();
         let choices = setup::Choices {
@@ -56,6 +61,6 @@ impl Setup {
             profile: profile.as_deref(),
             is_dry_run: self.dry_run,
         };
-        setup::run(&choices, &mut std::io::stdout())
+        print_rows(self.json, |out| setup::run(&choices, out))
     }
 }

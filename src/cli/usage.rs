@@ -16,7 +16,7 @@ pub struct Usage {
     #[arg(long)]
     json: bool,
     /// The container's name, or the start of its id
-    name: String,
+    pub name: String,
 }
 
 /// All that `usage` prints of one container.

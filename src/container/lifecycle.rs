@@ -1,7 +1,8 @@
-//! `kill`, `pause`, `resume`, `update` and `ps`.
+//! `kill`, `pause`, `resume`, `update`, `ps` and `top`.
 
 use std::time::Duration;
 
+use agentvm_protocol::processes::ProcessList;
 use agentvm_sys::errors::one_line;
 use anyhow::{Result, bail, ensure};
 use oci_spec::runtime::{LinuxMemory, LinuxResources};
@@ -58,6 +59,18 @@ impl Container {
         let mut proxies = self.record.cgroup.pids()?;
         proxies.retain(|&pid| namespace(pid).is_some_and(|other| Some(other) != sandbox));
         Ok([vec![monitor.pid], proxies].concat())
+    }
+
+    /// The workload's processes, as the guest reports them.
+    pub fn processes(&self) -> Result<ProcessList> {
+        ensure!(self.status() != Status::Paused, "the container is paused; unpause it first");
+        match self.monitor()?.processes()? {
+            Some(list) => Ok(list),
+            None if self.status() == Status::Stopped => bail!("container not running"),
+            None => {
+                bail!("an earlier release of agentvm started this guest; restart the container")
+            }
+        }
     }
 
     /// Kills the container, and waits until its monitor, and so all of the sandbox, has gone.

@@ -196,6 +196,12 @@ impl Container {
         self.record.state(self.status())
     }
 
+    /// Like [`Store::lock`], for a container that has been found already.
+    pub fn lock(self) -> Result<Locked<Self>> {
+        let lock = FolderLock::wait(&self.directory.handle)?;
+        Ok(Locked::new(Self::load(self.directory)?, lock))
+    }
+
     pub fn owner(&self) -> u32 {
         self.directory.owner
     }

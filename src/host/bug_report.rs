@@ -4,7 +4,6 @@
 //! prints chosen settings, and only the number or kind of those that could hold something private.
 
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -14,7 +13,8 @@ use anyhow::Result;
 use super::backend::KvmStatus;
 use super::config::Config;
 use super::doctor::{self, Audience};
-use super::{find_program, kernel, paths, say};
+use super::report::{Report, say};
+use super::{find_program, kernel, paths};
 use crate::jail::caller;
 use crate::jail::cgroup::Version;
 use crate::plan::{self, BackendKind, Profile, Settings};
@@ -28,33 +28,33 @@ const ENGINE_PROGRAMS: [&str; 4] = ["docker", "dockerd", "podman", "containerd"]
 pub fn write(
     explicit_config: Option<&Path>,
     sandboxes: Result<Vec<Sandbox>>,
-    mut out: impl Write,
+    out: &mut impl Report,
 ) -> Result<i32> {
     let config = paths::find_config(explicit_config).and_then(|file| Config::read(&file));
     let config = config.ok().flatten();
     let settings = |config: &Config| config.settings(config.backend.unwrap_or(BackendKind::Kvm));
     let settings = settings(&config.clone().unwrap_or_default()).ok();
 
-    section(&mut out, "Versions", versions(settings.as_ref()))?;
-    section(&mut out, "\nHost", host())?;
+    section(out, "Versions", versions(settings.as_ref()))?;
+    section(out, "Host", host())?;
     let rows = config.zip(settings).map(|(config, settings)| configuration(&config, &settings));
     let unread = || vec![("config", "cannot be read; see the checks below".into())];
-    section(&mut out, "\nConfiguration", rows.unwrap_or_else(unread))?;
+    section(out, "Configuration", rows.unwrap_or_else(unread))?;
     let rows = match sandboxes {
         Ok(all) if all.is_empty() => vec![("none", String::new())],
         Ok(all) => all.iter().map(|it| ("sandbox", describe_sandbox(it))).collect(),
         Err(error) => vec![("unknown", one_line(&error))],
     };
-    section(&mut out, "\nSandboxes", rows)?;
-    writeln!(out, "\nChecks")?;
+    section(out, "Sandboxes", rows)?;
+    out.begin_section("Checks")?;
     doctor::run(explicit_config, Audience::Public, out)
 }
 
 /// A subject, and what the report says about it.
 type Row = (&'static str, String);
 
-fn section(out: &mut impl Write, heading: &str, rows: Vec<Row>) -> Result<()> {
-    writeln!(out, "{heading}")?;
+fn section(out: &mut impl Report, heading: &'static str, rows: Vec<Row>) -> Result<()> {
+    out.begin_section(heading)?;
     rows.into_iter().try_for_each(|(subject, text)| say(out, subject, text))
 }
 

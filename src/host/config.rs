@@ -71,6 +71,12 @@ impl Config {
         Ok(Some(config))
     }
 
+    /// Where root keeps its data under this file, as far as the caller can tell.
+    pub(super) fn roots_data_dir(path: &Path) -> PathBuf {
+        let named = || Self::parse(&text::read_trusted(path).ok()??, path.parent()?).ok()?.data_dir;
+        named().unwrap_or_else(|| SYSTEM_DATA.into())
+    }
+
     /// Relative paths start at `folder`.
     pub(super) fn parse(text: &str, folder: &Path) -> Result<Self> {
         let document = match toml::parse(text) {

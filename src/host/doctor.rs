@@ -1,7 +1,6 @@
 //! `agentvm doctor`: checks the host, and says how to fix each finding.
 
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 
 use agentvm_sys::errors::one_line;
@@ -10,7 +9,8 @@ use rustix::fs::{Access, access};
 
 use super::backend::{EMULATOR_CAVEAT, KvmStatus};
 use super::engines::EngineConfig;
-use super::{config, explain, kernel, paths, say, self_test};
+use super::report::{Report, Row, Verdict};
+use super::{config, explain, kernel, paths, self_test};
 use crate::jail::caller;
 use crate::jail::cgroup::Version;
 use crate::plan::{BackendKind, Settings};
@@ -45,31 +45,34 @@ enum Finding {
 }
 use Finding::{Note, Passed};
 
-/// Prints the findings, and counts the failures.
-struct Report<W> {
-    out: W,
+/// Reports the findings, and counts the failures.
+struct Checks<'a, R> {
+    out: &'a mut R,
     faults: usize,
 }
 
-impl<W: Write> Report<W> {
+impl<R: Report> Checks<'_, R> {
     /// Returns whether the check passed.
     fn add(&mut self, subject: &str, finding: Result<Finding>) -> Result<bool> {
         let passed = finding.is_ok();
         let (verdict, text) = match finding {
-            Ok(Passed(text)) => ("ok", text),
-            Ok(Note(text)) => ("note", text),
-            Err(error) => ("FAIL", one_line(&error)),
+            Ok(Passed(text)) => (Verdict::Ok, text),
+            Ok(Note(text)) => (Verdict::Note, text),
+            Err(error) => (Verdict::Fail, one_line(&error)),
         };
         self.faults += usize::from(!passed);
-        write!(self.out, "{verdict:<6}")?;
-        say(&mut self.out, subject, text)?;
+        self.out.add(Row { subject: subject.into(), verdict: Some(verdict), text })?;
         Ok(passed)
     }
 }
 
 /// Returns the exit code, which is 0 if containers can run.
-pub fn run(explicit_config: Option<&Path>, audience: Audience, out: impl Write) -> Result<i32> {
-    let mut report = Report { out, faults: 0 };
+pub fn run(
+    explicit_config: Option<&Path>,
+    audience: Audience,
+    out: &mut impl Report,
+) -> Result<i32> {
+    let mut report = Checks { out, faults: 0 };
     report.add("linux", linux())?;
     report.add("cgroups", cgroups())?;
     match config::load(explicit_config) {
@@ -119,7 +122,7 @@ pub fn run(explicit_config: Option<&Path>, audience: Audience, out: impl Write) 
     Ok(i32::from(report.faults > 0))
 }
 
-fn check_guest(settings: &Settings, report: &mut Report<impl Write>) -> Result<()> {
+fn check_guest(settings: &Settings, report: &mut Checks<'_, impl Report>) -> Result<()> {
     let mut can_boot = report.add("kernel", guest_kernel(&settings.kernel))?;
     can_boot &= report.add("backend", backend(settings.backend))?;
     if settings.backend == BackendKind::Emulator {

@@ -12,17 +12,14 @@ pub mod explain;
 mod kernel;
 pub mod paths;
 pub mod profiles;
+pub mod report;
+pub mod root_sandboxes;
 mod self_test;
 pub mod setup;
 mod text;
 mod toml;
 
-use std::fmt::Display;
-use std::io::Write;
 use std::path::{Path, PathBuf};
-
-use agentvm_sys::errors::printable;
-use anyhow::Result;
 
 pub use self::kernel::base_version as guest_kernel_version;
 
@@ -32,9 +29,4 @@ pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
     let usual = ["/usr/local/bin", "/usr/bin", "/usr/local/sbin", "/usr/sbin"].map(PathBuf::from);
     let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute());
     folders.chain(usual).map(|folder| folder.join(&name)).find(|program| program.is_file())
-}
-
-/// Prints one row of a report.
-fn say(out: &mut impl Write, subject: impl Display, text: impl Display) -> Result<()> {
-    Ok(writeln!(out, "{subject:<11}{}", printable(&text.to_string()))?)
 }

@@ -22,7 +22,8 @@ pub fn config_destination(explicit: Option<&Path>) -> Result<PathBuf> {
     chosen(explicit).map_or_else(own_config, |path| Ok(std::path::absolute(path)?))
 }
 
-fn chosen(explicit: Option<&Path>) -> Option<PathBuf> {
+/// The file that `--config` or the environment names.
+pub fn chosen(explicit: Option<&Path>) -> Option<PathBuf> {
     explicit.map(Path::to_owned).or_else(|| variable("AGENTVM_CONFIG"))
 }
 

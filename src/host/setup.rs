@@ -2,7 +2,6 @@
 
 use std::env;
 use std::fmt::Display;
-use std::io::Write;
 use std::path::{Path, PathBuf, absolute};
 
 use agentvm_sys::errors::one_line;
@@ -12,8 +11,9 @@ use super::backend::{self, EMULATOR_CAVEAT, KvmStatus};
 use super::config::{self, Config};
 use super::edit::Edit;
 use super::engines::{self, EngineConfig, EngineKind, Registration, RuntimeName, buildkit};
+use super::report::{Report, say};
 use super::toml::{self, TomlEditor};
-use super::{explain, find_program, kernel, paths, say, self_test};
+use super::{explain, find_program, kernel, paths, self_test};
 use crate::plan::{BackendKind, Settings};
 
 /// The options that the user gave to `agentvm setup`.
@@ -29,7 +29,7 @@ pub struct Choices<'a> {
     pub is_dry_run: bool,
 }
 
-pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
+pub fn run(choices: &Choices<'_>, out: &mut impl Report) -> Result<()> {
     let file = paths::config_destination(choices.config)?;
     // A user's first setup starts from the system's file, which the user's own will hide.
     let old = Config::read(&paths::find_config(choices.config)?)?.unwrap_or_default();
@@ -80,7 +80,7 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Write) -> Result<()> {
 }
 
 /// Takes agentvm out of the engines' files. Its own configuration and data stay.
-pub fn undo(config: Option<&Path>, is_dry_run: bool, out: &mut impl Write) -> Result<()> {
+pub fn undo(config: Option<&Path>, is_dry_run: bool, out: &mut impl Report) -> Result<()> {
     let engines = EngineConfig::all()?;
     let edits = engines.iter().map(EngineConfig::plan_undo).collect::<Result<Vec<_>>>()?;
     let mut writer = ConfigWriter { out, is_dry_run };
@@ -105,7 +105,7 @@ fn scripts_beside(config: &Path) -> PathBuf {
 }
 
 /// Settings that have been seen to work, unless this is a dry run.
-fn choose_guest(choices: &Choices<'_>, old: &Config, out: &mut impl Write) -> Result<Settings> {
+fn choose_guest(choices: &Choices<'_>, old: &Config, out: &mut impl Report) -> Result<Settings> {
     let (backend, reason) = backend::choose(choices.backend, old.backend, KvmStatus::probe())?;
     say(out, "backend", format_args!("{backend}: {reason}"))?;
     let mut settings = old.settings(backend)?;
@@ -135,7 +135,11 @@ fn find_qemu(configured: &Path) -> Result<PathBuf> {
         .context("the emulator needs qemu-system-x86_64; run `apt-get install qemu-system-x86`")
 }
 
-fn get_kernel(choices: &Choices<'_>, settings: &Settings, out: &mut impl Write) -> Result<PathBuf> {
+fn get_kernel(
+    choices: &Choices<'_>,
+    settings: &Settings,
+    out: &mut impl Report,
+) -> Result<PathBuf> {
     // One that an older agentvm built may lack this one's patches. If it does not, it is reused.
     let may_be_stale = settings.kernel.starts_with(kernel::build_folder(&settings.cache_dir))
         && Path::new(kernel::DEBIAN_SOURCE).exists();
@@ -175,7 +179,7 @@ struct ConfigWriter<'a, W> {
     is_dry_run: bool,
 }
 
-impl<W: Write> ConfigWriter<'_, W> {
+impl<W: Report> ConfigWriter<'_, W> {
     fn register(&mut self, engine: &EngineConfig, registration: &Registration<'_>) -> Result<()> {
         let edit = engine.plan(registration)?;
         if !self.is_dry_run && (engine.kind != EngineKind::Docker || registration.default.is_some())

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
+use nix::unistd::{Uid, User};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 
@@ -19,6 +20,12 @@ pub fn in_user_namespace() -> bool {
 /// False under a rootless engine, which runs us as uid 0 of a user namespace.
 pub fn is_real_root() -> bool {
     geteuid().is_root() && !in_user_namespace()
+}
+
+/// The ordinary user for whom sudo runs this command as root, if it does.
+pub fn sudo_user() -> Option<User> {
+    let uid = std::env::var("SUDO_UID").ok()?.parse().ok().filter(|&uid| uid != 0)?;
+    User::from_uid(Uid::from_raw(uid)).ok()?.filter(|_| is_real_root())
 }
 
 /// The caller's uid as the parent user namespace, if there is one, knows it.

@@ -7,8 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use agentvm_protocol::processes::ProcessList;
 use agentvm_protocol::spec::{Limits, Process};
-use agentvm_protocol::{KERNEL_LOG, Ticket};
+use agentvm_protocol::{KERNEL_LOG, PROCESS_LIST, Ticket};
 use agentvm_sys::socket;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
@@ -52,6 +53,8 @@ pub enum Request {
     DebugLog(Filter),
     /// Asks for the guest kernel's log from this record on. The reply is a [`Reply::Stats`].
     KernelLog(u64),
+    /// Asks for the workload's processes. The reply is a [`Reply::Stats`].
+    Processes,
 }
 
 impl Request {
@@ -68,6 +71,7 @@ impl Request {
             Self::DebugLog(_) => "debug log",
             Self::KernelLog(_) => "kernel log",
             Self::Stats => "stats",
+            Self::Processes => "list processes",
             Self::AwaitOutOfMemory => "await out of memory",
             Self::Execs => "list execs",
             Self::EndMachine(_) => "end machine",
@@ -155,6 +159,21 @@ impl Client {
             Reply::Done => Ok(Some(String::new())),
             other => Err(failure(other)),
         }
+    }
+
+    /// `None` if the monitor hangs up or the guest sends other files, as those of an earlier
+    /// release do.
+    pub fn processes(&self) -> Result<Option<ProcessList>> {
+        self.send(&Request::Processes)?;
+        let json = match self.receive()? {
+            None => None,
+            Some(Reply::Stats(mut files)) => files.remove(PROCESS_LIST),
+            Some(other) => return Err(failure(other)),
+        };
+        // The parser's own message could quote megabytes of the guest's text.
+        let parse =
+            |json: String| ProcessList::parse(&json).ok().context("the guest's list is damaged");
+        json.map(parse).transpose()
     }
 
     pub fn execs(&self) -> Result<Vec<Ticket>> {

@@ -4,4 +4,4 @@ pub mod stopped;
 
 mod running;
 
-pub use running::{Sandbox, find, list, roots_in_use};
+pub use running::{Sandbox, find, list, roots_in_use, surely_names};

@@ -12,6 +12,9 @@ use anyhow::{Result, bail};
 use crate::container::{Container, NotFound, Store};
 use crate::engine;
 
+/// A shorter start of an id could well be meant as the name of another container.
+const MIN_PREFIX_LEN: usize = 4;
+
 /// A container in a state root, with what its engine calls it.
 pub struct Sandbox {
     pub container: Container,
@@ -67,6 +70,11 @@ pub fn find(mut sandboxes: Vec<Sandbox>, wanted: &str) -> Result<Sandbox> {
         sandboxes.iter().map(|it| (it.container.record.id.as_str(), &*it.name)).collect();
     let index = choose(&names, wanted)?;
     Ok(sandboxes.swap_remove(index))
+}
+
+/// Whether `wanted` is this id or name, or so much of the id that it cannot be meant otherwise.
+pub fn surely_names(wanted: &str, id: &str, name: &str) -> bool {
+    wanted == id || wanted == name || wanted.len() >= MIN_PREFIX_LEN && id.starts_with(wanted)
 }
 
 pub(super) fn choose(ids_and_names: &[(&str, &str)], wanted: &str) -> Result<usize> {

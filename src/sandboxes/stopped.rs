@@ -40,13 +40,19 @@ pub fn is_removed(info: &ContainerInfo) -> bool {
     engine::of(info).is_some_and(|engine| matches!(engine.exists(info), Presence::Gone))
 }
 
-/// The folders of the containers that had this id, else this name, else an id that begins so.
-/// The newest comes last.
-pub fn find(data_dir: &Path, wanted: &str) -> Result<Vec<(ContainerData, ContainerInfo)>> {
+/// Every folder, under its container's present name, oldest first.
+pub fn all(data_dir: &Path) -> Vec<(ContainerData, ContainerInfo)> {
     let mut all = ContainerData::all(data_dir);
     for (_, info) in &mut all {
         info.name = present_name(info).unwrap_or_else(|| info.name.clone());
     }
+    all
+}
+
+/// The folders of the containers that had this id, else this name, else an id that begins so.
+/// The newest comes last.
+pub fn find(data_dir: &Path, wanted: &str) -> Result<Vec<(ContainerData, ContainerInfo)>> {
+    let mut all = all(data_dir);
     let is_namesake = |(_, info): &(ContainerData, ContainerInfo)| info.name == wanted;
     if all.iter().any(is_namesake) && all.iter().all(|(_, info)| info.id.as_str() != wanted) {
         all.retain(is_namesake);

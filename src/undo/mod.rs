@@ -20,4 +20,4 @@ pub mod review;
 pub mod store;
 
 pub(crate) use named::{NamedContainer, Search};
-pub(crate) use startup::{Startup, after_exit, with_work};
+pub(crate) use startup::{Startup, after_exit, is_suspended, with_work};

@@ -10,9 +10,6 @@ use crate::container::{Container, ContainerData, ContainerInfo, Locked, NotFound
 use crate::jail::users;
 use crate::sandboxes::{self, Sandbox};
 
-/// A shorter start of an id could well be meant as the name of a container that has stopped.
-const MIN_PREFIX_LEN: usize = 4;
-
 /// Where a name is looked for.
 pub struct Search {
     pub sandboxes: Vec<Sandbox>,
@@ -80,7 +77,7 @@ type Found = (ContainerData, ContainerInfo, Vec<(ContainerData, ContainerInfo)>)
 
 fn identify(search: Search, name: &str, is_wanted: fn(&ContainerData) -> bool) -> Result<Found> {
     let is_exact = |info: &ContainerInfo| info.name == name || info.id.as_str() == name;
-    let fits = |info: &ContainerInfo| is_exact(info) || name.len() >= MIN_PREFIX_LEN;
+    let fits = |info: &ContainerInfo| sandboxes::surely_names(name, info.id.as_str(), &info.name);
     let live = sandboxes::find(search.sandboxes, name);
     let live =
         live.map(|it| (it.container.data(), sandboxes::stopped::describe(&it.container, &it.root)));

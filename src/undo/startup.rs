@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use super::fork;
 use super::live::new_undo_log;
 use super::review::{self, ReviewStore};
+use super::snapshots::SUSPENDED;
 use super::store::SnapshotStore;
 use crate::container::{Container, ContainerData, ContainerInfo, Id, Locked};
 use crate::engine::{self, Presence};
@@ -86,6 +87,12 @@ pub fn after_exit(data: &ContainerData) {
 /// Whether the folder holds snapshots or edits that its owner could go on with.
 pub fn has_work(data: &ContainerData) -> bool {
     SnapshotStore::exists_in(data) || review::has_edits(data)
+}
+
+/// Whether the container's next start resumes the guest that `suspend` saved.
+pub fn is_suspended(data: &ContainerData) -> bool {
+    let store = SnapshotStore::open(data.path());
+    store.is_ok_and(|store| store.pending().is_some_and(|it| it.label == SUSPENDED))
 }
 
 /// The stopped containers that their engine still has, and that [have work](has_work).

@@ -5,7 +5,8 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use agentvm_protocol::frame::Frame;
-use agentvm_protocol::{Endpoint, Error, GuestMessage, Relay, StreamId};
+use agentvm_protocol::processes::{MAX_COMMAND_LEN, ProcessList};
+use agentvm_protocol::{Endpoint, Error, GuestMessage, PROCESS_LIST, Relay, StreamId};
 
 use super::Body;
 use crate::cell::Cell;
@@ -55,6 +56,11 @@ fn converse(input: &[u8]) -> Result<usize, Error> {
         while let Some(message) = relay.receive::<GuestMessage>()? {
             let json = serde_json::to_vec(&message).unwrap();
             assert_eq!(serde_json::from_slice::<GuestMessage>(&json).unwrap(), message);
+            if let GuestMessage::Stats { files, .. } = &message
+                && let Some(Ok(list)) = files.get(PROCESS_LIST).map(|it| ProcessList::parse(it))
+            {
+                assert!(list.processes.iter().all(|it| it.command.len() <= MAX_COMMAND_LEN));
+            }
             messages += 1;
         }
         let _ = guest.read_to_end(&mut heard);
@@ -71,6 +77,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
         r#""Quiesced""#,
         r#"{"Failed":{"ticket":1,"reason":"\u001b"}}"#,
         r#"{"Stats":{"ticket":2,"files":{"cpu.stat":"usage_usec 1"}}}"#,
+        concat!(
+            r#"{"Stats":{"ticket":3,"files":{"processes":"{\"omitted\":0,\"processes\":[{"#,
+            r#"\"pid\":1,\"uid\":0,\"user\":\"root\",\"state\":\"S\",\"command\":\"sh\","#,
+            r#"\"cpu_milliseconds\":1,\"memory_bytes\":1}]}"}}}"#,
+        ),
         r#"{"Exited":{"process":0,"code":137}}"#,
     ];
     let around = |message: &str| {

@@ -7,8 +7,8 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde_json::json;
 
-use super::remark;
 use super::selection::Selection;
+use super::{path_text, remark};
 use crate::cli::Globals;
 use crate::cli::figures::counted;
 use crate::cli::output::inert_json;
@@ -265,31 +265,12 @@ pub(super) fn to_json(
     commits: &[(TreePath, NewCommits)],
     ignored: usize,
 ) -> serde_json::Value {
-    let text = |path: &TreePath| String::from_utf8_lossy(path.as_bytes()).into_owned();
-    let file = |it: &FileSummary| {
-        let is_renamed = it.old_path != it.path;
-        let status = match it.modes {
-            [None, _] => "added",
-            [_, None] => "removed",
-            _ if is_renamed => "renamed",
-            _ => "modified",
-        };
-        json!({
-            "path": text(&it.path),
-            "old_path": is_renamed.then(|| text(&it.old_path)),
-            "status": status,
-            "added": it.lines.map(|it| it.0),
-            "removed": it.lines.map(|it| it.1),
-            "flagged": it.risk,
-            "conflict": it.is_conflict,
-        })
-    };
     let committed = commits.iter().flat_map(|(repository, new)| {
         new.paths.iter().map(move |it| {
             json!({
-                "repository": text(repository),
+                "repository": path_text(repository),
                 "branch": new.branch,
-                "path": text(&it.path),
+                "path": path_text(&it.path),
                 "flagged": it.risk,
                 "replaces_ignored": it.replaces_ignored,
             })
@@ -299,7 +280,7 @@ pub(super) fn to_json(
     let commits = commits.iter().flat_map(|(repository, new)| {
         new.commits.iter().map(move |it| {
             json!({
-                "repository": text(repository),
+                "repository": path_text(repository),
                 "branch": new.branch,
                 "id": it.id.to_string(),
                 "author": it.author,
@@ -307,6 +288,26 @@ pub(super) fn to_json(
             })
         })
     });
-    let (files, commits): (Vec<_>, Vec<_>) = (files.iter().map(file).collect(), commits.collect());
+    let (files, commits): (Vec<_>, Vec<_>) =
+        (files.iter().map(file_to_json).collect(), commits.collect());
     json!({"files": files, "commits": commits, "committed": committed, "ignored": ignored})
+}
+
+pub(super) fn file_to_json(file: &FileSummary) -> serde_json::Value {
+    let is_renamed = file.old_path != file.path;
+    let status = match file.modes {
+        [None, _] => "added",
+        [_, None] => "removed",
+        _ if is_renamed => "renamed",
+        _ => "modified",
+    };
+    json!({
+        "path": path_text(&file.path),
+        "old_path": is_renamed.then(|| path_text(&file.old_path)),
+        "status": status,
+        "added": file.lines.map(|it| it.0),
+        "removed": file.lines.map(|it| it.1),
+        "flagged": file.risk,
+        "conflict": file.is_conflict,
+    })
 }

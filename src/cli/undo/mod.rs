@@ -7,12 +7,12 @@ mod review;
 mod selection;
 mod snapshots;
 
-use std::io::Write;
-
 use anyhow::{Context, Result};
 use clap::Subcommand;
 
 use super::Globals;
+use super::output::remark;
+use crate::fs::TreePath;
 
 /// The commands for snapshots, copies and review.
 #[derive(Debug, Subcommand)]
@@ -40,25 +40,43 @@ pub enum Command {
 }
 
 impl Command {
+    /// What the command does, for its errors, and the container that it does that to.
+    pub fn verb_and_name(&self) -> (&'static str, &str) {
+        match self {
+            Self::Accept(it) => ("accept the edits of", &it.selection.name),
+            Self::Diff(it) => ("show the edits of", &it.selection.name),
+            Self::Discard(it) => ("discard the edits of", &it.selection.name),
+            Self::Fork(it) => ("fork", &it.name),
+            Self::Refresh(it) => ("refresh", &it.name),
+            Self::Review(it) => ("review", &it.name),
+            Self::Rewind(it) => ("rewind", &it.name),
+            Self::Snapshot(it) if it.rm => ("remove snapshots of", &it.name),
+            Self::Snapshot(it) => ("snapshot", &it.name),
+            Self::Snapshots(it) => ("list the snapshots of", &it.name),
+            Self::Suspend(it) => ("suspend", &it.name),
+        }
+    }
+
     pub fn run(self, globals: &Globals) -> Result<()> {
-        let (verb, name, outcome) = match &self {
-            Self::Accept(it) => ("accept the edits of", &it.selection.name, it.run(globals)),
-            Self::Diff(it) => ("show the edits of", &it.selection.name, it.run(globals)),
-            Self::Discard(it) => ("discard the edits of", &it.selection.name, it.run(globals)),
-            Self::Fork(it) => ("fork", &it.name, it.run(globals)),
-            Self::Refresh(it) => ("refresh", &it.name, it.run(globals)),
-            Self::Review(it) => ("review", &it.name, it.run(globals)),
-            Self::Rewind(it) => ("rewind", &it.name, it.run(globals)),
-            Self::Snapshot(it) if it.rm => ("remove snapshots of", &it.name, it.remove(globals)),
-            Self::Snapshot(it) => ("snapshot", &it.name, it.take(globals)),
-            Self::Snapshots(it) => ("list the snapshots of", &it.name, it.run(globals)),
-            Self::Suspend(it) => ("suspend", &it.name, it.run(globals)),
+        let outcome = match &self {
+            Self::Accept(it) => it.run(globals),
+            Self::Diff(it) => it.run(globals),
+            Self::Discard(it) => it.run(globals),
+            Self::Fork(it) => it.run(globals),
+            Self::Refresh(it) => it.run(globals),
+            Self::Review(it) => it.run(globals),
+            Self::Rewind(it) => it.run(globals),
+            Self::Snapshot(it) if it.rm => it.remove(globals),
+            Self::Snapshot(it) => it.take(globals),
+            Self::Snapshots(it) => it.run(globals),
+            Self::Suspend(it) => it.run(globals),
         };
+        let (verb, name) = self.verb_and_name();
         outcome.with_context(|| format!("cannot {verb} {name}"))
     }
 }
 
-/// Tells the user something that is no part of the command's output.
-fn remark(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "{}", agentvm_sys::errors::printable(&text.to_string()));
+/// A path as JSON has it, without the quoting that it gets on a terminal.
+fn path_text(path: &TreePath) -> String {
+    String::from_utf8_lossy(path.as_bytes()).into_owned()
 }

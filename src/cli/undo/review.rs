@@ -4,26 +4,34 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use serde_json::{Value, json};
 
-use super::diff::{When, place, remark_on, write_commits, write_file, write_stat};
-use super::remark;
+use super::diff::{When, file_to_json, place, remark_on, write_commits, write_file, write_stat};
 use super::selection::{Selection, find};
+use super::{path_text, remark};
 use crate::cli::figures::counted;
+use crate::cli::output::print_value;
 use crate::cli::pager::Pager;
 use crate::cli::{Globals, print};
-use crate::undo::commands::review::{self, AcceptOptions, Accepted, Choice, Conflicts};
+use crate::undo::commands::review::{self, AcceptOptions, Accepted, Choice, Conflicts, LeftOut};
 use crate::undo::review::{Action, HeldBack};
 
 /// Prints each conflict on a line of its own, for scripts.
-fn naming_conflicts<T>(outcome: Result<T>) -> Result<T> {
+fn naming_conflicts<T>(json: bool, outcome: Result<T>) -> Result<T> {
     if let Some(Conflicts { paths, .. }) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {
-        paths.iter().try_for_each(|path| print(format_args!("conflict {path}")))?;
+        match json {
+            true => print_value(&json!({"conflicts": Vec::from_iter(paths.iter().map(path_text))})),
+            false => paths.iter().try_for_each(|path| print(format_args!("conflict {path}"))),
+        }?;
     }
     outcome
 }
 
-fn undo(globals: &Globals, name: &str, action: Action) -> Result<()> {
-    let count = naming_conflicts(review::undo(&find(globals, name)?, action))?;
+fn undo(globals: &Globals, name: &str, action: Action, json: bool) -> Result<()> {
+    let count = naming_conflicts(json, review::undo(&find(globals, name)?, action))?;
+    if json {
+        return print_value(&json!({"changes": count}));
+    }
     print(format_args!("undid the last {action}, of {}", counted(count, "change")))
 }
 
@@ -45,6 +53,9 @@ pub struct Accept {
     /// Take back the last accept
     #[arg(long, conflicts_with_all = ["branch", "flagged", "ignored", "patch", "paths"])]
     undo: bool,
+    /// Print a JSON object
+    #[arg(long, conflicts_with = "patch")]
+    json: bool,
     #[command(flatten)]
     pub selection: Selection,
 }
@@ -58,15 +69,17 @@ impl Accept {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let name = &self.selection.name;
         if self.undo {
-            return undo(globals, name, Action::Accept);
+            return undo(globals, name, Action::Accept, self.json);
         }
         let choice =
             if self.patch { self.ask(globals)? } else { Choice::Words(&self.selection.paths) };
         let options =
             AcceptOptions { flagged: self.flagged, ignored: self.ignored, to_branch: self.branch };
-        let accepted =
-            naming_conflicts(review::accept(&self.selection.named(globals)?, choice, options))?;
-        self.report(&accepted)?;
+        let accepted = naming_conflicts(
+            self.json,
+            review::accept(&self.selection.named(globals)?, choice, options),
+        )?;
+        if self.json { print_value(&to_json(&accepted)) } else { self.report(&accepted) }?;
         ensure!(
             accepted.is_whole(),
             "not all has been accepted; read `agentvm diff {}{name}`, and accept again",
@@ -140,6 +153,42 @@ impl Accept {
     }
 }
 
+fn to_json(accepted: &Accepted) -> Value {
+    let branches = accepted.branches.iter().map(|branch| {
+        let flagged = branch.flagged.iter().map(|(path, _)| path_text(path));
+        json!({
+            "repository": path_text(&branch.repository),
+            "branch": branch.name,
+            "commits": branch.commits,
+            "flagged": Vec::from_iter(flagged),
+        })
+    });
+    let files = (accepted.held_back.iter())
+        .map(|(path, reason)| json!({"path": path_text(path), "reason": reason.to_string()}));
+    let unseen = accepted.unseen_commits.iter().map(|it| (it, HeldBack::NotShown.to_string()));
+    let overwriting = accepted.overwriting_commits.iter().map(|(branch, path)| {
+        (branch, format!("merging them would overwrite your {path}, which git ignores"))
+    });
+    let commits = unseen
+        .chain(overwriting)
+        .map(|(branch, reason)| json!({"branch": branch, "reason": reason}));
+    let left_out = accepted.left_out.iter().map(|item| match item {
+        LeftOut::Repository(path) => json!({"kind": "repository", "path": path_text(path)}),
+        LeftOut::Folder(path) => json!({"kind": "folder", "path": format!("/{}", path_text(path))}),
+        LeftOut::Commits(path, cause) => {
+            json!({"kind": "commits", "path": path_text(path), "reason": cause})
+        }
+    });
+    json!({
+        "changes": accepted.count,
+        "files": Vec::from_iter(accepted.summary.iter().map(file_to_json)),
+        "branches": Vec::from_iter(branches),
+        "held_back": Vec::from_iter(files.chain(commits)),
+        "left_out": Vec::from_iter(left_out),
+        "ignored": accepted.ignored,
+    })
+}
+
 /// `None` to ask no more, which the end of the input means too.
 fn ask(question: &str) -> Result<Option<bool>> {
     loop {
@@ -160,6 +209,9 @@ pub struct Discard {
     /// Take back the last discard
     #[arg(long, conflicts_with = "paths")]
     undo: bool,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     pub selection: Selection,
 }
@@ -172,9 +224,12 @@ impl Discard {
 
     pub fn run(&self, globals: &Globals) -> Result<()> {
         if self.undo {
-            return undo(globals, &self.selection.name, Action::Discard);
+            return undo(globals, &self.selection.name, Action::Discard, self.json);
         }
         let count = review::discard(&self.selection.named(globals)?, &self.selection.paths)?;
+        if self.json {
+            return print_value(&json!({"changes": count}));
+        }
         print(format_args!("discarded {}", counted(count, "change")))
     }
 }
@@ -182,13 +237,20 @@ impl Discard {
 /// The arguments of `agentvm refresh`.
 #[derive(Debug, Args)]
 pub struct Refresh {
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
     /// The container's name or id
     pub name: String,
 }
 
 impl Refresh {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let refreshed = naming_conflicts(review::refresh(&find(globals, &self.name)?))?;
+        let refreshed = naming_conflicts(self.json, review::refresh(&find(globals, &self.name)?))?;
+        if self.json {
+            let diverged = Vec::from_iter(refreshed.diverged.iter().map(path_text));
+            return print_value(&json!({"changes": refreshed.count, "diverged": diverged}));
+        }
         for repository in &refreshed.diverged {
             remark(format_args!(
                 "the container has moved its branches{}, so it has the host's as host/BRANCH",

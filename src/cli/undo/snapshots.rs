@@ -4,9 +4,11 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
 
-use super::remark;
+use super::{path_text, remark};
 use crate::cli::figures::{counted, size};
+use crate::cli::output::print_value;
 use crate::cli::{Globals, print, print_json, print_lines, table};
+use crate::fs::TreePath;
 use crate::fs::undo_log::{Action, RewindPlan};
 use crate::undo::NamedContainer;
 use crate::undo::commands::snapshots::{self, DiskUsage, Listing};
@@ -25,6 +27,9 @@ pub struct Snapshot {
     /// With --rm, remove all of them
     #[arg(long, requires = "rm", conflicts_with = "label")]
     all: bool,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
     /// The container's name or id
     pub name: String,
     /// What to call the snapshot [default: the next number]
@@ -35,13 +40,21 @@ impl Snapshot {
     pub fn take(&self, globals: &Globals) -> Result<()> {
         ensure!(self.label.len() < 2, "a snapshot has one label; put one with spaces in quotes");
         let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
-        print(snapshots::take(&named, self.label.first().map(|it| &**it), self.replace)?)
+        let label = snapshots::take(&named, self.label.first().map(|it| &**it), self.replace)?;
+        if self.json { print_value(&json!({"label": label})) } else { print(label) }
     }
 
     pub fn remove(&self, globals: &Globals) -> Result<()> {
         ensure!(self.all || !self.label.is_empty(), "name their labels, or add --all");
         let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
-        snapshots::remove(&named, (!self.all).then_some(&self.label))
+        // Snapshots that are too damaged to list can still be removed.
+        let labels = || -> Vec<String> {
+            let listed = snapshots::list(&named).map(|it| it.snapshots).unwrap_or_default();
+            listed.into_iter().map(|it| it.label).collect()
+        };
+        let removed = if self.all && self.json { labels() } else { self.label.clone() };
+        snapshots::remove(&named, (!self.all).then_some(&self.label))?;
+        if self.json { print_value(&json!({"removed": removed})) } else { Ok(()) }
     }
 }
 
@@ -103,6 +116,9 @@ pub struct Rewind {
     /// Do not save the present state first. This is faster, and cannot be taken back
     #[arg(long)]
     no_save: bool,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
     /// The container's name or id
     pub name: String,
     /// The snapshot [default: the newest that you took]
@@ -120,6 +136,9 @@ impl Rewind {
         };
         let rewind = if self.files_only { snapshots::rewind_mounts } else { snapshots::rewind };
         let outcome = rewind(&named, options);
+        if self.json {
+            return self.print_as_json(outcome);
+        }
         if let Some(Conflicts(paths)) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {
             paths.iter().try_for_each(|path| print(format_args!("conflict /{path}")))?;
         }
@@ -145,14 +164,37 @@ impl Rewind {
         saved.map_or(Ok(()), |saved| self.print_way_back(&saved, extent))
     }
 
+    fn print_as_json(&self, outcome: Result<Rewound>) -> Result<()> {
+        let absolute = |path: &TreePath| format!("/{}", path_text(path));
+        if let Some(Conflicts(paths)) = outcome.as_ref().err().and_then(|it| it.downcast_ref()) {
+            print_value(&json!({"conflicts": Vec::from_iter(paths.iter().map(absolute))}))?;
+        }
+        let Rewound { label, extent, plan, saved, warnings } = outcome?;
+        let extent = match extent {
+            Extent::Everything => "everything",
+            Extent::Files => "files",
+            Extent::Mounts => "mounts",
+            Extent::NextStart => "next-start",
+        };
+        let steps = plan.steps.iter();
+        let steps =
+            steps.map(|(path, action)| json!({"path": absolute(path), "action": verb(action)}));
+        print_value(&json!({
+            "label": label,
+            "extent": extent,
+            "paths": Vec::from_iter(steps),
+            "conflicts": Vec::from_iter(plan.conflicts.iter().map(absolute)),
+            "saved": saved.map(|it| it.label),
+            "warnings": warnings,
+        }))?;
+        let would_fail = self.dry_run && !self.force && !plan.conflicts.is_empty();
+        ensure!(!would_fail, Conflicts(plan.conflicts));
+        Ok(())
+    }
+
     fn print_steps(&self, RewindPlan { steps, conflicts, .. }: RewindPlan) -> Result<()> {
         for (path, action) in &steps {
-            let verb = match action {
-                Action::Remove => "remove",
-                Action::Restore => "restore",
-                Action::Revert | Action::Replace => "revert",
-            };
-            print(format_args!("{verb:8} /{path}"))?;
+            print(format_args!("{:8} /{path}", verb(action)))?;
         }
         conflicts.iter().try_for_each(|path| print(format_args!("conflict /{path}")))?;
         ensure!(self.force || conflicts.is_empty(), Conflicts(conflicts));
@@ -167,5 +209,13 @@ impl Rewind {
         };
         let flag = if extent == Extent::Mounts { " --files-only" } else { "" };
         print(format_args!("{purpose}, run: agentvm rewind{flag} {} {label}", self.name))
+    }
+}
+
+fn verb(action: &Action) -> &'static str {
+    match action {
+        Action::Remove => "remove",
+        Action::Restore => "restore",
+        Action::Revert | Action::Replace => "revert",
     }
 }

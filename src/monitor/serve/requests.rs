@@ -47,6 +47,11 @@ impl Monitor {
             log::debug!(target: "monitor", "request {peer}: {}", request.name());
         }
         let is_attached = self.channel.phase() == Phase::Attached;
+        let stats = |kernel_log_from, lists_processes| HostMessage::Stats {
+            ticket: peer,
+            kernel_log_from,
+            lists_processes,
+        };
         match request {
             Request::Exec(_) | Request::Quiesce | Request::Attach
                 if self.machine_sockets.is_some() =>
@@ -81,13 +86,12 @@ impl Monitor {
                 }
             }
             Request::AwaitOutOfMemory => self.peers.subscribe(peer, Event::OutOfMemory),
-            Request::Stats if is_attached => {
-                self.channel.send(HostMessage::Stats { ticket: peer, kernel_log_from: None })?
+            Request::Stats if is_attached => self.channel.send(stats(None, false))?,
+            Request::Processes if is_attached => self.channel.send(stats(None, true))?,
+            Request::Stats | Request::Processes => bail!("the container is paused"),
+            Request::KernelLog(first) if is_attached => {
+                self.channel.send(stats(Some(first), false))?
             }
-            Request::Stats => bail!("the container is paused"),
-            Request::KernelLog(first) if is_attached => self
-                .channel
-                .send(HostMessage::Stats { ticket: peer, kernel_log_from: Some(first) })?,
             Request::KernelLog(_) => self.peers.reply(peer, &Reply::Done),
             Request::DebugLog(filter) => {
                 Subscription::received(filter, fds)?.start();

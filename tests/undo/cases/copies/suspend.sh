@@ -8,7 +8,7 @@ for _ in 1 2; do
     quiet agentvm suspend "$TAG"
     await prints false inspect "$TAG" .State.Running
     [[ ! -e /proc/$pid ]]
-    agentvm ls | grep -q "^$TAG .* stopped .* has snapshots"
+    agentvm ls | grep -q "^$TAG .* suspended .* has snapshots"
     quiet engine start "$TAG"
     count
 done

@@ -31,7 +31,7 @@ sed -i "s|$ENGINE_STORE/|$ENGINE_STORE.moved/|g" "$ENGINE_STORE.moved/containers
 echo theirs >"$ENGINE_STORE.moved/volumes/$TAG-data/_data/edited"
 use_root "$ENGINE_STORE.moved"
 prune
-agentvm ls | grep -c "^$TAG .* stopped .* has snapshots"
+agentvm ls | grep -c "^$TAG .* suspended .* has snapshots"
 
 quiet engine start "$TAG"
 count
