@@ -100,6 +100,8 @@ macro_rules! expect_layout {
 fn the_file_server_agrees_with_the_kernel() {
     let mut c = CFile::new();
     c.expect("FUSE_AGENTVM", feature::PATCHED);
+    c.expect("FUSE_AGENTVM_BIRTH", feature::BIRTH);
+    c.expect("FUSE_HOST_INO_BITS", wire::HOST_INODE_BITS);
     c.expect("FUSE_AGENTVM_NOTICES", opcode::NOTICES);
     c.expect("FUSE_END_OF_DIRECTORY", wire::END_OF_DIRECTORY);
 
@@ -120,7 +122,7 @@ fn the_file_server_agrees_with_the_kernel() {
         kind: kind, events: events, node: nodeid, child: child, cookie: cookie, name_len: namelen
     } }
     expect_layout! { c, "settle; }", NoticesIn { size: size, settle: settle } }
-    expect_layout! { c, "u32 notices", LockOut { notices: notices } }
+    expect_layout! { c, "notices, alone; }", LockOut { notices: notices, alone: alone } }
     c.check();
 }
 

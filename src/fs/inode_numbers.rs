@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use super::status::FileIdentity;
 
 /// Leaves 512 prefixes below 2^53, where JavaScript's numbers end.
-const KEPT_BITS: u32 = 44;
+const KEPT_BITS: u32 = super::wire::HOST_INODE_BITS;
 const KEPT: u64 = (1 << KEPT_BITS) - 1;
 /// Only a file system with random inode numbers gets here, and its low bits are as good as unique.
 const LAST_PREFIX: u64 = 1 << 16;

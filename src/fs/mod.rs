@@ -26,6 +26,8 @@ mod journal;
 mod meta;
 mod path;
 
+mod retries;
+
 mod descriptors;
 mod inode_numbers;
 mod message;

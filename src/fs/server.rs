@@ -20,7 +20,7 @@ use super::request_log::LoggedRequest;
 use super::state::State;
 use super::tree::{Tree, TreeConfig};
 use super::watch::Watches;
-use super::wire::{self, InHeader, InitIn, InitOut, RenameIn, feature, opcode};
+use super::wire::{self, Additions, InHeader, InitIn, InitOut, RenameIn, feature, opcode};
 use super::{ChangeRecorder, Share, ShareOptions};
 
 const FEATURES: u64 = feature::ASYNC_DIO
@@ -35,7 +35,8 @@ const FEATURES: u64 = feature::ASYNC_DIO
     | feature::POSIX_ACL
     | feature::SETXATTR_EXT;
 /// Without the patch, a guest could neither wait for a host lock nor be killed while it does.
-const PATCHED_FEATURES: u64 = feature::FLOCK_LOCKS | feature::PATCHED | feature::POSIX_LOCKS;
+const PATCHED_FEATURES: u64 =
+    feature::BIRTH | feature::FLOCK_LOCKS | feature::PATCHED | feature::POSIX_LOCKS;
 
 /// The result of handling a request: a finished reply, or a job that is still to run.
 pub enum Outcome {
@@ -123,6 +124,10 @@ impl Server {
                     notifications.collect_events(&mut session.tree, None);
                 }
                 let result = dispatch(session, notifications, &header, &mut request, &mut reply);
+                if result == Err(Errno::STALE) {
+                    let opens = matches!(header.opcode, opcode::OPEN | opcode::CREATE);
+                    session.tree.retries.begin(header.pid, opens.then_some(header.node));
+                }
                 if is_ambiguous {
                     let own = session.names_touched(header.node, request.into_names());
                     notifications.collect_events(&mut session.tree, Some(&own));
@@ -150,7 +155,7 @@ impl Server {
 
     pub fn restore(&mut self, state: State) -> io::Result<()> {
         self.session = None;
-        self.session = state.resume(|is_patched| self.start_session(is_patched))?;
+        self.session = state.resume(|additions| self.start_session(additions))?;
         if self.session.is_some() {
             self.notifications.expire_all();
             self.notifications.wake_guest();
@@ -166,7 +171,7 @@ impl Server {
         let is_patched = offered & feature::PATCHED != 0;
         let agreed = offered & if is_patched { FEATURES | PATCHED_FEATURES } else { FEATURES };
         self.session = None;
-        self.session = Some(self.start_session(is_patched)?);
+        self.session = Some(self.start_session(Additions::among(agreed))?);
         let [flags, flags2]: [u32; 2] = zerocopy::transmute!(agreed);
         Ok(InitOut {
             major: wire::MAJOR,
@@ -183,16 +188,16 @@ impl Server {
         })
     }
 
-    fn start_session(&mut self, is_patched: bool) -> Result<Session> {
+    fn start_session(&mut self, additions: Additions) -> Result<Session> {
+        let is_patched = additions >= Additions::Patched;
         self.notifications.reset(is_patched);
-
         let watches = Watches::new(self.events.clone(), is_patched)?;
         Ok(Session {
             tree: Tree::new(self.tree_config.clone(), watches)?,
             locks: Locks::default(),
             server: Owner::of_process(),
             recorder: self.recorder.clone(),
-            is_patched,
+            additions,
             has_short_timeouts: false,
         })
     }
@@ -216,7 +221,7 @@ fn dispatch(
         session.tree.check_visible(node)?;
     }
     match header.opcode {
-        opcode::LOOKUP => reply.put(&session.look_up(node, &request.name()?)?),
+        opcode::LOOKUP => reply.put(&session.look_up(header, &request.name()?)?),
         opcode::FORGET => request.take().map(|lookups| session.forget(node, lookups)),
         opcode::BATCH_FORGET => session.forget_many(request),
         opcode::READDIRPLUS => session.list(node, request.take()?, reply),
@@ -247,7 +252,7 @@ fn dispatch(
             session.rename(node, request.take()?, &request.name()?, &request.name()?)
         }
 
-        opcode::OPEN => reply.put(&session.open(node, request.take()?)?),
+        opcode::OPEN => reply.put(&session.open(header, request.take()?)?),
         opcode::RELEASE => session.release(node),
         opcode::READ => session.read(node, request.take()?, reply),
         opcode::WRITE => {

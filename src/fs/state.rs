@@ -24,7 +24,7 @@ use super::ops::Session;
 use super::owner::Owner;
 use super::status::FileStatus;
 use super::tree::{Tree, open_entry};
-use super::wire::ROOT;
+use super::wire::{Additions, ROOT};
 
 const VERSION: u32 = 1;
 /// The most data that a snapshot keeps of files that are in use but have no name.
@@ -41,7 +41,7 @@ pub struct State {
 /// The nodes and locks of a session, as a snapshot stores them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct SavedSession {
-    is_patched: bool,
+    additions: Additions,
     /// Parents come first.
     nodes: Vec<SavedNode>,
     locks: Vec<(NodeId, LockRequest)>,
@@ -74,10 +74,10 @@ impl State {
         Ok(Self { version: VERSION, session: session.map(save).transpose()? })
     }
 
-    /// `start` makes an empty session, for a patched kernel or not.
+    /// `start` makes an empty session, for a kernel with these additions.
     pub(super) fn resume(
         self,
-        start: impl FnOnce(bool) -> rustix::io::Result<Session>,
+        start: impl FnOnce(Additions) -> rustix::io::Result<Session>,
     ) -> io::Result<Option<Session>> {
         if self.version != VERSION {
             let found = self.version;
@@ -86,7 +86,7 @@ impl State {
             )));
         }
         let Some(saved) = self.session else { return Ok(None) };
-        let mut session = start(saved.is_patched)?;
+        let mut session = start(saved.additions)?;
         session.tree.numbers = InodeNumbers::default();
         for node in saved.nodes {
             restore_node(&mut session.tree, node)?;
@@ -147,7 +147,7 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
         node.copy = Some(UnlinkedFile { mode: status.mode(), uid, gid, contents: Vec::new() });
         node.displaced = true;
     }
-    Ok(SavedSession { is_patched: session.is_patched, nodes, locks: session.locks.requests() })
+    Ok(SavedSession { additions: session.additions, nodes, locks: session.locks.requests() })
 }
 
 fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {

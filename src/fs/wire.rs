@@ -1,5 +1,6 @@
 //! Defines FUSE's wire format, version 7.38, and the additions of our kernel patch.
 
+use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const MAJOR: u32 = 7;
@@ -66,9 +67,34 @@ pub mod feature {
     pub const CACHE_SYMLINKS: u64 = 1 << 23;
     pub const SETXATTR_EXT: u64 = 1 << 29;
     pub const INIT_EXT: u64 = 1 << 30;
+    /// Ours: an entry's `generation` is the file's time of birth in nanoseconds, or 0.
+    pub const BIRTH: u64 = 1 << 62;
     /// Ours: the kernel has the patch.
     pub const PATCHED: u64 = 1 << 63;
 }
+
+/// Which of our additions a guest's kernel has agreed on. Each level includes those before it.
+///
+/// Snapshots store the index, and the first release stored `false` or `true` in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Additions {
+    None,
+    Patched,
+    Birth,
+}
+
+impl Additions {
+    pub fn among(features: u64) -> Self {
+        match (features & feature::PATCHED, features & feature::BIRTH) {
+            (0, _) => Self::None,
+            (_, 0) => Self::Patched,
+            _ => Self::Birth,
+        }
+    }
+}
+
+/// How many low bits of a guest's inode number are the host's own.
+pub const HOST_INODE_BITS: u32 = 44;
 
 /// Which fields of a `SetattrIn` count.
 pub mod set {
@@ -192,10 +218,22 @@ records! {
     Lock { start: u64, end: u64, kind: i32, pid: u32 }
     LockIn { handle: u64, owner: u64, lock: Lock, flags: u32, padding: u32 }
     /// Ours: if `notices` is not 0, the guest fetches them before it reads under the new lock.
-    LockOut { notices: u32, padding: u32 }
+    /// If `alone` is not 0, no one else uses the file, so the guest's mappings of it stay valid.
+    LockOut { notices: u32, alone: u32 }
 
     /// Ours. `settle` is not 0 when the guest must catch up even with what no watch covers.
     NoticesIn { size: u32, settle: u32 }
     /// Ours. Followed by the name and a NUL, padded to eight bytes. `events` are inotify's.
     Notice { kind: u32, events: u32, node: u64, child: u64, cookie: u32, name_len: u32 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flag_in_a_snapshot_of_the_first_release_reads_as_its_additions() {
+        let read = |flag: bool| postcard::from_bytes(&postcard::to_extend(&flag, vec![]).unwrap());
+        assert_eq!([false, true].map(read), [Ok(Additions::None), Ok(Additions::Patched)]);
+    }
 }

@@ -19,6 +19,7 @@ pub struct Guest {
     pub doorbell: UnixStream,
     pub uid: u32,
     pub gid: u32,
+    pub pid: u32,
     root: Rc<TempDir>,
 }
 
@@ -75,7 +76,7 @@ impl Guest {
         let view = File::open(root.path().join("view")).unwrap().into();
         let share =
             Share { root: view, own_descriptors: own_descriptors.into(), service, share_options };
-        Self { server: Server::new(share).unwrap(), doorbell, uid: 0, gid: 0, root }
+        Self { server: Server::new(share).unwrap(), doorbell, uid: 0, gid: 0, pid: 0, root }
     }
 
     /// A new server for the same view, which the guest has not mounted.
@@ -112,8 +113,8 @@ impl Guest {
     }
 
     pub fn call(&mut self, opcode: u32, node: u64, parts: &[&[u8]]) -> Result<Vec<u8>> {
-        let (uid, gid) = (self.uid, self.gid);
-        let header = InHeader { opcode, node, unique: 77, uid, gid, ..InHeader::default() };
+        let (uid, gid, pid) = (self.uid, self.gid, self.pid);
+        let header = InHeader { opcode, node, unique: 77, uid, gid, pid, ..InHeader::default() };
         let room = if opcode == opcode::READ { 16 + (1 << 20) } else { 16 + 32768 };
         let reply = self.send([header.as_bytes(), &parts.concat()].concat(), room);
         let (header, body) = OutHeader::read_from_prefix(&reply).unwrap();

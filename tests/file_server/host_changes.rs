@@ -106,6 +106,54 @@ fn an_open_notices_what_no_watch_reported() {
     assert_eq!(guest.read(file).unwrap(), b"changed\n");
 }
 
+/// Gives `work/file` new contents, as an editor does. The old file keeps its inode number in use.
+fn replace(guest: &Guest, text: &str) {
+    guest.host(&format!(
+        "ln ../work/file ../before-{text}; printf {text} >../new; mv ../new ../work/file"
+    ));
+}
+
+#[test]
+fn a_call_that_is_repeated_gets_the_file_that_it_looked_up() {
+    let mut guest = Guest::new("touch work/file");
+    let first = guest.node("work/file");
+    replace(&guest, "two");
+    assert_eq!(guest.attr(first).err(), Some(Errno::STALE));
+    let second = guest.node("work/file");
+    replace(&guest, "three");
+    assert_eq!(guest.attr(second).unwrap().size, 3);
+
+    // This open began after the change, so it must not get that file.
+    assert_eq!(guest.open(second).err(), Some(Errno::STALE));
+    let third = guest.node("work/file");
+    replace(&guest, "four");
+    guest.open(third).unwrap();
+    assert_eq!(guest.read(third).unwrap(), b"three");
+}
+
+#[test]
+fn each_thread_is_told_that_a_file_was_replaced_and_may_then_open_the_old_one() {
+    let mut guest = Guest::new("printf one >work/file");
+    let file = guest.node("work/file");
+    guest.open(file).unwrap();
+    replace(&guest, "two");
+    for pid in [7, 8] {
+        guest.pid = pid;
+        assert_eq!(guest.open(file).err(), Some(Errno::STALE));
+    }
+    guest.open(file).unwrap();
+    assert_eq!(guest.read(file).unwrap(), b"one");
+}
+
+#[test]
+fn only_a_kernel_that_asks_is_given_times_of_birth() {
+    let mut guest = Guest::new("touch work/file");
+    let birth = guest.host("stat -c %.9W work/file").trim().replace('.', "");
+    assert_eq!(guest.look_up("work/file").generation, birth.parse::<u64>().unwrap());
+    let mut released = Guest::with_features("touch work/file", !feature::BIRTH);
+    assert_eq!(released.look_up("work/file").generation, 0);
+}
+
 #[test]
 fn too_many_changes_expire_everything() {
     let mut guest = Guest::new("");

@@ -13,8 +13,9 @@ use crate::fs::message::Reply;
 use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::owner::Owner;
+use crate::fs::retries::ThreadId;
 use crate::fs::status::FileStatus;
-use crate::fs::wire::{AttrOut, EntryOut, SetattrIn, StatfsOut, hint, set};
+use crate::fs::wire::{Additions, AttrOut, EntryOut, InHeader, SetattrIn, StatfsOut, hint, set};
 
 /// In seconds, for what a watch covers.
 const LONG_TIMEOUT: u64 = 3600;
@@ -22,9 +23,12 @@ const LONG_TIMEOUT: u64 = 3600;
 const SHORT_TIMEOUT: u64 = 1;
 
 impl Session {
-    pub fn look_up(&mut self, parent: NodeId, name: &Name) -> Result<EntryOut> {
-        match self.existing_entry(parent, name) {
+    pub fn look_up(&mut self, caller: &InHeader, name: &Name) -> Result<EntryOut> {
+        let parent = caller.node;
+        let retrier = self.tree.retries.contains(caller.pid).then_some(caller.pid);
+        match self.find_entry(parent, name, retrier) {
             Err(Errno::NOENT) => {
+                self.tree.retries.end(caller.pid);
                 let entry_valid = self.cache_timeout(self.tree.nodes.get(parent)?.watched);
                 Ok(EntryOut { entry_valid, ..EntryOut::default() })
             }
@@ -33,8 +37,17 @@ impl Session {
     }
 
     pub(super) fn existing_entry(&mut self, parent: NodeId, name: &Name) -> Result<EntryOut> {
+        self.find_entry(parent, name, None)
+    }
+
+    fn find_entry(
+        &mut self,
+        parent: NodeId,
+        name: &Name,
+        retrier: Option<ThreadId>,
+    ) -> Result<EntryOut> {
         let directory = self.tree.path(parent)?;
-        let (id, status) = self.tree.look_up(parent, name)?;
+        let (id, status) = self.tree.look_up(parent, name, retrier)?;
         self.entry(parent, id, &status, xattr::entry_has_none(directory.as_fd(), name))
     }
 
@@ -47,7 +60,16 @@ impl Session {
     ) -> Result<EntryOut> {
         let AttrOut { valid, attr, .. } = self.describe(id, status, has_no_xattrs)?;
         let entry_valid = self.cache_timeout(self.tree.nodes.get(parent)?.watched);
-        Ok(EntryOut { node: id, entry_valid, attr_valid: valid, attr, ..EntryOut::default() })
+        let birth = if self.additions >= Additions::Birth { status.birth() } else { 0 };
+        let generation = birth.cast_unsigned();
+        Ok(EntryOut {
+            node: id,
+            generation,
+            entry_valid,
+            attr_valid: valid,
+            attr,
+            ..EntryOut::default()
+        })
     }
 
     pub fn attributes(&mut self, id: NodeId) -> Result<AttrOut> {
@@ -70,7 +92,8 @@ impl Session {
             (hint::PRIVATE, is_private),
             (hint::PAGES_VALID, node.stamp == status.stamp()),
         ];
-        let hints = hints.iter().filter(|hint| self.is_patched && hint.1).map(|hint| hint.0).sum();
+        let is_patched = self.additions >= Additions::Patched;
+        let hints = hints.iter().filter(|hint| is_patched && hint.1).map(|hint| hint.0).sum();
         let attr = status.to_attr(node.number, hints);
         let valid = self.cache_timeout(self.is_watched(id, status)?);
         Ok(AttrOut { valid, attr, ..AttrOut::default() })

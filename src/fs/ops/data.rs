@@ -39,9 +39,9 @@ fn span(offset: u64, len: u64) -> Range<u64> {
 }
 
 impl Session {
-    pub fn open(&mut self, id: NodeId, open: OpenIn) -> Result<OpenOut> {
-        let flags = access(open.flags.into())?;
-        let (path, before) = self.tree.path_by_name(id)?;
+    pub fn open(&mut self, caller: &InHeader, open: OpenIn) -> Result<OpenOut> {
+        let (id, flags) = (caller.node, access(open.flags.into())?);
+        let (path, before) = self.tree.path_to_open(id, caller.pid)?;
         self.tree.read_through(id)?;
         let open = |session: &mut Self| session.tree.open_through(id, &path, flags);
         let is_reading = flags == OFlags::RDONLY;

@@ -28,7 +28,7 @@ impl Session {
         let wanted = parse(&request)?;
         self.locks.set(&mut self.tree, id, wanted)?;
         if wanted.kind == Kind::Unlocked || self.locks.is_guests_alone(id, wanted) {
-            return Ok(LockOut::default());
+            return Ok(LockOut { notices: 0, alone: (wanted.kind != Kind::Unlocked).into() });
         }
         // The lock's new holder must see what its last holder wrote.
         notifications.collect_events(&mut self.tree, None);
@@ -38,7 +38,7 @@ impl Session {
         if stamp != status.stamp() || !is_watched {
             notifications.invalidate(id);
         }
-        Ok(LockOut { notices: notifications.are_waiting().into(), padding: 0 })
+        Ok(LockOut { notices: notifications.are_waiting().into(), alone: 0 })
     }
 }
 

@@ -20,7 +20,7 @@ use super::nodes::NodeId;
 use super::notifications::NotificationQueue;
 use super::owner::Owner;
 use super::tree::Tree;
-use super::wire::{BatchForgetIn, ForgetOne, NoticesIn};
+use super::wire::{Additions, BatchForgetIn, ForgetOne, NoticesIn};
 pub use sync::SyncJob;
 
 /// The most data in one request or reply.
@@ -33,8 +33,7 @@ pub struct Session {
     pub locks: Locks,
     pub server: Owner,
     pub recorder: ChangeRecorder,
-    /// Whether the guest's kernel has our patch.
-    pub is_patched: bool,
+    pub additions: Additions,
     /// Whether the guest has cached anything that no watch covers, since it last caught up.
     pub has_short_timeouts: bool,
 }

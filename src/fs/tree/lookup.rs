@@ -10,29 +10,54 @@ use super::{Tree, open_entry};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::name::Name;
 use crate::fs::nodes::{Node, NodeId, Place};
+use crate::fs::retries::ThreadId;
 use crate::fs::status::{FileIdentity, FileStatus};
 
 impl Tree {
-    /// Gives the guest one more reference to the file of this name.
-    pub fn look_up(&mut self, parent: NodeId, name: &Name) -> Result<(NodeId, FileStatus)> {
+    /// Gives the guest one more reference to the file of this name. The file is held for a
+    /// thread that is [retrying](crate::fs::retries) a call.
+    pub fn look_up(
+        &mut self,
+        parent: NodeId,
+        name: &Name,
+        retrier: Option<ThreadId>,
+    ) -> Result<(NodeId, FileStatus)> {
         if !self.shows(parent, name) {
             return Err(Errno::NOENT);
         }
         self.fill(parent)?;
         let directory = self.path(parent)?;
-        let status = FileStatus::at(&directory, name)?;
-        let is_mount = status.identity().mount != self.nodes.get(parent)?.identity().mount;
-        let needs_watch = is_mount || status.kind() == FileType::Directory;
-        if !needs_watch || self.node_of(parent, name, &status).is_some() {
-            return Ok((self.refer_to(parent, name, &status)?, status));
+        if retrier.is_none() {
+            let status = FileStatus::at(&directory, name)?;
+            if !self.needs_watch(parent, name, &status)? {
+                return Ok((self.refer_to(parent, name, &status)?, status));
+            }
         }
         let (descriptor, status) = open_entry(&directory, name)?;
+        let needs_watch = self.needs_watch(parent, name, &status)?;
         let id = self.refer_to(parent, name, &status)?;
+        if let Some(thread) = retrier {
+            self.retries.hold(thread, id, descriptor.clone());
+        }
+        if !needs_watch {
+            return Ok((id, status));
+        }
+        if status.kind() == FileType::Directory {
+            // The guest opens a directory without a request, and the host may then move it.
+            let _ = self.keep(id, OFlags::PATH, descriptor.clone());
+        }
         // Only what is read after the watch is set may be cached for long.
         let status = self
             .start_watching(id, &descriptor, &status)
             .and_then(|()| FileStatus::of(&descriptor));
         status.map(|status| (id, status)).inspect_err(|_| self.forget(id, 1))
+    }
+
+    /// Whether this is a directory or a mount that has no node yet.
+    fn needs_watch(&self, parent: NodeId, name: &Name, status: &FileStatus) -> Result<bool> {
+        let is_mount = status.identity().mount != self.nodes.get(parent)?.identity().mount;
+        let can_be_watched = is_mount || status.kind() == FileType::Directory;
+        Ok(can_be_watched && self.node_of(parent, name, status).is_none())
     }
 
     /// Gives the guest one more reference to a file that has just been seen at this place.

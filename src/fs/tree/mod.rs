@@ -24,6 +24,7 @@ use super::inode_numbers::InodeNumbers;
 use super::name::Name;
 use super::nodes::{Node, NodeId, Nodes};
 use super::placeholder::ReviewSource;
+use super::retries::{Retries, ThreadId};
 use super::status::{FileIdentity, FileStatus};
 use super::watch::Watches;
 use super::wire::ROOT;
@@ -45,6 +46,7 @@ pub struct Tree {
     shown: HashSet<u64>,
     pub own: OwnFiles,
     pub nodes: Nodes,
+    pub retries: Retries,
     pub numbers: InodeNumbers,
     pub mounts: Mounts,
     pub watches: Watches,
@@ -60,6 +62,7 @@ impl Tree {
             shown: HashSet::new(),
             own: OwnFiles::default(),
             nodes: Nodes::default(),
+            retries: Retries::default(),
             numbers: InodeNumbers::default(),
             mounts: Mounts::new(status.identity().mount),
             watches,
@@ -76,15 +79,17 @@ impl Tree {
 
     /// A descriptor that names the node, but may not be open for reading or writing.
     pub fn path(&mut self, id: NodeId) -> Result<Descriptor> {
-        let mut missing = Vec::new();
-        let mut nearest = self.config.root.clone();
-        for ancestor in self.nodes.lineage(id).take_while(|&ancestor| ancestor != ROOT) {
-            if let Some(descriptor) = self.descriptors.any(ancestor) {
-                nearest = descriptor;
-                break;
+        let (mut missing, mut next) = (Vec::new(), id);
+        let mut nearest = loop {
+            if next == ROOT {
+                break self.config.root.clone();
             }
-            missing.push(ancestor);
-        }
+            if let Some(descriptor) = self.held(next) {
+                break descriptor;
+            }
+            missing.push(next);
+            next = self.nodes.get(next)?.place().ok_or(Errno::STALE)?.parent;
+        };
         for id in missing.into_iter().rev() {
             nearest = self.open_in(&nearest, id)?.0;
             if self.nodes.get(id)?.kind == FileType::Directory {
@@ -97,7 +102,7 @@ impl Tree {
 
     /// The node's descriptor, if one is open already.
     pub fn held(&mut self, id: NodeId) -> Option<Descriptor> {
-        self.descriptors.any(id)
+        self.descriptors.any(id).or_else(|| self.retries.held(id))
     }
 
     /// Finds a node at its place in `directory`.
@@ -113,17 +118,26 @@ impl Tree {
         }
     }
 
-    /// Like `path`, but fails, once, if another file has taken the node's name. The guest then
-    /// looks the name up again, unless it came by way of `/proc` and does want the old file.
-    pub fn path_by_name(&mut self, id: NodeId) -> Result<(Descriptor, FileStatus)> {
-        let node = self.nodes.get(id)?;
-        let Some(parent) = node.place().filter(|_| !node.displaced).map(|place| place.parent)
-        else {
-            return self.status(id);
+    /// Like `status`, but fails at a thread's first attempt if another file has taken the node's
+    /// name. The guest then looks the name up again, unless it came by way of `/proc` and does want
+    /// the old file.
+    pub fn path_to_open(
+        &mut self,
+        id: NodeId,
+        thread: ThreadId,
+    ) -> Result<(Descriptor, FileStatus)> {
+        let is_fresh = self.retries.has_found_to_open(thread, id);
+        let node = self.nodes.get_mut(id)?;
+        let parent = node.place().filter(|_| !node.displaced && !is_fresh).map(|it| it.parent);
+        let found = match parent {
+            Some(parent) => self.path(parent).and_then(|directory| self.open_in(&directory, id)),
+            None => self.status(id),
         };
-        let found = self.path(parent).and_then(|directory| self.open_in(&directory, id));
-        if matches!(found, Err(Errno::STALE)) {
+        let wants_old_file = self.retries.has_failed_to_open(thread, id);
+        self.retries.end(thread);
+        if wants_old_file && matches!(found, Err(Errno::STALE)) {
             self.nodes.get_mut(id)?.displaced = true;
+            return self.status(id);
         }
         found
     }
@@ -224,6 +238,7 @@ impl Tree {
                 self.watches.remove(id, descriptor.as_ref().map(AsFd::as_fd));
             }
             self.descriptors.close(id);
+            self.retries.release(id);
             next = self.nodes.remove(id);
         }
     }
