@@ -30,6 +30,8 @@ pub enum Outcome {
     Deny,
     /// Let through only because the profile's mode is `audit`.
     WouldDeny,
+    /// Held for the owner's answer, because the profile's mode is `ask`. Nothing has left yet.
+    Ask,
 }
 
 /// The protocol of the traffic that an entry is about.

@@ -124,6 +124,7 @@ impl Broker {
         log::debug!(target: "network", "nic: the guest has gone; closing its sockets");
         tcp.forget_guest(cx);
         datagrams.forget_guest(cx);
+        cx.firewall.iter().for_each(Firewall::forget_guest);
         claims.clear();
         (*fragments, cx.outbox, cx.topology) = Default::default();
         (self.inbox, self.awaits_room) = (Inbox::new(), false);

@@ -105,6 +105,7 @@ fn describe(entry: &Entry) -> String {
         Outcome::Allow => "allow",
         Outcome::Deny => "deny",
         Outcome::WouldDeny => "would-deny",
+        Outcome::Ask => "ask",
     };
     let kind = format!("{:?}", entry.kind).to_lowercase();
     let place = match entry.port {

@@ -1,5 +1,6 @@
 //! The command line: runc's commands, and our own.
 
+mod approve;
 mod arguments;
 mod audit;
 mod checkpoint;
@@ -67,6 +68,8 @@ struct Cli {
 enum Command {
     /// Let a running container reach more than its profile allows
     Allow(policy::ChangeRules),
+    /// Answer the requests that wait under a profile in ask mode
+    Approve(approve::Approve),
     /// List what a container under a profile tried to reach, and each decision
     Audit(audit::Audit),
     /// Save a running container's memory and processes
@@ -152,6 +155,7 @@ impl Command {
     fn subject(&self) -> Option<Subject<'_>> {
         Some(match self {
             Self::Allow(it) | Self::Deny(it) => Subject::Named(&it.name),
+            Self::Approve(it) => Subject::named_or_all(it.name.as_deref()),
             Self::Audit(it) => Subject::Named(&it.name),
             Self::Debug(it) => it.subject(),
             Self::Events(it) => Subject::Named(&it.name),
@@ -171,6 +175,7 @@ impl Command {
         matches!(
             self,
             Self::Allow(_)
+                | Self::Approve(_)
                 | Self::Audit(_)
                 | Self::Completions(_)
                 | Self::Deny(_)
@@ -263,6 +268,7 @@ fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
         Command::Restore(restore) => return restore.run(globals),
         Command::Run(run) => return run.run(globals).context("agentvm run failed"),
         Command::Allow(rules) => rules.run(Effect::Allow, globals),
+        Command::Approve(approve) => approve.run(globals),
         Command::Audit(audit) => audit.run(globals),
         Command::Checkpoint(checkpoint) => checkpoint.run(globals),
         Command::Completions(completions) => completions.run(Cli::command()),

@@ -70,6 +70,9 @@ pub struct ProfileState {
     /// What the profile allowed at the start. A fork's copy may be allowed no more.
     #[serde(default)]
     pub reach: Option<Reach>,
+    /// Whether the profile's mode was `ask` at the start.
+    #[serde(default)]
+    pub asks: bool,
 }
 
 /// A container's status, as the OCI spec names it.

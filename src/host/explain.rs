@@ -40,7 +40,7 @@ fn notes(policy: &Policy) -> Vec<String> {
     let mut notes = Vec::new();
     if policy.mode == Mode::Audit {
         notes.push("the profile's mode is audit, so only deny rules block anything".into());
-    } else if policy.rules.allow.iter().next().is_none() {
+    } else if policy.mode == Mode::Enforce && policy.rules.allow.iter().next().is_none() {
         notes.push("the profile has no allow rule, so it blocks everything".into());
     }
     notes.extend(obstacles(policy));
@@ -112,6 +112,9 @@ fn decide(
         Decision::Allowed(_) => format!("allowed: {decision}"),
         Decision::Unlisted | Decision::Internal if policy.mode == Mode::Audit => {
             format!("let through in audit mode: {decision}")
+        }
+        _ if policy.mode == Mode::Ask && policy.rules.leaves_to_owner(target) => {
+            return format!("left to `agentvm approve`: {decision}");
         }
         _ => return format!("denied: {decision}"),
     };

@@ -5,6 +5,7 @@
 mod address;
 mod effect;
 mod name;
+mod questions;
 mod request;
 mod rule;
 mod rule_change;
@@ -20,6 +21,7 @@ use hyper::header::HeaderName;
 pub(crate) use address::is_internal;
 pub use effect::Effect;
 pub use name::{Host, HostName};
+pub use questions::{Question, Questions, TooManyQuestions};
 pub use request::Request;
 pub(crate) use rule::WEB_PORTS;
 pub use rule::{Protocol, Rule};

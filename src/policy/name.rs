@@ -6,11 +6,14 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use anyhow::{Error, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
 const MAX_NAME_LEN: usize = 253;
 const MAX_LABEL_LEN: usize = 63;
 /// What Docker and Podman call the host.
 const HOST_ALIASES: [&str; 2] = ["host.docker.internal", "host.containers.internal"];
+/// Top-level domains with no server on the public internet.
+const INTERNAL_DOMAINS: [&str; 4] = ["arpa", "internal", "local", "localhost"];
 
 /// A DNS name in canonical form: lower-case ASCII labels with no final dot, which no resolver could
 /// take for an address.
@@ -36,6 +39,11 @@ impl HostName {
     /// A service's name or the host's, which only the engine can give an address.
     pub fn is_local(&self) -> bool {
         !self.0.contains('.') || self.is_host_alias()
+    }
+
+    /// Whether it could be the name of a server on the public internet.
+    pub fn may_be_public(&self) -> bool {
+        self.parents().last().is_some_and(|domain| !INTERNAL_DOMAINS.contains(&domain))
     }
 
     pub fn is_host_alias(&self) -> bool {
@@ -85,7 +93,8 @@ impl fmt::Display for HostName {
 }
 
 /// A host, given by its name or by its IP address.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum Host {
     Name(HostName),
     /// Never IPv4-mapped.
@@ -137,6 +146,20 @@ impl fmt::Display for Host {
             Self::Name(name) => name.fmt(f),
             Self::Address(address) => address.fmt(f),
         }
+    }
+}
+
+impl TryFrom<String> for Host {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Host> for String {
+    fn from(host: Host) -> Self {
+        host.to_string()
     }
 }
 

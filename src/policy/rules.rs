@@ -169,6 +169,17 @@ impl Rules {
         }
     }
 
+    /// Whether ask mode leaves a target to the owner: no rule is about its host and port, not even
+    /// one for some requests, and nothing says that it is internal.
+    pub fn leaves_to_owner(&self, target: Target<'_>) -> bool {
+        target.protocol == Protocol::Tcp
+            && target.port != 0
+            && target.name.is_none_or(HostName::may_be_public)
+            && !target.address.is_some_and(is_internal)
+            && self.decide(target) == Decision::Unlisted
+            && self.decide(Target { request: None, ..target }) == Decision::Unlisted
+    }
+
     /// Whether the decision on a connection depends on the requests in it.
     pub fn inspects(&self, target: Target<'_>) -> bool {
         let allowing = || {

@@ -28,6 +28,27 @@ fn check(rules: &Rules, allowed: &str, blocked: &str) {
 }
 
 #[test]
+fn the_owner_is_asked_about_nothing_that_is_denied_internal_or_has_a_rule() {
+    let rules = rules(&["a.test", "GET b.test/public"], &["c.test", "d.test:22", "192.0.2.0/24"]);
+    let request = Request::new("POST", "/");
+    let asks = |place: &str| {
+        let (host, protocol, port) = place.parse::<Rule>().unwrap().single_target().unwrap();
+        let target = Target::new(protocol, &host, port.unwrap_or(0));
+        rules.leaves_to_owner(Target { request: Some(&request), ..target })
+    };
+    for place in ["a.test:22", "b.test:22", "d.test:443", "203.0.113.1:80", "[2001:db8::1]:80"] {
+        assert!(asks(place), "{place}");
+    }
+    let never = "a.test:443 b.test:443 c.test:22 d.test:22 192.0.2.1:80 udp://e.test:123
+        ping://e.test 127.0.0.1:80 10.0.0.1:80 169.254.169.254:80 [::ffff:169.254.169.254]:80
+        [64:ff9b::a00:1]:80 [fd00::1]:80 db:5432 localhost:80 a.localhost:80 printer.local:80
+        host.docker.internal:80 metadata.google.internal:80";
+    for place in never.split_whitespace() {
+        assert!(!asks(place), "{place}");
+    }
+}
+
+#[test]
 fn rules_match_on_label_boundaries_and_include_the_port() {
     let allow = ["api.example.com", "*.example.org", "git.example.com:22", "192.0.2.0/24"];
     check(

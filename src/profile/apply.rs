@@ -13,6 +13,7 @@ use crate::broker::firewall::FirewallConfig;
 use crate::container::{Container, Locked, ProfileState, Socket, remove_folder};
 use crate::plan::confinement::Reach;
 use crate::plan::{Plan, Profile};
+use crate::policy::Mode;
 use crate::policy::{Policy, SecretSource};
 
 /// What a profile adds to a container that is being created.
@@ -86,6 +87,7 @@ fn prepare(
         variables: applied.variables.clone(),
         resolv_conf: dns::resolv_conf(&plan.view),
         reach: Some(Reach::of(&policy)),
+        asks: policy.mode == Mode::Ask,
     });
     applied.firewall = Some(FirewallConfig {
         profile: name,

@@ -3,6 +3,7 @@
 
 mod apply;
 mod handover;
+mod questions;
 mod rules;
 
 mod dns;
@@ -23,6 +24,7 @@ use crate::plan::{Profile, View};
 
 pub use apply::{apply, roll_back};
 pub use handover::Handover;
+pub use questions::{Answer, answer, asks, open_questions};
 pub use rules::change_rules;
 pub use secret::{parse as parse_secret, read_file as read_secret};
 pub use secret_reader::{SecretReaderLink, spawn as spawn_secret_reader};
@@ -43,7 +45,7 @@ pub fn sync_network(container: &Container) -> Result<()> {
         (&container.record.profile_state, container.record.monitor)
     {
         let config = dns::gather(state.resolv_conf.as_deref(), monitor.pid);
-        rules::call_firewall(container, &FirewallRequest::SetDns(config))?;
+        rules::call_firewall::<()>(container, &FirewallRequest::SetDns(config))?;
     }
     BrokerClient::new(container.connect(Socket::Broker)?).sync()?;
     log::debug!(target: "timeline", "the guest has its network");

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use agentvm_sys::socket;
 use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::broker::firewall::control::{FirewallReply, FirewallRequest};
@@ -39,15 +40,21 @@ pub fn change_rules(container: &Locked<Container>, new: Vec<RuleChange>) -> Resu
     let (data, fresh) = (container.data(), new.len());
     let mut changes = stored_changes(&data)?;
     new.into_iter().try_for_each(|change| change.join(&mut changes))?;
-    call_firewall(container, &FirewallRequest::SetRuleChanges { changes: changes.clone(), fresh })?;
+    call_firewall::<()>(
+        container,
+        &FirewallRequest::SetRuleChanges { changes: changes.clone(), fresh },
+    )?;
     stored::write(&file(&data), VERSION, &StoredChanges { changes })
         .context("the change holds only until the container stops")
 }
 
-pub(super) fn call_firewall(container: &Container, request: &FirewallRequest) -> Result<()> {
+pub(super) fn call_firewall<T: DeserializeOwned>(
+    container: &Container,
+    request: &FirewallRequest,
+) -> Result<T> {
     let firewall = container.connect(Socket::Firewall)?;
     firewall.set_read_timeout(Some(TIMEOUT))?;
-    let reply =
-        socket::send(&firewall, request).and_then(|()| socket::receive::<FirewallReply>(&firewall));
+    let reply = socket::send(&firewall, request)
+        .and_then(|()| socket::receive::<FirewallReply<T>>(&firewall));
     reply.ok().flatten().context("the network broker did not answer")?.map_err(|it| anyhow!(it))
 }

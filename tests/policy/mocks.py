@@ -10,6 +10,7 @@ import contextlib
 import gzip
 import hashlib
 import http.server
+import ipaddress
 import json
 import os
 import socket
@@ -32,8 +33,14 @@ NAMES = {
     "h2.example.com": "203.0.113.13",
     "evil.test": "203.0.113.66",
     "proxy.test": "203.0.113.80",
+    "fenced.example.net": "192.0.2.7",
+    "loopback.example.net": "127.0.0.2",
+    "api6.example.com": "2001:db8:1::10",
+    "www6.example.net": "2001:db8:1::11",
+    "evil6.test": "2001:db8:1::66",
 }
 ADDRESSES = ["192.0.2.7", "203.0.113.10", "203.0.113.11", "203.0.113.12", "203.0.113.66"]
+ADDRESSES += [f"2001:db8:1::{last}" for last in (7, 10, 11, 66)]
 TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 TLS.load_cert_chain(FOLDER / "server.pem")
 proceed = threading.Semaphore(0)
@@ -56,7 +63,8 @@ def answer_dns(query):
     name, kind = ".".join(labels), int.from_bytes(query[at + 1 : at + 3])
     note(f"dns {name} {kind}")
     address = resolve(name)
-    data = address and {1: socket.inet_aton(address), 16: b"\x02hi", 65: b"\0\1\0"}.get(kind)
+    packed = ipaddress.ip_address(address).packed if address else b""
+    data = address and {1 if len(packed) == 4 else 28: packed, 16: b"\x02hi", 65: b"\0\1\0"}.get(kind)
     record = struct.pack(">HHHIH", 0xC00C, kind, 1, 60, len(data)) + data if data else b""
     header = struct.pack(">5H", 0x8180 if address else 0x8183, 1, bool(data), 0, 0)
     return query[:2] + header + query[12 : at + 5] + record
@@ -65,7 +73,7 @@ def answer_dns(query):
 class Datagram(socketserver.BaseRequestHandler):
     def handle(self):
         data, sock = self.request
-        address, port = self.server.server_address
+        address, port = self.server.server_address[:2]
         if port != 53:
             note(f"udp {address}:{port}")
         sock.sendto(answer_dns(data) if port == 53 else data, self.client_address)
@@ -80,12 +88,26 @@ class Greeter(socketserver.StreamRequestHandler):
             self.wfile.write(line)
 
 
+def family(address):
+    return socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+
+
+class DatagramServer(socketserver.UDPServer):
+    def __init__(self, address):
+        self.address_family = family(address)
+        super().__init__(address, Datagram)
+
+
 class Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
+    def __init__(self, address, handler):
+        self.address_family = family(address)
+        super().__init__(address, handler)
+
     def finish_request(self, request, client):
-        address, port = request.getsockname()
+        address, port = request.getsockname()[:2]
         note(f"tcp {address}:{port}")
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         super().finish_request(TLS.wrap_socket(request, server_side=True) if port == 443 else request, client)
@@ -299,11 +321,11 @@ def pump(source, sink):
 
 def main():
     servers = [Server(("203.0.113.80", 3128), Proxy), Server(("", 8080), Web)]
-    servers += [socketserver.UDPServer((address, 53), Datagram) for address in ("192.0.2.53", "203.0.113.66")]
+    servers += [DatagramServer((address, 53)) for address in ("192.0.2.53", "203.0.113.66", "2001:db8:1::53")]
     for address in ADDRESSES:
         servers += [Server((address, port), Web) for port in (80, 443)]
         servers += [Server((address, port), Greeter) for port in (22, 2222)]
-        servers += [socketserver.UDPServer((address, port), Datagram) for port in (123, 443)]
+        servers += [DatagramServer((address, port)) for port in (123, 443)]
     for server in servers:
         threading.Thread(target=server.serve_forever, args=(None,)).start()
     (FOLDER / "arrivals").touch()

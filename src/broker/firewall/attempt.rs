@@ -13,15 +13,26 @@ pub struct Attempt {
     pub peer: SocketAddr,
     /// An HTTP request's method and path.
     pub line: Option<(String, String)>,
+    /// The owner has allowed this one attempt, in ask mode.
+    pub is_approved: bool,
 }
 
 impl Attempt {
+    pub fn new(
+        kind: TrafficKind,
+        name: Option<HostName>,
+        peer: SocketAddr,
+        line: Option<(String, String)>,
+    ) -> Self {
+        Self { kind, name, peer, line, is_approved: false }
+    }
+
     pub fn host(&self) -> Host {
         self.name.clone().map_or(Host::Address(self.peer.ip()), Host::Name)
     }
 
     pub fn without_name(&self) -> Self {
-        Self { name: None, ..self.clone() }
+        Self::new(self.kind, None, self.peer, self.line.clone())
     }
 
     pub fn target(&self) -> Target<'_> {
@@ -62,8 +73,13 @@ impl Verdict {
         Self { outcome: Outcome::Deny, reason: reason.into(), ..Self::default() }
     }
 
+    /// Says that the decision is left to the owner.
+    pub fn asking(reason: impl Into<String>) -> Self {
+        Self { outcome: Outcome::Ask, reason: reason.into(), ..Self::default() }
+    }
+
     pub fn passes(&self) -> bool {
-        self.outcome != Outcome::Deny
+        matches!(self.outcome, Outcome::Allow | Outcome::WouldDeny)
     }
 
     pub fn is_by_deny_rule(&self) -> bool {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use crate::policy::RuleChange;
+use crate::policy::{Question, RuleChange};
 
 /// What a command asks of a running firewall. It is answered with a [`FirewallReply`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,10 +24,14 @@ pub enum FirewallRequest {
     /// `fresh` of them are new.
     #[serde(rename = "Amend")]
     SetRuleChanges { changes: Vec<RuleChange>, fresh: usize },
+    /// Its reply has the open [`Question`]s.
+    ListQuestions,
+    /// Lets through the requests that wait for this question.
+    AllowOnce(Question),
 }
 
-/// Tells a command that its request succeeded, or why it failed.
-pub type FirewallReply = Result<(), String>;
+/// Gives a command what it asked for, if anything, or says why its request failed.
+pub type FirewallReply<T> = Result<T, String>;
 
 /// The name servers and search domains that the firewall resolves names with. None of it is from a
 /// file that the guest could have written.

@@ -129,9 +129,7 @@ impl Dialer {
             Ok(socket) => return Ok(socket),
             Err(error) => error,
         };
-        let Some(name) =
-            attempt.name.as_ref().filter(|it| self.evaluator.evaluate_lookup(it).passes())
-        else {
+        let Some(name) = self.evaluator.name_to_look_up(attempt) else {
             return Err(error);
         };
         let others = self.resolver.addresses(name).await.into_iter();

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use tokio::sync::watch;
 
 use super::attempt::{Attempt, Verdict};
+use super::dns::synthetic;
 use crate::audit::{Entry, Log, Outcome, TrafficCounter, TrafficCounters, TrafficKind};
 use crate::policy::{
     Decision, Host, HostName, Mode, Policy, Proxy, Request, RuleChange, Rules, Target, is_internal,
@@ -96,7 +97,7 @@ impl RuleEvaluator {
 
     /// For traffic that names no host: the name at its address that speaks best for it.
     pub fn identify(&self, kind: TrafficKind, peer: SocketAddr) -> Attempt {
-        let attempt = Attempt { kind, name: None, peer, line: None };
+        let attempt = Attempt::new(kind, None, peer, None);
         let (names, rules) = (self.names_at(peer.ip()), self.rules());
         let rank =
             |name: &HostName| match rules.decide(Target { name: Some(name), ..attempt.target() }) {
@@ -114,10 +115,17 @@ impl RuleEvaluator {
             return Verdict::refusal("the engine's resolver answers only through the profile");
         }
         let request = attempt.line.as_ref().map(|(method, path)| Request::new(method, path));
-        let target = Target { request: request.as_ref(), ..attempt.target() };
+        let target = Target { request: request.as_ref(), ..self.target(attempt) };
         let rules = self.rules();
-        let decision = rules.decide(target);
         let is_inside = is_internal(attempt.peer.ip());
+        let decision = match rules.decide(target) {
+            Decision::Unlisted if attempt.is_approved && is_inside => Decision::Internal,
+            Decision::Unlisted if attempt.is_approved => {
+                let reason = "the owner allowed it once".into();
+                return Verdict { outcome: Outcome::Allow, reason, ..Verdict::default() };
+            }
+            decision => decision,
+        };
         let suggestion = match (decision, &attempt.line) {
             (Decision::Allowed(_) | Decision::Denied(_), _) => None,
             // A metadata service is not something to allow by pasting.
@@ -133,6 +141,33 @@ impl RuleEvaluator {
             _ => Some(attempt.rule_for(&attempt.host())),
         };
         self.verdict(decision, suggestion)
+    }
+
+    /// A made-up address says nothing about where the traffic will go, so no rule may match it.
+    fn target<'a>(&self, attempt: &'a Attempt) -> Target<'a> {
+        let target = attempt.target();
+        Target { address: target.address.filter(|_| !self.is_unresolved(attempt)), ..target }
+    }
+
+    /// Whether the guest has used the address that ask mode gave it in place of a lookup.
+    pub fn is_unresolved(&self, attempt: &Attempt) -> bool {
+        let is_made_up = |name| synthetic::address_of(name) == attempt.peer.ip();
+        self.policy.mode == Mode::Ask && attempt.name.as_ref().is_some_and(is_made_up)
+    }
+
+    /// Whether the owner is asked about an attempt that has got this verdict.
+    pub fn may_ask(&self, attempt: &Attempt, verdict: &Verdict) -> bool {
+        self.policy.mode == Mode::Ask
+            // An answer stands for a rule, so it can lift only a refusal that a rule would.
+            && verdict.suggestion.is_some()
+            // Without its name, such an address leads nowhere.
+            && (attempt.name.is_some() || !synthetic::is_in_range(attempt.peer.ip()))
+            && self.rules().leaves_to_owner(self.target(attempt))
+    }
+
+    /// The name of an attempt, if it may be looked up.
+    pub fn name_to_look_up<'a>(&self, attempt: &'a Attempt) -> Option<&'a HostName> {
+        attempt.name.as_ref().filter(|it| attempt.is_approved || self.evaluate_lookup(it).passes())
     }
 
     /// Evaluates traffic that would leave without inspection.

@@ -12,10 +12,12 @@ use agentvm_sys::fd;
 use anyhow::{Context, Result};
 use rustix::event::PollFlags;
 use rustls::pki_types::CertificateDer;
+use serde_json::Value;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 
+use super::approvals::Approvals;
 use super::authority::Authority;
 use super::control::{self, FirewallReply, FirewallRequest, SecretMessage};
 use super::dialer::Dialer;
@@ -30,11 +32,12 @@ use crate::broker::packet::{DNS_PORT, Flow};
 /// For the last bytes of a guest that has gone to reach the server.
 const LINGER: Duration = Duration::from_secs(30);
 
-/// A connection or a DNS query that the event loop passes to the inspector thread. Its permit
-/// bounds how many there are.
+/// What the event loop passes to the inspector thread: a connection or a DNS query, whose permit
+/// bounds how many there are, or the news that a rewind has replaced the guest.
 pub enum Job {
     Connection { guest: blocking::UnixStream, peer: SocketAddr, permit: OwnedSemaphorePermit },
     Query { flow: Flow, message: Vec<u8>, permit: OwnedSemaphorePermit },
+    ForgetGuest,
 }
 
 /// What the inspector thread is started with.
@@ -70,6 +73,7 @@ async fn serve(
     let resolver = Arc::new(resolver);
     let inspector = Arc::new(Inspector {
         dialer: Dialer::new(Arc::clone(&evaluator), Arc::clone(&resolver), roots)?,
+        approvals: Approvals::new(Arc::clone(&evaluator)),
         resolver,
         streams: StreamBudget::default(),
         secret_store: SecretStore::default(),
@@ -100,6 +104,7 @@ async fn serve(
     while let Some(job) = inbox.recv().await {
         let (inspector, answer) = (Arc::clone(&inspector), answer.clone());
         match job {
+            Job::ForgetGuest => tokio::spawn(async move { inspector.approvals.forget_guest() }),
             Job::Query { flow, message, permit } => tokio::spawn(async move {
                 if let Some(reply) = dns::answer(&inspector.resolver, &message, dns::UDP_LEN).await
                 {
@@ -176,14 +181,14 @@ async fn serve_commands(inspector: Arc<Inspector>, commands: UnixListener) {
             continue;
         };
         if let Ok(request) = control::receive(&mut command).await {
-            let reply: FirewallReply =
+            let reply: FirewallReply<Value> =
                 handle_request(&inspector, request).map_err(|error| one_line(&error));
             let _ = control::send(&mut command, &reply).await;
         }
     }
 }
 
-fn handle_request(inspector: &Inspector, request: FirewallRequest) -> Result<()> {
+fn handle_request(inspector: &Inspector, request: FirewallRequest) -> Result<Value> {
     match request {
         FirewallRequest::SetDns(config) => inspector.resolver.configure(config),
         FirewallRequest::SetRuleChanges { changes, fresh } => {
@@ -192,7 +197,12 @@ fn handle_request(inspector: &Inspector, request: FirewallRequest) -> Result<()>
                 evaluator.policy.rules.check_change(change, &changes, evaluator.has_authority)?;
             }
             evaluator.set_rule_changes(&changes);
+            inspector.approvals.on_rule_change();
         }
+        FirewallRequest::ListQuestions => {
+            return Ok(serde_json::to_value(inspector.approvals.list())?);
+        }
+        FirewallRequest::AllowOnce(question) => inspector.approvals.allow_once(&question)?,
     }
-    Ok(())
+    Ok(Value::Null)
 }

@@ -5,6 +5,7 @@
 //! second thread that reads the guest's bytes and dials for it.
 
 mod allowed;
+mod approvals;
 mod attempt;
 pub mod authority;
 mod config;
@@ -139,7 +140,9 @@ impl Firewall {
             return Ok((sockets::dial(flow)?, Some(allowed)));
         }
         // A closed port of the container's own must stay a refusal.
-        if verdict.passes() || !is_own && HTTP_PORTS.contains(&peer.port()) {
+        let has_more_to_say =
+            HTTP_PORTS.contains(&peer.port()) || evaluator.may_ask(&attempt, &verdict);
+        if verdict.passes() || !is_own && has_more_to_say {
             return self.send_to_inspector(peer);
         }
         let _ = evaluator.record(&attempt, &verdict);
@@ -149,7 +152,10 @@ impl Firewall {
     /// Whether the name or the requests in an allowed connection could still change its fate.
     fn needs_inspection(&self, attempt: &Attempt) -> bool {
         let (evaluator, peer) = (&self.evaluator, attempt.peer);
-        if evaluator.intercepts(attempt) || evaluator.proxy_for(attempt).is_some() {
+        if evaluator.intercepts(attempt)
+            || evaluator.proxy_for(attempt).is_some()
+            || evaluator.is_unresolved(attempt)
+        {
             return true;
         }
         let denies_names = evaluator.rules().deny.has_names();
@@ -226,6 +232,12 @@ impl Firewall {
     /// that port.
     pub(super) fn note_inbound(&mut self, flow: Flow, len: usize, is_bound: bool) {
         self.datagrams.note_inbound(flow, len, is_bound);
+    }
+
+    /// Withdraws the questions of a guest that has gone.
+    pub(super) fn forget_guest(&self) {
+        // This fails only if the inspector has ended, and then so does the broker.
+        let _ = self.jobs.send(Job::ForgetGuest);
     }
 
     /// Passes the inspector's DNS answers to the guest.

@@ -39,16 +39,21 @@ pub async fn serve(
     peer: SocketAddr,
 ) -> Result<()> {
     let evaluator = &inspector.evaluator;
-    let (unnamed, verdict) = inspector.evaluate_unnamed(TrafficKind::Tcp, peer, None, false);
+    let (mut unnamed, mut verdict) =
+        inspector.evaluate_unnamed(TrafficKind::Tcp, peer, None, false);
     let (mut first, mut early) = (Vec::with_capacity(READ_LEN), None);
 
     let silence = if GREETING_PORTS.contains(&peer.port()) { Duration::ZERO } else { SILENCE };
-    if verdict.passes()
+    if (verdict.passes() || evaluator.may_ask(&unnamed, &verdict))
         && !WEB_PORTS.contains(&peer.port())
         && !evaluator.intercepts(&unnamed)
         && matches!(timeout(silence, guest.read_buf(&mut first)).await, Err(_) | Ok(Ok(0)))
     {
+        (unnamed, verdict) = inspector.settle(unnamed, verdict).await;
         evaluator.record(&unnamed, &verdict)?;
+        if !verdict.passes() {
+            return Ok(());
+        }
         let mut server = inspector.dialer.dial(&unnamed, false).await?;
         if !guest_speaks_first(&mut guest, &mut first, &mut server).await? {
             return tunnel(guest, &[], server).await;

@@ -82,6 +82,7 @@ impl Reach {
             grants.extend(secret.hosts.iter().map(|host| format!("{} for {host}", secret.name)));
         }
         grants.extend((policy.mode == Mode::Audit).then(|| "audit only".into()));
+        grants.extend((policy.mode == Mode::Ask).then(|| "ask".into()));
         grants.extend(policy.allow_engine_socket.then(|| "engine socket".into()));
         let mut restrictions: BTreeSet<_> =
             policy.rules.deny.iter().map(|it| format!("deny {it}")).collect();

@@ -1,6 +1,7 @@
 //! Answers the guest's DNS. No byte of a query leaves but an allowed name, in canonical form.
 
 mod resolver;
+pub mod synthetic;
 mod tcp;
 
 use anyhow::Result;
@@ -11,7 +12,8 @@ use tokio::net::UnixStream;
 pub use self::resolver::Resolver;
 use self::tcp::{read_message, write_message};
 use super::attempt::Verdict;
-use crate::policy::HostName;
+use crate::audit::Outcome;
+use crate::policy::{HostName, Mode};
 
 pub const UDP_LEN: usize = 512;
 const HEADER_LEN: usize = 12;
@@ -82,12 +84,18 @@ async fn look_up(resolver: &Resolver, question: &Question<'_>) -> (RCODE, Vec<RD
     let mut verdict = evaluator.evaluate_lookup(&name);
     if name.as_str().ends_with(".arpa") || resolver.is_from_search_list(&name).await {
         verdict.suggestion = None;
+    } else if evaluator.policy.mode == Mode::Ask && verdict.rule.is_none() && name.may_be_public() {
+        // A resolver gives up long before a person answers, and a lookup has no port.
+        verdict = Verdict::asking("it is not looked up before the owner allows a connection");
     }
-    let passes = verdict.passes();
-    match (evaluator.record_lookup(name.to_string(), verdict), passes, question.qtype) {
-        (_, false, _) => (RCODE::NameError, Vec::new()),
+    let outcome = verdict.outcome;
+    match (evaluator.record_lookup(name.to_string(), verdict), outcome, question.qtype) {
+        (_, Outcome::Deny, _) => (RCODE::NameError, Vec::new()),
         (Err(_), ..) => (RCODE::ServerFailure, Vec::new()),
-        (Ok(()), true, QTYPE::TYPE(kind)) if TYPES.contains(&kind) => {
+        (Ok(()), Outcome::Ask, QTYPE::TYPE(kind)) => resolver.synthetic_records(&name, kind),
+        (Ok(()), Outcome::Allow | Outcome::WouldDeny, QTYPE::TYPE(kind))
+            if TYPES.contains(&kind) =>
+        {
             resolver.records(&name, kind).await
         }
         _ => (RCODE::NoError, Vec::new()),

@@ -13,6 +13,7 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
+use super::synthetic;
 use super::tcp::{read_message, write_message};
 use crate::broker::firewall::control::DnsConfig;
 use crate::broker::firewall::evaluator::RuleEvaluator;
@@ -21,8 +22,6 @@ use crate::policy::{Host, HostName};
 const TIMEOUT: Duration = Duration::from_secs(2);
 const TRIES: usize = 2;
 const MAX_RECORDS: usize = 64;
-/// 198.18.0.0/15, which is set aside for tests of networks and routed nowhere.
-const SYNTHETIC_RANGE: (Ipv4Addr, u32) = (Ipv4Addr::new(198, 18, 0, 0), 1 << 17);
 
 /// The response code and the records of a DNS lookup.
 type Answer = (RCODE, Vec<RData<'static>>);
@@ -92,11 +91,7 @@ impl Resolver {
         let answer = match self.evaluator.policy.proxy_for(&Host::Name(name.clone())) {
             // Behind a proxy, outside names often do not resolve. It will be given the name.
             Some(_) if !self.hosts.contains_key(name) => {
-                let offset = crc32fast::hash(name.as_str().as_bytes()) % SYNTHETIC_RANGE.1;
-                answer_with(
-                    &[Ipv4Addr::from_bits(SYNTHETIC_RANGE.0.to_bits() + offset).into()],
-                    kind,
-                )
+                return self.synthetic_records(name, kind);
             }
             _ => self.resolve(name, kind).await,
         };
@@ -106,6 +101,13 @@ impl Resolver {
             .filter_map(address_in)
             .for_each(|address| self.evaluator.note_resolved(name, address));
         answer
+    }
+
+    /// Answers without asking any server.
+    pub(super) fn synthetic_records(&self, name: &HostName, kind: TYPE) -> Answer {
+        let address = synthetic::address_of(name);
+        self.evaluator.note_resolved(name, address);
+        answer_with(&[address], kind)
     }
 
     async fn resolve(&self, name: &HostName, kind: TYPE) -> Answer {

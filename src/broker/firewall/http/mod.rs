@@ -179,10 +179,7 @@ impl Session {
         let line = Some((request.method().to_string(), request.uri().path().to_owned()));
         let refuse = |claim: Option<&Host>, line, reason: String| {
             let name = claim.and_then(Host::name).cloned();
-            (
-                Attempt { kind: TrafficKind::Http, name, peer: self.peer, line },
-                Verdict::refusal(reason),
-            )
+            (Attempt::new(TrafficKind::Http, name, self.peer, line), Verdict::refusal(reason))
         };
         let claim = match (claimed_host(request), &self.security) {
             (Err(error), _) => return refuse(None, line, one_line(&error)),
