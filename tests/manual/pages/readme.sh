@@ -3,6 +3,8 @@
 . "$MANUAL/tests/manual/lib.sh"
 open_page README.md
 engine tag "$DEV" debian
+# tests/agents runs this with the real agent.
+take '^agentvm launch claude'
 # These two are the suites themselves.
 take '^make demo'
 follow '^agentvm setup'

@@ -1,0 +1,18 @@
+"""A mock API on 192.0.2.7:8080, which appends each request's key to the file `keys`."""
+
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        with Path("keys").open("a") as keys:
+            print(self.headers["x-api-key"], file=keys)
+        self.send_response(200)
+        self.send_header("content-length", "0")
+        self.end_headers()
+
+
+with HTTPServer(("192.0.2.7", 8080), Handler) as server:
+    Path("keys").touch()
+    server.serve_forever()
