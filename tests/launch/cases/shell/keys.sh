@@ -46,7 +46,7 @@ echo "-- the engine alone cannot start it"
 engine start fetch-project 2>&1 | grep -o 'only .agentvm launch. has this sandbox.s keys'
 
 echo "-- asked for once"
-answering 'inside):' sk-typed -- "${fetch[@]}"
+answering 'inside): ' sk-typed -- "${fetch[@]}"
 arrived
 stat -c %a "$XDG_CONFIG_HOME"/agentvm/keys{,/MY_KEY}
 answering -- "${fetch[@]}"

@@ -13,7 +13,7 @@ cd "$HERE/app"
 
 launch -- true 2>/dev/null
 shown docs/launch.md '^\$ agentvm launch shell' >"$HERE/shown"
-answering 'later?' k -- bash -c "$(sed -n 's/^\$ //p' "$HERE/shown")" | sed '/later?/ { s/ k$//; q }' |
+answering 'later? ' k -- bash -c "$(sed -n 's/^\$ //p' "$HERE/shown")" | sed '/later?/ { s/ k$//; q }' |
     diff - <(tail -n +2 "$HERE/shown") && echo "as shown"
 
 shown docs/launch.md '^extends' >"$XDG_CONFIG_HOME/agentvm/launch.toml"
