@@ -12,6 +12,7 @@ use agentvm_sys::socket;
 use anyhow::{Context, Result};
 use rustix::process::Pid;
 
+use crate::additions::Additions;
 use crate::cgroup::WorkloadCgroup;
 use crate::descriptors::RelayEnds;
 use crate::early_signals::EarlySignals;
@@ -44,6 +45,7 @@ struct ContainerProcess {
 /// Starts, signals and reaps the container's first process and its execs.
 pub struct Container {
     spec: spec::Container,
+    additions: Option<Additions>,
     processes: BTreeMap<Ticket, ContainerProcess>,
     early_signals: EarlySignals,
 }
@@ -54,10 +56,12 @@ impl Container {
         network: BorrowedFd<'_>,
         workload: &WorkloadCgroup,
     ) -> Result<Self> {
-        let spawned =
-            spawn::spawn(&spec, &spec.process, SpawnMode::First { network }, workload.directory())?;
+        let additions = Additions::start(&spec).context("start to serve the added files")?;
+        let (mode, cgroup) = (SpawnMode::First { network }, workload.directory());
+        let spawned = spawn::spawn(&spec, additions.as_ref(), &spec.process, mode, cgroup)?;
         Ok(Self {
             spec,
+            additions,
             processes: [(INIT, spawned.into())].into(),
             early_signals: EarlySignals::default(),
         })
@@ -83,7 +87,8 @@ impl Container {
         let init = self.processes.get(&INIT).filter(|init| !matches!(init.phase, Phase::Ended(_)));
         let init = &init.context("cannot exec in a stopped container")?.child;
         let cgroup = workload.group_for_exec(process.cgroup.as_deref(), init.pid())?;
-        let spawned = spawn::spawn(&self.spec, process, SpawnMode::Exec { init }, cgroup.as_fd())?;
+        let (additions, mode) = (self.additions.as_ref(), SpawnMode::Exec { init });
+        let spawned = spawn::spawn(&self.spec, additions, process, mode, cgroup.as_fd())?;
         self.processes.insert(ticket, spawned.into());
         Ok(())
     }

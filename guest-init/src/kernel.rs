@@ -42,6 +42,33 @@ pub fn use_cpus(chosen: impl Fn(usize) -> bool) -> io::Result<()> {
 }
 
 pub fn install_seccomp(filter: &SeccompFilter) -> io::Result<()> {
+    set_filter(filter, 0).map(drop)
+}
+
+/// Installs a filter, and returns the descriptor on which the calls that it traps arrive.
+pub fn install_seccomp_listener(filter: &SeccompFilter) -> io::Result<OwnedFd> {
+    let listener = set_filter(filter, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
+    // SAFETY: with that flag, the call returns a new descriptor.
+    unsafe { agentvm_sys::fd::adopt(listener) }
+}
+
+pub fn receive_trapped_call(listener: BorrowedFd<'_>) -> io::Result<libc::seccomp_notif> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    let request = libc::SECCOMP_IOCTL_NOTIF_RECV;
+    // SAFETY: the kernel fills one `seccomp_notif`, which outlives the call.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw mut call) }).map(|_| call)
+}
+
+pub fn continue_trapped_call(listener: BorrowedFd<'_>, id: u64) -> io::Result<()> {
+    let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE.try_into().map_err(io::Error::other)?;
+    let answer = libc::seccomp_notif_resp { id, val: 0, error: 0, flags };
+    let request = libc::SECCOMP_IOCTL_NOTIF_SEND;
+    // SAFETY: the kernel reads one `seccomp_notif_resp`, which outlives the call.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw const answer) }).map(drop)
+}
+
+fn set_filter(filter: &SeccompFilter, more_flags: u64) -> io::Result<i64> {
     let program = libc::sock_fprog {
         len: filter.program.len().try_into().map_err(io::Error::other)?,
         filter: filter.program.as_ptr().cast_mut().cast(),
@@ -51,11 +78,10 @@ pub fn install_seccomp(filter: &SeccompFilter) -> io::Result<()> {
         libc::syscall(
             libc::SYS_seccomp,
             libc::SECCOMP_SET_MODE_FILTER,
-            filter.flags,
+            u64::from(filter.flags) | more_flags,
             &raw const program,
         )
     })
-    .map(drop)
 }
 
 pub fn attach_device_filter(cgroup: BorrowedFd<'_>, instructions: &[u64]) -> io::Result<()> {

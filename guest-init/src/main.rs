@@ -2,6 +2,7 @@
 //! its container over the control channel and nowhere else, so that a booted guest can serve as the
 //! template for any container.
 
+mod additions;
 mod boot;
 mod cgroup;
 mod container;

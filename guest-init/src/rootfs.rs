@@ -2,9 +2,9 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use agentvm_protocol::spec::{Container, Device, Mount, MountSource};
 use agentvm_sys::mount::{self, Attributes, Tree};
@@ -15,7 +15,7 @@ use rustix::mount::MountAttrFlags;
 
 use crate::files::storage;
 use crate::network;
-use crate::paths::{CONTAINER_ROOT, HOST_TREE};
+use crate::paths::{CONTAINER_ROOT, HOST_TREE, path_of};
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -134,10 +134,6 @@ fn add_mount(
 fn propagate(mounted: &OwnedFd, flags: u64) -> io::Result<()> {
     let (propagation, recursive) = (flags & !libc::MS_REC, flags & libc::MS_REC != 0);
     Attributes { propagation, recursive, ..Attributes::default() }.apply(mounted)
-}
-
-fn path_of(fd: &OwnedFd) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
 fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {

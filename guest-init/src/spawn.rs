@@ -12,6 +12,7 @@ use agentvm_sys::{errors, socket};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::additions::Additions;
 use crate::descriptors::{self, ChildEnds, RelayEnds, Terminal};
 use crate::program::{self, Program};
 use crate::{credentials, files, kernel, rootfs};
@@ -51,6 +52,7 @@ pub struct Spawned {
 
 pub fn spawn(
     container: &Container,
+    additions: Option<&Additions>,
     process: &Process,
     mode: SpawnMode<'_>,
     cgroup: BorrowedFd<'_>,
@@ -61,7 +63,7 @@ pub fn spawn(
         // Out of the way of the numbers that the process is given.
         let above = i32::try_from(process.descriptors.len())?;
         let reports = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(theirs, above)?);
-        match prepare(container, process, mode, child_ends, &reports) {
+        match prepare(container, additions, process, mode, child_ends, &reports) {
             Ok(program) => execute(container, process, &program).map(|never| match never {}),
             Err(error) => {
                 Ok(socket::send(&reports, &Report::Failed(errors::one_line(&error))).map(|()| 1)?)
@@ -97,6 +99,7 @@ fn setns(fd: BorrowedFd<'_>, kinds: CloneFlags) -> io::Result<()> {
 /// Every step whose failure the caller hears of. The order is runc's.
 fn prepare(
     container: &Container,
+    additions: Option<&Additions>,
     process: &Process,
     mode: SpawnMode<'_>,
     descriptors: ChildEnds,
@@ -108,6 +111,12 @@ fn prepare(
         SpawnMode::First { network } => build(container, process, network)?,
         SpawnMode::Exec { init } => join(process, init)?,
     };
+    if let Some(additions) = additions {
+        if let SpawnMode::First { .. } = mode {
+            additions.mount().context("add the profile's CA to the system's")?;
+        }
+        additions.watch_for_nested().context("watch for nested containers")?;
+    }
     descriptors.install(process, terminal.as_ref())?;
     let env = program::environment(process);
     credentials::set_attributes(container, process)?;

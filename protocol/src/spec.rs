@@ -33,6 +33,39 @@ pub struct Container {
     /// What those hooks read on their standard input.
     pub hook_state: String,
     pub report_timeline: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub additions: Vec<Addition>,
+}
+
+/// Files that the container sees in one directory, though they are not in its image.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Addition {
+    /// Nothing is added until the container has this directory.
+    pub directory: PathBuf,
+    pub files: Vec<AddedFile>,
+    /// Whether the containers that run inside this one see them too.
+    pub is_for_nested: bool,
+}
+
+/// One file of an [`Addition`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AddedFile {
+    /// From the addition's directory.
+    pub path: PathBuf,
+    /// Where its contents are in the host's tree.
+    pub source: PathBuf,
+    pub kind: AddedFileKind,
+}
+
+/// Says how an [`AddedFile`] appears.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AddedFileKind {
+    /// At the end of the container's own file, if there is one.
+    Appended,
+    /// As a file, unless the container has one of that name.
+    Listed,
+    /// Likewise, but only to a program that asks for it by name.
+    Unlisted,
 }
 
 /// The workload's resource limits, as files of its cgroup and what to write to them.

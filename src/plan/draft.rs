@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::path::PathBuf;
 
-use agentvm_protocol::spec::{Descriptor, SeccompFilter};
+use agentvm_protocol::spec::{Addition, Descriptor, SeccompFilter};
 use anyhow::Result;
 use oci_spec::runtime::LinuxResources;
 
@@ -27,6 +27,8 @@ pub struct HostInputs {
     pub seccomp: Option<SeccompFilter>,
     /// A folder with the profile's CA, which the guest gets at [`Plan::trust_folder`].
     pub trust_folder: Option<PathBuf>,
+    /// Where else the guest shows that folder's files.
+    pub additions: Vec<Addition>,
     /// The profile's, which replace the image's.
     pub variables: Vec<(String, String)>,
     pub descriptors: Vec<Descriptor>,
@@ -69,6 +71,7 @@ impl Draft {
             guest.process.env.extend([format!("LISTEN_FDS={count}"), "LISTEN_PID=1".into()]);
         }
         guest.process.descriptors = inputs.descriptors;
+        guest.additions = inputs.additions;
         guest.seccomp = inputs.seccomp;
         guest.hook_state = inputs.hook_state;
         guest.report_timeline = inputs.reports_timeline;

@@ -5,9 +5,10 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
+use agentvm_protocol::spec::Addition;
 use anyhow::{Context, Result, bail};
 
-use super::{Handover, SecretReaderLink, dns, rules, secret_reader, trust};
+use super::{Handover, SecretReaderLink, dns, rules, secret_reader, system_trust, trust};
 use crate::audit::{Log, TrafficCounters};
 use crate::broker::firewall::FirewallConfig;
 use crate::container::{Container, Locked, ProfileState, Socket, remove_folder};
@@ -22,6 +23,8 @@ pub struct AppliedProfile {
     pub firewall: Option<FirewallConfig>,
     /// The folder with the CA, if the profile intercepts any host.
     pub trust_folder: Option<PathBuf>,
+    /// Where the guest shows the CA to programs that read no variable of ours.
+    pub additions: Vec<Addition>,
     /// Placeholders for the secrets, and where the CA is.
     pub variables: Vec<(String, String)>,
 }
@@ -78,11 +81,13 @@ fn prepare(
         let (added, folder) =
             ([&extra_roots[..], &[authority]].concat(), container.make_public_folder()?);
         applied.variables = trust::install(plan, &folder, &host_roots, &added)?;
+        let placeholders =
+            policy.secrets.iter().map(|it| (it.name.clone(), it.placeholder.clone()));
+        applied.variables.extend(placeholders);
+        applied.additions =
+            system_trust::install(&folder, plan.trust_folder(), &added, &applied.variables)?;
         (applied.trust_folder, secret_reader) = (Some(folder), Some(socket));
     }
-    applied
-        .variables
-        .extend(policy.secrets.iter().map(|it| (it.name.clone(), it.placeholder.clone())));
     container.record.profile_state = Some(ProfileState {
         variables: applied.variables.clone(),
         resolv_conf: dns::resolv_conf(&plan.view),

@@ -9,6 +9,7 @@ mod rules;
 mod dns;
 mod hide;
 mod secret_reader;
+mod system_trust;
 mod tracked;
 mod trust;
 

@@ -1,6 +1,5 @@
 //! Makes the guest's programs trust the sandbox's CA, by variables that name files of ours.
-//!
-//! Nothing is mounted over the image's own store, which a package manager could then not update.
+//! [`system_trust`](super::system_trust) is for the programs that read none.
 
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
@@ -21,7 +20,7 @@ use sha1::{Digest, Sha1};
 use crate::jail::caller;
 use crate::plan::{Plan, View, ViewSource, egress};
 
-type Certificate = CertificateDer<'static>;
+pub type Certificate = CertificateDer<'static>;
 
 const MAX_FILE_LEN: u64 = 4 << 20;
 /// Debian and Alpine, Red Hat, SUSE, and LibreSSL.
@@ -85,10 +84,7 @@ pub fn install(
     let files =
         [("roots.pem", pem(&all)), ("added.pem", pem(&extra)), ("roots.jks", java_store(&all)?)];
     for (name, contents) in files {
-        let path = folder.join(name);
-        (fs::write(&path, contents)
-            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o444))))
-        .with_context(|| format!("write {}", path.display()))?;
+        write_public(&folder.join(name), &contents)?;
     }
     let place = plan.trust_folder().display().to_string();
     let others = [
@@ -97,6 +93,13 @@ pub fn install(
     ];
     let bundles = BUNDLE_VARIABLES.map(|name| (name, format!("{place}/roots.pem")));
     Ok(bundles.into_iter().chain(others).map(|(name, value)| (name.to_owned(), value)).collect())
+}
+
+/// Writes a file that any user of the guest may read.
+pub fn write_public(path: &Path, contents: &[u8]) -> Result<()> {
+    let written = fs::write(path, contents)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o444)));
+    written.with_context(|| format!("write {}", path.display()))
 }
 
 /// A regular file as the guest would see it. Links cannot lead out of the image or the mount.
@@ -121,7 +124,7 @@ fn read_in_guest(view: &View, path: &Path) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-fn pem(roots: &[Certificate]) -> Vec<u8> {
+pub fn pem(roots: &[Certificate]) -> Vec<u8> {
     let mut text = String::new();
     for root in roots {
         text += "-----BEGIN CERTIFICATE-----\n";

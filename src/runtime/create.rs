@@ -134,6 +134,7 @@ fn launch(
         shape: record.shape,
         seccomp: bundle.seccomp,
         trust_folder: applied.trust_folder,
+        additions: applied.additions,
         variables: applied.variables,
         descriptors: streams.descriptors(),
         listen_fds: options.io.listen_fds,

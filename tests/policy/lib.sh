@@ -2,8 +2,9 @@
 # What these cases share, besides the helpers of the parity cases. They run one at a time.
 
 CLIENTS=localhost/policy-clients
+TRUST=localhost/policy-trust
 KEY=$(<"$MOCKS/keys/api")
-export CLIENTS KEY
+export CLIENTS TRUST KEY
 cp "$MOCKS/ca.pem" .
 : >"$MOCKS/arrivals"
 

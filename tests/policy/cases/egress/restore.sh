@@ -18,6 +18,7 @@ agentvm checkpoint "$TAG"
 ./agentvm-coding restore --detach "$TAG" >&2
 agentvm exec "$TAG" sh -c '
     curl -sS --cacert /dev/shm/first.pem -H "x-api-key: $API_KEY" https://api.example.com/check
+    env -i curl -sS https://api.example.com/
     curl -sS https://other.example.org/
     for host in www.example.org evil.test 203.0.113.66; do curl -sf "http://$host/" || echo "$host fails"; done'
 arrivals 'www|evil|113.66'
