@@ -2,7 +2,7 @@
 . "${0%/*}/../../lib.sh"
 under querying
 c=$(idle --name "$TAG" "$DEV")
-agentvm debug "$TAG" network --level trace >debug 2>said &
+agentvm debug "$TAG" network --level trace >debug.log 2>said &
 await grep 'The log is on' said
 inside "$c" <<'END' | sed 's/\*\{40,\}/MASKED/'
 for version in --http1.1 --http2; do curl -sS $version "https://api.example.com/query?a=1&key=$API_KEY"; done
@@ -16,8 +16,8 @@ send -H "x-api-key: $API_KEY" http://www.example.org/4
 END
 arrivals '/([0-9]|query)'
 decisions "$c" '/([0-9]|query) '
-await grep 'www.example.org answered' debug
+await grep 'www.example.org answered' debug.log
 quiet engine kill "$c"
 wait
-agentvm audit "$c" --json >audit
-grep -raF "${KEY#*/}" debug audit "$MOCKS/data" || echo "in no log"
+agentvm audit "$c" --json >audit.log
+grep -raF "${KEY#*/}" debug.log audit.log "$MOCKS/data" || echo "in no log"
