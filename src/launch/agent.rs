@@ -36,6 +36,8 @@ pub struct Agent {
     pub env: BTreeMap<String, String>,
     /// The presets that its profile needs.
     pub extends: Vec<String>,
+    /// The presets that it also needs if it has no key, so that its user can log in inside.
+    pub login_extends: Vec<String>,
     /// The secrets that it can sign in with, best first.
     pub keys: Vec<String>,
     /// Tells the user where to get a key.

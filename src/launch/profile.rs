@@ -62,8 +62,16 @@ impl ProfileDraft {
         project: &Path,
         home: &str,
     ) -> Result<Profile> {
-        let mut profile = self.0.clone().finish(NAME, |variable| keys.has(variable))?;
-        keys.apply(agent, &mut profile.policy.secrets)?;
+        let with_presets = |presets: &[String]| {
+            let mut stack = self.0.clone();
+            stack.push(Layer::extending(presets), &Default::default())?;
+            let mut profile = stack.finish(NAME, |variable| keys.has(variable))?;
+            keys.apply(agent, &mut profile.policy.secrets).map(|()| profile)
+        };
+        let mut profile = with_presets(&[])?;
+        if !profile.policy.secrets.iter().any(|secret| agent.keys.contains(&secret.name)) {
+            profile = with_presets(&agent.login_extends)?;
+        }
         for Secret { name, source, .. } in &profile.policy.secrets {
             if let SecretSource::File(file) = source
                 && resolved(file).starts_with(project)

@@ -13,9 +13,11 @@ macro_rules! embed {
 pub const PRESETS: &[Preset] = embed![
     "claude",
     "codex",
+    "codex-login",
     "crates-io",
     "debian",
     "gemini",
+    "gemini-login",
     "github",
     "gitlab",
     "go",
