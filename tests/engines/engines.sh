@@ -19,9 +19,9 @@ daemon() {
 load_images() {
     local image layer
     mkdir -p "$ENGINE_STORE"
-    [[ ! $bare ]] || return 0
-    tar -C "$ENGINE_STORE" -xf "$AGENTVM_TEST_IMAGES/$kind.tar"
+    [[ $bare ]] || tar -C "$ENGINE_STORE" -xf "$AGENTVM_TEST_IMAGES/$kind.tar"
     [[ ! $rootless ]] || chown -hR "$TESTER_ID:$TESTER_ID" "$scratch/home"
+    [[ ! $bare ]] || return 0
     while read -r image layer; do
         rmdir "$ENGINE_STORE/$layer"
         ln -s "$AGENTVM_TEST_IMAGES/${rootless:+rootless/}$image" "$ENGINE_STORE/$layer"
