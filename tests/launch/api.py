@@ -1,4 +1,4 @@
-"""A mock API on 192.0.2.7:8080, which appends each request's key to the file `keys`."""
+"""A mock API on 203.0.113.10:8080, which appends each request's key to the file `keys`."""
 
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -13,6 +13,6 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
-with HTTPServer(("192.0.2.7", 8080), Handler) as server:
+with HTTPServer(("203.0.113.10", 8080), Handler) as server:
     Path("keys").touch()
     server.serve_forever()

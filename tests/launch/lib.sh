@@ -43,4 +43,4 @@ answering() { python3 "$TOOLS/terminal.py" "$@" | tidy; }
 tidy() { sed -E -e "s|$HERE|HERE|g" -e 's/\r$//' -e 's/\b[0-9a-f]{10}\b/COMMIT/'; }
 
 is_running() { [[ $(inspect "$1" .State.Running) == true ]]; }
-has_stopped() { [[ $(inspect "$1" .State.Running) == false ]]; }
+has_stopped() { [[ $(inspect "$1" .State.Status) == exited ]]; }

@@ -7,16 +7,16 @@ await test -e "$HERE/keys"
 mkdir "$XDG_CONFIG_HOME/agentvm/agents"
 cat >"$XDG_CONFIG_HOME/agentvm/agents/fetch.toml" <<'END'
 version = 1
-command = ["sh", "-c", "echo \"the guest has ${API_KEY-none}\"; wget -qO- --header \"x-api-key: ${API_KEY-own}\" http://192.0.2.7:8080/; eval \"$1\"", "sh"]
+command = ["sh", "-c", "echo \"the guest has ${API_KEY-none}\"; wget -qO- --header \"x-api-key: ${API_KEY-own}\" http://203.0.113.10:8080/; eval \"$1\"", "sh"]
 keys = ["API_KEY"]
 key_help = "Any key will do."
 
 [profile]
-allow = ["192.0.2.7:8080"]
+allow = ["203.0.113.10:8080"]
 
 [profile.secrets.API_KEY]
 env = "MY_KEY"
-hosts = ["http://192.0.2.7:8080"]
+hosts = ["http://203.0.113.10:8080"]
 header = "x-api-key"
 END
 fetch=(agentvm launch fetch --image "$BUSYBOX")
