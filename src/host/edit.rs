@@ -39,6 +39,14 @@ impl Edit {
         })
     }
 
+    /// Like [`Self::plan`], for a change that the owner has dictated. It makes no new backup.
+    pub fn plan_without_backup(
+        path: &Path,
+        change: impl FnOnce(&str) -> Result<String>,
+    ) -> Result<Option<Self>> {
+        Self::plan_with(path, |edit| edit.change(change))
+    }
+
     /// Like [`Self::plan`], and the backup takes in what the owner has changed since it was made.
     pub fn plan_reversible(
         path: &Path,

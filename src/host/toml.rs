@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow};
-use toml_edit::{Document, DocumentMut, Item, Table, TableLike, Value};
+use toml_edit::{Array, Document, DocumentMut, Item, RawString, Table, TableLike, Value};
 
 pub fn parse(text: &str) -> Result<Document<&str>> {
     Document::parse(text).map_err(|error| {
@@ -35,6 +35,45 @@ pub fn set(table: &mut dyn TableLike, key: &str, new: impl Into<Value>) {
         }
         None => drop(table.insert(key, Item::Value(new))),
     }
+}
+
+/// Appends to a list, on a line of its own if the list ends with a line break.
+pub fn push(list: &mut Array, text: &str) {
+    let last = list.iter().last().map(|item| item.decor().clone()).unwrap_or_default();
+    let end = [spacing(last.suffix()), spacing(Some(list.trailing()))].concat();
+    let Some((comments, before_bracket)) = end.rsplit_once('\n') else { return list.push(text) };
+    let indent = spacing(last.prefix()).rsplit_once('\n').map_or("    ", |(_, indent)| indent);
+    if let Some(item) = list.iter_mut().last() {
+        item.decor_mut().set_suffix("");
+    }
+    list.push_formatted(Value::from(text).decorated(format!("{comments}\n{indent}"), ""));
+    list.set_trailing_comma(true);
+    list.set_trailing(format!("\n{before_bracket}"));
+}
+
+/// Removes an item of a list with the comment beside it, and keeps the comments before it.
+pub fn remove_item(list: &mut Array, index: usize) {
+    let removed = list.remove(index);
+    let before = spacing(removed.decor().prefix());
+    // What follows a comma belongs to the next item, or to the end of the list.
+    let join = |after: &str| match (before.rsplit_once('\n'), after.split_once('\n')) {
+        (Some((above, _)), Some((_, below))) => format!("{above}\n{below}"),
+        (None, Some(_)) => after.to_owned(),
+        (_, None) => before.to_owned(),
+    };
+    if let Some(next) = list.get_mut(index).map(Value::decor_mut) {
+        next.set_prefix(join(spacing(next.prefix())));
+    } else {
+        let end = [spacing(removed.decor().suffix()), spacing(Some(list.trailing()))].concat();
+        if end.contains('\n') || before.contains('\n') {
+            list.set_trailing(join(&end));
+        }
+    }
+}
+
+/// The spaces and comments beside a value.
+fn spacing(text: Option<&RawString>) -> &str {
+    text.and_then(RawString::as_str).unwrap_or_default()
 }
 
 /// The item that `keys` lead to.

@@ -21,12 +21,14 @@
 //! ```
 //!
 //! [`Layer::read`] reads a file, [`Layer::with_secret_source`] points a preset's secret at a stored
-//! key, and [`to_masked_toml`] prints a profile for people.
+//! key, [`project_layer`] has the rules saved for a project, and [`to_masked_toml`] prints a profile
+//! for people.
 
 mod layer;
 mod named;
 mod origin;
 mod presets;
+mod saved;
 mod secret;
 mod values;
 mod write;
@@ -34,6 +36,7 @@ mod write;
 pub use layer::Layer;
 pub use named::{Profiles, Stack};
 pub use presets::{PRESETS, Preset};
+pub use saved::{SavedRules, project_layer};
 pub use write::{from_toml, to_masked_toml, to_toml};
 
 #[cfg(test)]
