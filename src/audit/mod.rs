@@ -7,9 +7,11 @@ mod counters;
 mod denied;
 mod files;
 mod log;
+mod suggest;
 
 pub(crate) use self::counters::{Traffic, traffic};
 pub use self::counters::{TrafficCounter, TrafficCounters};
 pub use self::denied::{DeniedHost, denied_hosts};
 pub(crate) use self::log::Reader;
 pub use self::log::{Entry, Log, Outcome, TrafficKind};
+pub use suggest::suggestions;

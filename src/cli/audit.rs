@@ -9,7 +9,9 @@ use clap::Args;
 
 use super::output::{emit_json, emit_line, inert_json};
 use super::{Globals, print_json, print_lines, table};
-use crate::audit::{DeniedHost, Entry, Outcome, Reader, TrafficKind, denied_hosts};
+use crate::audit::{DeniedHost, Entry, Outcome, Reader, denied_hosts, suggestions};
+use crate::policy::{Effect, RuleChange};
+use crate::profile;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_ITEMS_IN_CELL: usize = 3;
@@ -23,7 +25,7 @@ pub struct Audit {
     /// Print JSON, one object to a line
     #[arg(long)]
     json: bool,
-    /// Print the rules that would have allowed what was blocked
+    /// Print the rules that would have allowed what was blocked, and those that were added
     #[arg(long, conflicts_with = "follow")]
     suggest: bool,
     /// Print one line for each host that was blocked
@@ -53,10 +55,14 @@ impl Audit {
         }
         let mut reader = Reader::new(folder);
         if self.suggest {
-            let rules = suggestions(&reader.read_new()?);
+            let added = profile::added_rules(&data)?;
+            let rules = suggestions(&reader.read_new()?, &added);
             return match self.json {
-                true => print_json(&serde_json::to_string(&rules)?),
-                false => print_lines(as_toml(&rules)),
+                true => {
+                    let all: BTreeSet<_> = rules_with(Effect::Allow, &added).chain(rules).collect();
+                    print_json(&serde_json::to_string(&all)?)
+                }
+                false => print_lines(as_toml(&rules, &added)),
             };
         }
         loop {
@@ -119,51 +125,32 @@ fn describe(entry: &Entry) -> String {
     printable(&format!("{time}  {decision:<5}  {kind:<4}  {place}{request}  ({reason}{secrets})"))
 }
 
-/// A lookup shows no port, so it counts only where no connection followed.
-fn suggestions(entries: &[Entry]) -> BTreeSet<String> {
-    let connections = entries.iter().filter(|entry| entry.kind != TrafficKind::Dns);
-    let reached: BTreeSet<_> =
-        connections.filter(|it| it.decision != Outcome::Deny).map(|it| &it.host).collect();
-    let telling = entries
-        .iter()
-        .filter(|entry| entry.kind != TrafficKind::Dns || !reached.contains(&entry.host));
-    let rules = telling.filter_map(|entry| entry.suggestion.clone());
-    rules.filter(|rule| rule.parse::<crate::policy::Rule>().is_ok()).collect()
-}
-
-fn as_toml(rules: &BTreeSet<String>) -> String {
-    if rules.is_empty() {
+/// The rules that the owner added come first in each list, and are marked.
+fn as_toml(suggested: &BTreeSet<String>, added: &[RuleChange]) -> String {
+    if suggested.is_empty() && added.is_empty() {
         return "# Nothing was blocked for want of a rule.".into();
     }
-    let lines = rules
-        .iter()
-        .map(|rule| format!("    {},\n", inert_json(&serde_json::json!(rule).to_string())));
-    format!(
-        "# The container chose these. Read them before you add them.\nallow = [\n{}]",
-        lines.collect::<String>()
-    )
+    let line = |rule: &str, note: &str| {
+        format!("    {},{note}\n", inert_json(&serde_json::json!(rule).to_string()))
+    };
+    let own = |effect| -> String {
+        rules_with(effect, added).map(|rule| line(&rule, " # you added this")).collect()
+    };
+    let allow = own(Effect::Allow) + &suggested.iter().map(|it| line(it, "")).collect::<String>();
+    let lists = [("allow", allow), ("deny", own(Effect::Deny))].into_iter();
+    let lists = lists.filter(|(_, it)| !it.is_empty()).map(|(key, it)| format!("{key} = [\n{it}]"));
+    let warning = "# The container chose these. Read them before you add them.".to_owned();
+    let warning = (!suggested.is_empty()).then_some(warning);
+    warning.into_iter().chain(lists).collect::<Vec<_>>().join("\n")
+}
+
+fn rules_with(effect: Effect, changes: &[RuleChange]) -> impl Iterator<Item = String> {
+    changes.iter().filter(move |it| it.effect == effect).map(|it| it.rule.to_string())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_connection_makes_a_better_rule_than_its_lookup() {
-        let entry = |kind, host: &str, rule: &str| Entry {
-            decision: Outcome::WouldDeny,
-            kind,
-            host: host.into(),
-            suggestion: Some(rule.into()),
-            ..Entry::default()
-        };
-        let entries = [
-            entry(TrafficKind::Dns, "a", "a"),
-            entry(TrafficKind::Tcp, "a", "a:22"),
-            entry(TrafficKind::Dns, "b", "b"),
-        ];
-        assert!(as_toml(&suggestions(&entries)).ends_with("[\n    \"a:22\",\n    \"b\",\n]"));
-    }
 
     #[test]
     fn a_scan_of_ports_is_one_short_line() {

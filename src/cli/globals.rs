@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
 use crate::container::{Container, ContainerData, NotFound, Store};
@@ -129,10 +129,19 @@ impl Globals {
 
     /// Like [`Self::find`], and otherwise the last container that had this name and left a folder.
     pub fn find_even_if_gone(&self, name: &str) -> Result<(Option<Container>, ContainerData)> {
+        let found = self.try_find_even_if_gone(name)?;
+        found.with_context(|| format!("{name:?} is not in `agentvm ls --all`"))
+    }
+
+    /// `None` if there has been no such container, or it has left nothing.
+    pub fn try_find_even_if_gone(
+        &self,
+        name: &str,
+    ) -> Result<Option<(Option<Container>, ContainerData)>> {
         let found = match self.find(name) {
             Ok(container) => {
                 let data = container.data();
-                return Ok((Some(container), data));
+                return Ok(Some((Some(container), data)));
             }
             Err(error) if error.is::<NotFound>() => {
                 sandboxes::stopped::find(&self.data_dir()?, name)
@@ -140,8 +149,8 @@ impl Globals {
             Err(error) => Err(error),
         };
         match found {
-            Err(error) if error.is::<NotFound>() => bail!("{name:?} is not in `agentvm ls --all`"),
-            found => Ok((None, found?.pop().context("the container has left nothing")?.0)),
+            Err(error) if error.is::<NotFound>() => Ok(None),
+            found => Ok(found?.pop().map(|(data, _)| (None, data))),
         }
     }
 

@@ -7,7 +7,7 @@ const GROUPS: [(&str, &[&str]); 8] = [
     ("Run a coding agent", &["launch"]),
     ("Set up this host", &["setup", "doctor", "completions"]),
     ("Inspect sandboxes", &["ls", "top", "usage", "debug"]),
-    ("Control what a sandbox reaches", &["policy", "audit", "approve", "allow", "deny"]),
+    ("Control what a sandbox reaches", &["policy", "audit", "approve", "allow", "deny", "rules"]),
     ("Review a container's edits", &["review", "diff", "accept", "discard", "refresh"]),
     ("Go back, copy and suspend", &["snapshot", "snapshots", "rewind", "fork", "suspend"]),
     ("Free disk space", &["prune"]),

@@ -25,6 +25,7 @@ mod policy;
 mod prune;
 mod ps;
 mod report;
+mod rules;
 mod setup;
 mod spec;
 mod sudo;
@@ -67,7 +68,7 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Let a running container reach more than its profile allows
-    Allow(policy::ChangeRules),
+    Allow(rules::ChangeRules),
     /// Answer the requests that wait under a profile in ask mode
     Approve(approve::Approve),
     /// List what a container under a profile tried to reach, and each decision
@@ -89,7 +90,7 @@ enum Command {
         target: Target,
     },
     /// Keep a running container from something that its profile allows
-    Deny(policy::ChangeRules),
+    Deny(rules::ChangeRules),
     /// Check this host, and say how to fix what is wrong
     Doctor(doctor::Doctor),
     /// Print a container's figures, and its kills for lack of memory, as JSON
@@ -111,8 +112,7 @@ enum Command {
     ManPages(manual::ManPages),
     /// Stop a container's CPUs
     Pause(Target),
-    /// Check the profiles in the configuration
-    #[command(subcommand, arg_required_else_help = false)]
+    /// Check and print the profiles and the built-in presets
     Policy(policy::Policy),
     /// Remove what is kept of containers that have stopped
     Prune(prune::Prune),
@@ -122,6 +122,8 @@ enum Command {
     Restore(checkpoint::Restore),
     /// Let a paused container go on
     Resume(Target),
+    /// List or remove the rules that were added to a sandbox or saved for a project
+    Rules(rules::Rules),
     /// Create and start a container
     Run(create::Run),
     /// Get a guest kernel, choose a backend, and register with the engines
@@ -154,7 +156,6 @@ impl Command {
     /// The sandboxes that it is about. If those are root's, it is run again under sudo.
     fn subject(&self) -> Option<Subject<'_>> {
         Some(match self {
-            Self::Allow(it) | Self::Deny(it) => Subject::Named(&it.name),
             Self::Approve(it) => Subject::named_or_all(it.name.as_deref()),
             Self::Audit(it) => Subject::Named(&it.name),
             Self::Debug(it) => it.subject(),
@@ -186,6 +187,7 @@ impl Command {
                 | Self::ManPages(_)
                 | Self::Policy(_)
                 | Self::Prune(_)
+                | Self::Rules(_)
                 | Self::Setup(_)
                 | Self::Top(_)
                 | Self::Undo(_)
@@ -287,6 +289,7 @@ fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
         Command::Prune(prune) => prune.run(globals),
         Command::Ps(ps) => ps.run(globals),
         Command::Resume(target) => target.find(globals)?.lock()?.resume(),
+        Command::Rules(rules) => rules.run(globals),
         Command::Setup(setup) => setup.run(globals),
         Command::Spec(spec) => spec.run(),
         Command::Start(target) => runtime::start(&mut target.lock(globals)?),

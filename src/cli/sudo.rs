@@ -43,6 +43,16 @@ impl<'a> Subject<'a> {
 
 /// Returns only if the command is to go on in this process, or cannot go on at all.
 pub fn run_as_root_if_needed(subject: Subject<'_>, globals: &Globals) -> Result<()> {
+    run_as_root_with_flag(subject, None, globals)
+}
+
+/// Like [`run_as_root_if_needed`], for a command that has done a part of its work as the caller.
+/// `flag` is added to its arguments, to say so.
+pub fn run_as_root_with_flag(
+    subject: Subject<'_>,
+    flag: Option<&str>,
+    globals: &Globals,
+) -> Result<()> {
     let config = paths::chosen(globals.config.as_deref());
     // Engines pass these flags, and root must not write to a place that was meant for the user.
     let is_explicit = globals.root.is_some() || globals.log.is_some();
@@ -60,7 +70,7 @@ pub fn run_as_root_if_needed(subject: Subject<'_>, globals: &Globals) -> Result<
     };
     let own = own_claim(name, globals);
     if is_name_roots(own, || Traces::find(config), || root_sandboxes::docker_has(name)) {
-        let obstacle = run_under_sudo(config)?;
+        let obstacle = run_under_sudo(config, flag)?;
         bail!(
             "{name:?} is not one of your rootless sandboxes, and only root can reach root's; \
              {obstacle}"
@@ -79,7 +89,7 @@ fn reach_all(subject: Subject<'_>, config: Option<&Path>, globals: &Globals) -> 
         || !own_running(globals).is_empty()
         || !own_data(globals).is_empty();
     let advice = match (root_sandboxes::can_use_docker(), is_rootless_user) {
-        (true, false) => run_under_sudo(config)?,
+        (true, false) => run_under_sudo(config, None)?,
         (false, true) => return Ok(()),
         _ => "run this with sudo to reach them",
     };
@@ -144,10 +154,12 @@ fn is_name_roots(
 
 /// Becomes sudo, which keeps the working directory, the streams and the exit status. If that
 /// cannot work, it returns why, and what to do.
-fn run_under_sudo(config: Option<&Path>) -> Result<&'static str> {
+fn run_under_sudo(config: Option<&Path>, flag: Option<&str>) -> Result<&'static str> {
     const NO_SUDO: &str = "sudo is not installed, so run this as root";
-    let again: Vec<OsString> =
+    let mut again: Vec<OsString> =
         iter::once(env::current_exe()?.into()).chain(env::args_os().skip(1)).collect();
+    let end_of_flags = again.iter().position(|it| it == "--").unwrap_or(again.len());
+    again.splice(end_of_flags..end_of_flags, flag.map(OsString::from));
     let mut sudo = Command::new("sudo");
     sudo.arg("--user=root");
     if File::open("/dev/tty").is_ok() {

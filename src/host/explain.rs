@@ -1,9 +1,11 @@
 //! What `agentvm policy check` says. It looks up no name, and runs no secret's command.
 
+use std::fmt;
 use std::path::Path;
 
 use agentvm_sys::errors::one_line;
 use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 
 use super::find_program;
 use crate::plan::Profile;
@@ -12,17 +14,54 @@ use crate::policy::{
 };
 use crate::profile::{read_ca_file, read_secret};
 
-pub fn validity(file: &Path, profiles: &[Profile]) -> Vec<String> {
+/// What a valid profile has, and what in it will not work.
+#[derive(Serialize)]
+pub struct Summary {
+    name: String,
+    allow: usize,
+    deny: usize,
+    secrets: usize,
+    notes: Vec<String>,
+}
+
+impl Summary {
+    pub fn of(Profile { name, policy, hide, .. }: &Profile) -> Self {
+        let (allow, deny) = (policy.rules.allow.iter().count(), policy.rules.deny.iter().count());
+        let notes = notes(policy).into_iter().chain(hide.iter().filter_map(|it| space_note(it)));
+        Self {
+            name: name.clone(),
+            allow,
+            deny,
+            secrets: policy.secrets.len(),
+            notes: notes.collect(),
+        }
+    }
+}
+
+/// What one profile decides about one host and port.
+#[derive(Serialize)]
+pub struct Answer {
+    profile: String,
+    target: String,
+    /// Whether a rule allows it.
+    allowed: bool,
+    reason: String,
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} is {}", self.profile, self.target, self.reason)
+    }
+}
+
+pub fn validity(file: &Path, profiles: &[Summary]) -> Vec<String> {
     let mut lines = vec![format!("{} is valid", file.display())];
     if profiles.is_empty() {
         lines.push("the configuration has no profile; add [profiles.NAME]".into());
     }
-    for Profile { name, policy, hide, .. } in profiles {
-        let (allow, deny) = (policy.rules.allow.iter().count(), policy.rules.deny.iter().count());
-        let secrets = policy.secrets.len();
+    for Summary { name, allow, deny, secrets, notes } in profiles {
         lines.push(format!("{name}: rules: {allow} allow, {deny} deny; secrets: {secrets}"));
-        let notes = notes(policy).into_iter().chain(hide.iter().filter_map(|it| space_note(it)));
-        lines.extend(notes.map(|note| format!("{name}: note: {note}")));
+        lines.extend(notes.iter().map(|note| format!("{name}: note: {note}")));
     }
     lines
 }
@@ -72,9 +111,9 @@ pub(super) fn obstacles(policy: &Policy) -> Vec<String> {
     faults.map(|fault| format!("no container will start: {fault}")).collect()
 }
 
-pub fn decisions(profiles: &[Profile], questions: &[String]) -> Result<Vec<String>> {
+pub fn decisions(profiles: &[Profile], questions: &[String]) -> Result<Vec<Answer>> {
     ensure!(!profiles.is_empty(), "the configuration has no profile; add [profiles.NAME]");
-    let mut lines = Vec::new();
+    let mut answers = Vec::new();
     for question in questions {
         let rule: Rule = question.split(['?', '#']).next().unwrap_or_default().parse()?;
         let (host, protocol, port) =
@@ -91,12 +130,18 @@ pub fn decisions(profiles: &[Profile], questions: &[String]) -> Result<Vec<Strin
                     Protocol::Udp => format!("udp://{}:{port}", host.bracketed()),
                     Protocol::Ping => format!("ping://{host}"),
                 };
-                let answer = decide(policy, &host, protocol, port, request.as_ref());
-                lines.push(format!("{name}: {place} is {answer}"));
+                let target =
+                    Target { request: request.as_ref(), ..Target::new(protocol, &host, port) };
+                answers.push(Answer {
+                    profile: name.clone(),
+                    target: place,
+                    allowed: policy.rules.decide(target).is_allowed(),
+                    reason: decide(policy, &host, protocol, port, request.as_ref()),
+                });
             }
         }
     }
-    Ok(lines)
+    Ok(answers)
 }
 
 fn decide(

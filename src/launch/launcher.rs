@@ -147,7 +147,7 @@ impl Launch {
             _ => asked_for,
         };
         let LaunchOptions { config, profile, .. } = *options;
-        let sources = Sources { config_dir: &config_dir, config, profile };
+        let sources = Sources { config_dir: &config_dir, project: &project, config, profile };
         let profile = ProfileDraft::compose(&agent, &sources)?;
         // Before any of the engine's commands, which would inherit them.
         let keys = Keys::take(&config_dir, &profile.secrets()?)?;

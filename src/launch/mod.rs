@@ -19,3 +19,5 @@ mod session;
 
 pub use engine::EngineName;
 pub use launcher::{Launch, LaunchOptions};
+pub use profile::NAME as PROFILE_NAME;
+pub use project::current as current_project;

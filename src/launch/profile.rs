@@ -27,6 +27,7 @@ pub struct ProfileDraft(Stack);
 pub struct Sources<'a> {
     /// The caller's own folder of settings.
     pub config_dir: &'a Path,
+    pub project: &'a Path,
     /// The values of `--config` and `--profile`.
     pub config: Option<&'a Path>,
     pub profile: Option<&'a str>,
@@ -46,6 +47,7 @@ impl ProfileDraft {
         let named = config.unwrap_or_default().profiles;
         stack.push(Layer::read(&sources.config_dir.join("launch.toml"))?, &named)?;
         stack.push(Layer::extending(sources.profile), &named)?;
+        stack.push(profiles::project_layer(sources.project)?, &named)?;
         Ok(Self(stack))
     }
 

@@ -6,6 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::git;
+use crate::host::paths;
+
+/// The project that `launch` would work on if it were run here.
+pub fn current() -> Result<PathBuf> {
+    let folder = std::env::current_dir().context("find the current folder")?;
+    Ok(find(&folder, &resolved(&paths::home()?)))
+}
 
 /// The top of the git working tree that holds `current`, or else `current` itself. A repository
 /// of dotfiles in the home folder is nobody's project.

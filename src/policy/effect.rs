@@ -1,5 +1,7 @@
 //! Says which of the two lists of rules is meant.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 /// Says whether a rule allows or denies what it matches.
@@ -8,4 +10,13 @@ use serde::{Deserialize, Serialize};
 pub enum Effect {
     Allow,
     Deny,
+}
+
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+        })
+    }
 }

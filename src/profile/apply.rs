@@ -97,7 +97,7 @@ fn prepare(
     applied.firewall = Some(FirewallConfig {
         profile: name,
         policy,
-        changes: rules::stored_changes(&data)?,
+        changes: rules::added_rules(&data)?,
         hosts: dns::hosts(&plan.view, &container.record.id),
         roots: [host_roots, extra_roots].concat(),
         log: Log::open(&data.audit_folder()).context("open the audit log")?,

@@ -26,7 +26,7 @@ use crate::plan::{Profile, View};
 pub use apply::{apply, roll_back};
 pub use handover::Handover;
 pub use questions::{Answer, answer, asks, open_questions};
-pub use rules::change_rules;
+pub use rules::{added_rules, change_rules, forget_rules};
 pub use secret::{parse as parse_secret, read_file as read_secret};
 pub use secret_reader::{SecretReaderLink, spawn as spawn_secret_reader};
 pub use trust::read_ca_file;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::broker::firewall::control::{FirewallReply, FirewallRequest};
 use crate::container::{Container, ContainerData, Locked, Socket, Status};
-use crate::policy::RuleChange;
+use crate::policy::{Rule, RuleChange};
 use crate::stored;
 
 const VERSION: u32 = 1;
@@ -26,7 +26,8 @@ fn file(data: &ContainerData) -> PathBuf {
     data.policy_folder().join("changes.json")
 }
 
-pub(super) fn stored_changes(data: &ContainerData) -> Result<Vec<RuleChange>> {
+/// What `allow` and `deny` have added to a container, oldest first.
+pub fn added_rules(data: &ContainerData) -> Result<Vec<RuleChange>> {
     Ok(stored::read::<StoredChanges>(&file(data), VERSION)?.unwrap_or_default().changes)
 }
 
@@ -38,7 +39,7 @@ pub fn change_rules(container: &Locked<Container>, new: Vec<RuleChange>) -> Resu
     );
     ensure!(container.status() != Status::Stopped, "container not running");
     let (data, fresh) = (container.data(), new.len());
-    let mut changes = stored_changes(&data)?;
+    let mut changes = added_rules(&data)?;
     new.into_iter().try_for_each(|change| change.join(&mut changes))?;
     call_firewall::<()>(
         container,
@@ -46,6 +47,21 @@ pub fn change_rules(container: &Locked<Container>, new: Vec<RuleChange>) -> Resu
     )?;
     stored::write(&file(&data), VERSION, &StoredChanges { changes })
         .context("the change holds only until the container stops")
+}
+
+/// Takes these out of the rules that were added. `running` is the container, if it is running.
+pub fn forget_rules(
+    running: Option<&Locked<Container>>,
+    data: &ContainerData,
+    rules: &[Rule],
+) -> Result<()> {
+    let mut changes = added_rules(data)?;
+    if changes.extract_if(.., |change| rules.contains(&change.rule)).count() == 0 {
+        return Ok(());
+    }
+    let request = FirewallRequest::SetRuleChanges { changes: changes.clone(), fresh: 0 };
+    running.map_or(Ok(()), |container| call_firewall(container, &request))?;
+    stored::write(&file(data), VERSION, &StoredChanges { changes })
 }
 
 pub(super) fn call_firewall<T: DeserializeOwned>(

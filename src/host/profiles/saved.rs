@@ -69,7 +69,9 @@ impl SavedRules {
             let table = self.table(&mut editor)?;
             let mut changes = Vec::new();
             for effect in [Effect::Allow, Effect::Deny] {
-                for item in table.get(key(effect)).and_then(Item::as_array).into_iter().flatten() {
+                for item in
+                    table.get(&effect.to_string()).and_then(Item::as_array).into_iter().flatten()
+                {
                     let rule = item.as_str().context("a rule must be in quotes")?.parse()?;
                     changes.push(RuleChange { effect, rule });
                 }
@@ -86,6 +88,9 @@ impl SavedRules {
 
     /// Takes them out of both lists.
     pub fn remove(&self, rules: &[Rule]) -> Result<()> {
+        if self.list()?.iter().all(|saved| !rules.contains(&saved.rule)) {
+            return Ok(());
+        }
         self.change(|table| {
             for effect in [Effect::Allow, Effect::Deny] {
                 rules.iter().for_each(|rule| remove(table, effect, rule));
@@ -141,21 +146,14 @@ impl SavedRules {
     }
 }
 
-fn key(effect: Effect) -> &'static str {
-    match effect {
-        Effect::Allow => "allow",
-        Effect::Deny => "deny",
-    }
-}
-
 fn position(list: &Array, rule: &Rule) -> Option<usize> {
     list.iter().position(|item| item.as_str().and_then(|it| it.parse().ok()).as_ref() == Some(rule))
 }
 
 fn add(table: &mut dyn TableLike, RuleChange { effect, rule }: &RuleChange) -> Result<()> {
     remove(table, if *effect == Effect::Allow { Effect::Deny } else { Effect::Allow }, rule);
-    let key = key(*effect);
-    let list = table.entry(key).or_insert(toml_edit::value(Array::new())).as_array_mut();
+    let key = effect.to_string();
+    let list = table.entry(&key).or_insert(toml_edit::value(Array::new())).as_array_mut();
     let list = list.with_context(|| format!("{key} must be a list; correct the file first"))?;
     if position(list, rule).is_none() {
         toml::push(list, &rule.to_string());
@@ -164,7 +162,9 @@ fn add(table: &mut dyn TableLike, RuleChange { effect, rule }: &RuleChange) -> R
 }
 
 fn remove(table: &mut dyn TableLike, effect: Effect, rule: &Rule) {
-    let Some(list) = table.get_mut(key(effect)).and_then(Item::as_array_mut) else { return };
+    let Some(list) = table.get_mut(&effect.to_string()).and_then(Item::as_array_mut) else {
+        return;
+    };
     while let Some(index) = position(list, rule) {
         toml::remove_item(list, index);
     }

@@ -12,6 +12,7 @@ use tokio::net::UnixStream;
 pub use self::resolver::Resolver;
 use self::tcp::{read_message, write_message};
 use super::attempt::Verdict;
+use super::evaluator::RuleEvaluator;
 use crate::audit::Outcome;
 use crate::policy::{HostName, Mode};
 
@@ -81,6 +82,9 @@ async fn look_up(resolver: &Resolver, question: &Question<'_>) -> (RCODE, Vec<RD
             evaluator.record_lookup(text, Verdict::refusal("the DNS query is not for a host name"));
         return (RCODE::NameError, Vec::new());
     };
+    if is_optional_service_lookup(&name, evaluator) {
+        return (RCODE::NameError, Vec::new());
+    }
     let mut verdict = evaluator.evaluate_lookup(&name);
     if name.as_str().ends_with(".arpa") || resolver.is_from_search_list(&name).await {
         verdict.suggestion = None;
@@ -100,6 +104,15 @@ async fn look_up(resolver: &Resolver, question: &Question<'_>) -> (RCODE, Vec<RD
         }
         _ => (RCODE::NoError, Vec::new()),
     }
+}
+
+/// apt asks for a mirror's SRV record before each download, and goes on to the mirror itself if
+/// there is none. Logging that would report a blocked host for every install that worked.
+fn is_optional_service_lookup(name: &HostName, evaluator: &RuleEvaluator) -> bool {
+    let host = ["_http._tcp.", "_https._tcp."].iter().find_map(|it| name.as_str().strip_prefix(it));
+    let Some(host) = host.and_then(|host| host.parse().ok()) else { return false };
+    let rules = evaluator.rules();
+    rules.decide_lookup(name).rule().is_none() && rules.decide_lookup(&host).is_allowed()
 }
 
 #[cfg(test)]
