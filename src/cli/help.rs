@@ -68,6 +68,34 @@ mod tests {
         assert_eq!(grouped, shown);
     }
 
+    /// The paths of the commands at or below this one that can be run and have no `--json`.
+    fn lacking_json(command: &Command) -> Vec<String> {
+        let below: Vec<_> =
+            command.get_subcommands().filter(|it| it.get_name() != "help").collect();
+        let has_json = command.get_arguments().any(|it| it.get_long() == Some("json"));
+        match (below.is_empty(), has_json) {
+            (true, true) => Vec::new(),
+            (true, false) => vec![command.get_name().into()],
+            (false, _) => (below.into_iter().flat_map(lacking_json))
+                .map(|path| format!("{} {path}", command.get_name()))
+                .collect(),
+        }
+    }
+
+    #[test]
+    fn every_command_of_ours_has_json_and_none_of_runcs() {
+        let mut command = Cli::command();
+        // This hands each global flag down to the subcommands.
+        command.build();
+        // The first two only write files for other programs.
+        let exempt = ["completions", "man-pages"].iter().chain(RUNC_COMMANDS);
+        let mut exempt: Vec<_> = exempt.map(|name| format!("agentvm {name}")).collect();
+        let mut lacking = lacking_json(&command);
+        exempt.sort();
+        lacking.sort();
+        assert_eq!(lacking, exempt);
+    }
+
     #[test]
     fn commands_for_people_come_before_those_of_runc() {
         let help = group_commands(Cli::command()).render_help().to_string();

@@ -2,7 +2,7 @@
 # shellcheck source=tests/undo/review.sh
 . "$REVIEW_LIB"
 ((EUID != 0))
-user=()
+top=$PWD user=()
 if [[ $KIND == docker ]]; then
     user=(--user "$(id -u):$(id -g)")
 else
@@ -13,8 +13,8 @@ fi
 # ask FILTER COMMAND [ARG...]: all of the output must be JSON.
 ask() {
     local status=0
-    agentvm "$2" --json "${@:3}" >"$HERE/json" || status=$?
-    echo "$2: $(jq -c "$1" "$HERE/json") status $status" | sed "s|$HERE|PWD|g; s/$TAG/NAME/g"
+    agentvm "$2" --json "${@:3}" >"$top/json" || status=$?
+    echo "$2: $(jq -c "$1" "$top/json") status $status" | sed "s|$top|PWD|g; s/$TAG/NAME/g"
 }
 repository
 mkdir shared && echo kept >shared/file
@@ -22,10 +22,10 @@ RUNTIME=agentvm-sharing agent "$DEV" "${user[@]}" -v "$PWD/shared:/cache"
 
 ask "map(select(.name == \"$TAG\") | .state)" ls
 ask '.processes | map([.pid, .command])' top "$TAG"
-agentvm allow "$TAG" example.org
-agentvm deny "$TAG" example.net
+ask . allow "$TAG" example.org
+ask . deny "$TAG" example.net
 inside 'getent hosts example.net || true'
-ask '[.host, .decision]' audit "$TAG" | grep -om1 '\["example.net","deny"\]' | sort -u
+agentvm audit --json "$TAG" | jq -sc 'map(select(.host == "example.net") | [.host, .decision])[0]'
 ask keys usage "$TAG"
 agentvm debug --json "$TAG" files >log 2>said &
 await grep 'The log is on' said

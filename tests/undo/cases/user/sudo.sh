@@ -2,12 +2,14 @@
 # A command goes through sudo only if root may have the sandbox, and says why only at a prompt.
 # shellcheck source=tests/undo/review.sh
 . "$REVIEW_LIB"
+# This case changes /etc, so it must be the private one of `with-engine --user`.
+[[ $USER == tester && $(findmnt --noheadings --output FSTYPE /etc) == overlay ]]
 # Root's shell outlasts the changes to the user's rights.
 coproc ROOT { sudo bash; }
 as_root() { echo "$1; echo \$?" >&"${ROOT[1]}" && read -ru "${ROOT[0]}" code && ((code == 0)); }
-as_root "cp /etc/sudoers $HERE/sudoers; echo $USER:opensesame | chpasswd"
-trap 'as_root "cat $HERE/sudoers >/etc/sudoers"' EXIT
-may() { as_root "sed '\$d' $HERE/sudoers >/etc/sudoers; echo '${1:+$USER ALL=(ALL) $1}' >>/etc/sudoers"; }
+as_root "cp /etc/sudoers $PWD/sudoers; echo $USER:opensesame | chpasswd"
+trap 'as_root "cat $PWD/sudoers >/etc/sudoers"' EXIT
+may() { as_root "sed '\$d' $PWD/sudoers >/etc/sudoers; echo '${1:+$USER ALL=(ALL) $1}' >>/etc/sudoers"; }
 # on_terminal COMMAND: its input stays open until it ends, as a person's does.
 mkfifo keys
 on_terminal() { script --quiet --return --flush --command "$1" screen <>keys | tr -d '\r'; }
