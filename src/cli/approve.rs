@@ -10,6 +10,7 @@ use rustix::termios::{QueueSelector, tcflush};
 use serde::Serialize;
 
 use super::output::print_value;
+use super::sudo::Subject;
 use super::{Globals, print, print_lines, table};
 use crate::container::{Id, Store};
 use crate::policy::Question;
@@ -34,7 +35,7 @@ pub struct Approve {
     #[arg(long, value_name = "QUESTION", group = "answer")]
     never: Option<String>,
     /// Only the sandbox with this name, or whose id begins so
-    pub name: Option<String>,
+    name: Option<String>,
 }
 
 /// An open question, with the sandbox that asks it.
@@ -53,6 +54,16 @@ struct Row<'a> {
 }
 
 impl Approve {
+    /// On a terminal it also waits for sandboxes that have yet to start.
+    pub fn subject(&self) -> Subject<'_> {
+        let waits = !self.json && self.answer().is_none() && stdin().is_terminal();
+        match &self.name {
+            Some(name) => Subject::Named(name),
+            None if waits => Subject::Next,
+            None => Subject::All,
+        }
+    }
+
     pub fn run(self, globals: &Globals) -> Result<()> {
         let sandboxes = self.sandboxes(globals)?;
         let all = pending(&sandboxes);

@@ -156,7 +156,7 @@ impl Command {
     /// The sandboxes that it is about. If those are root's, it is run again under sudo.
     fn subject(&self) -> Option<Subject<'_>> {
         Some(match self {
-            Self::Approve(it) => Subject::named_or_all(it.name.as_deref()),
+            Self::Approve(it) => it.subject(),
             Self::Audit(it) => Subject::Named(&it.name),
             Self::Debug(it) => it.subject(),
             Self::Events(it) => Subject::Named(&it.name),

@@ -31,7 +31,7 @@ pub enum Subject<'a> {
     Named(&'a str),
     /// All that exist now.
     All,
-    /// One that has yet to be created.
+    /// Those that have yet to be created, too.
     Next,
 }
 
