@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
-Backend = Literal["emulator", "kvm"]
+# `intel` is the kvm backend in the Intel lab.
+Backend = Literal["emulator", "kvm", "intel"]
 
 
 @dataclass

@@ -28,9 +28,8 @@ def tables(results: Results) -> str:
     sections = []
     for backend in sorted(results.hosts, reverse=True):
         rows = [row for row in results.rows if row.backend == backend]
-        sections.append(
-            f"## The `{backend}` backend\n\nHost: {results.hosts[backend]}.\n\n{table.markdown(rows)}\n"
-        )
+        title = "The `kvm` backend in the Intel lab" if backend == "intel" else f"The `{backend}` backend"
+        sections.append(f"## {title}\n\nHost: {results.hosts[backend]}.\n\n{table.markdown(rows)}\n")
     return "\n".join(sections)
 
 

@@ -1,0 +1,112 @@
+"""A start and work on small files beside crun, by the Intel lab's clock, which counts instructions."""
+
+import functools
+import io
+import json
+import re
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from harness import (
+    ROUNDS,
+    SUBJECT,
+    Backend,
+    Bundle,
+    Row,
+    Sandbox,
+    Target,
+    benchmark,
+    interleave,
+    output,
+    timed,
+)
+from harness.timing import Argument
+
+PEER = "crun"
+FOLDERS, FILES_IN_EACH = 20, 50
+EVENTS = {"kvm:kvm_exit": "VM exits", "raw_syscalls:sys_enter": "Host system calls"}
+TIME = "time"
+# What one command cost, by the name of the event, or by TIME.
+Cost = dict[str, float]
+
+
+def time_of(command: list[Argument]) -> Cost:
+    return {TIME: timed(*command)}
+
+
+@functools.cache
+def mount_tracefs() -> None:
+    output("mount", "-t", "tracefs", "tracefs", "/sys/kernel/tracing")
+
+
+def events_of(command: list[Argument]) -> Cost:
+    """Counts on the whole host, where nothing else runs. That is slow, so no time is taken from it."""
+    mount_tracefs()
+    with tempfile.NamedTemporaryFile("r") as report:
+        events = [f"--event={event}" for event in EVENTS]
+        output("perf", "stat", "--all-cpus", "-x,", "--output", report.name, *events, "--", *command)
+        return {event: int(count) for count, event in re.findall(r"^(\d+),,([^,]+)", report.read(), re.M)}
+
+
+def count_rows(work: str, costs: dict[str, Cost]) -> Iterator[Row]:
+    for event, title in EVENTS.items():
+        subjects = [SUBJECT] if event.startswith("kvm:") else [SUBJECT, PEER]
+        yield Row(f"{title} {work}", "", {subject: [costs[subject][event]] for subject in subjects})
+
+
+@benchmark("intel")
+def intel_start(backend: Backend) -> Iterator[Row]:
+    bundle = Bundle("true")
+    samples = interleave(ROUNDS[backend], {name: partial(bundle.time_run, name) for name in (SUBJECT, PEER)})
+    yield Row("Bundle running `true`, `run` to exit", "ms", samples, [Target(goal=2, peer=PEER)])
+    yield from count_rows("in that", {name: events_of(bundle.run_command(name)) for name in samples})
+
+
+def write_archive(path: Path) -> None:
+    """Files of 100 to 5,000 bytes."""
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        for folder in range(FOLDERS):
+            for file in range(FILES_IN_EACH):
+                member = tarfile.TarInfo(f"tree/folder{folder}/file{file}")
+                member.size = 100 * (file + 1)
+                archive.addfile(member, io.BytesIO(b"x" * member.size))
+
+
+def bundle_on(work: Path) -> Bundle:
+    bundle = Bundle("sleep", "86400")
+    config = json.loads((bundle.path / "config.json").read_text())
+    config["mounts"].append({"destination": "/work", "source": str(work), "options": ["rbind"]})
+    (bundle.path / "config.json").write_text(json.dumps(config))
+    return bundle
+
+
+def unpack_and_remove(sandbox: Sandbox, work: Path, meter: Callable[[list[Argument]], Cost]) -> list[Cost]:
+    """What each of the two steps costs beyond an exec of `true`."""
+    empty = meter(sandbox.exec_command("true"))
+    unpack = meter(sandbox.exec_command("tar", "-C", "/work", "-xf", "/work/tree.tar"))
+    if len(list(work.glob("tree/*/*"))) != FOLDERS * FILES_IN_EACH:
+        raise RuntimeError(f"under {sandbox.runtime}, some files did not reach the host")
+    remove = meter(sandbox.exec_command("rm", "-r", "/work/tree"))
+    return [{key: round(step[key] - empty[key], 2) for key in empty} for step in (unpack, remove)]
+
+
+@benchmark("intel")
+def intel_files(backend: Backend) -> Iterator[Row]:
+    times: dict[str, list[list[Cost]]] = {}
+    counts: dict[str, list[Cost]] = {}
+    # The lab's /tmp is a tmpfs.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        work = Path(folder)
+        write_archive(work / "tree.tar")
+        for name in SUBJECT, PEER:
+            with Sandbox(name, bundle_on(work)) as sandbox:
+                rounds = [unpack_and_remove(sandbox, work, time_of) for _ in range(ROUNDS[backend] + 1)]
+                times[name] = rounds[1:]
+                counts[name] = unpack_and_remove(sandbox, work, events_of)
+    for step, title in enumerate((f"Unpacking {FOLDERS * FILES_IN_EACH:,} small files", "Removing them")):
+        samples = {name: [costs[step][TIME] for costs in rounds] for name, rounds in times.items()}
+        yield Row(title, "ms", samples, [Target(2.5, 1.3, PEER)])
+        yield from count_rows("in that", {name: costs[step] for name, costs in counts.items()})
