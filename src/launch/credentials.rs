@@ -43,7 +43,9 @@ const KEY_PREFIXES: [&str; 13] = [
     "npm_",
     "pypi-AgE",
 ];
+/// Both are lengths after the prefix.
 const MIN_KEY_LEN: usize = 20;
+const GOOGLE_KEY_LEN: usize = 35;
 
 /// Whether any name in the path is one that credentials usually have.
 pub fn is_credential(path: &Path) -> bool {
@@ -72,9 +74,36 @@ pub fn mask_keys(text: &mut [u8]) {
             // A name such as npm_config_update_notifier has letters of one case.
             let is_mixed =
                 key.iter().any(u8::is_ascii_uppercase) && key.iter().any(u8::is_ascii_lowercase);
-            if key.len() >= MIN_KEY_LEN && is_mixed {
+            // Google's prefix also turns up by chance, in the base64 of a transcript's images.
+            let has_length = if prefix == "AIza" {
+                key.len() == GOOGLE_KEY_LEN
+            } else {
+                key.len() >= MIN_KEY_LEN
+            };
+            if has_length && is_mixed {
                 key.fill(b'*');
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_masked_and_base64_is_not() {
+        let masked = |text: &str| {
+            let mut bytes = text.as_bytes().to_vec();
+            mask_keys(&mut bytes);
+            String::from_utf8(bytes).unwrap()
+        };
+        let (tail, stars) = ("aB3-_".repeat(7), "*".repeat(35));
+        for prefix in KEY_PREFIXES {
+            assert_eq!(masked(&format!("\\n{prefix}{tail}\"")), format!("\\n{prefix}{stars}\""));
+        }
+        for text in [&format!("xAIza{}+", "aB3".repeat(20)), "sk-ant-", "ghp_aB"] {
+            assert_eq!(masked(text), text);
         }
     }
 }
