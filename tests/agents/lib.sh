@@ -18,7 +18,7 @@ remove_sandboxes() {
     for name in $(engine ps --all --format '{{.Names}}'); do
         engine rm --force "$name" && agentvm prune --force "$name"
     done &>/dev/null || true
-    rm -rf ~/app ~/.{claude,claude.json,codex,gemini,my-agent} ~/.local/share/agentvm/launch ~/.config/agentvm/keys "$MOCKS/hold"
+    rm -rf ~/app ~/.{claude,claude.json,codex,gemini,my-agent} ~/.local/share/agentvm/launch ~/.config/agentvm/{keys,launch.toml} "$MOCKS/hold"
 }
 # A case that was killed has left its own.
 remove_sandboxes
