@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 
 use agentvm::fs::wire::{InHeader, InitIn, OutHeader, ROOT, opcode};
-use agentvm::fs::{CAPABILITIES, Outcome, Server, Share, ShareOptions};
+use agentvm::fs::{CAPABILITIES, Server, Share, ShareOptions};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
@@ -121,11 +121,9 @@ impl Client {
             [head].into_iter().chain(rest.chunks_mut(1021)).map(VolatileSlice::from).collect()
         }
         let mut reply = vec![0; room];
-        let buffers = pieces(&mut reply);
-        let len = match self.server.handle(&pieces(&mut request), &buffers) {
-            Outcome::Done(len) => len,
-            Outcome::Slow(job) => job.run(&buffers),
-        };
+        let (request, buffers) = (pieces(&mut request), pieces(&mut reply));
+        let len = self.server.handle(&request, &buffers).wait(&request, &buffers);
+        self.server.backlog_jobs().into_iter().for_each(|job| job.run());
         assert!(len as usize <= room, "a reply is longer than its buffers");
         OutHeader::read_from_prefix(&reply[..len as usize]).is_ok_and(|(header, _)| {
             assert_eq!(header.len, len);

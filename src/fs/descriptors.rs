@@ -56,6 +56,7 @@ pub fn quarter_of_budget() -> usize {
 pub struct DescriptorCache {
     by_node: HashMap<NodeId, NodeDescriptors>,
     count: usize,
+    budget: usize,
     clock: u64,
 }
 
@@ -76,18 +77,9 @@ impl DescriptorCache {
         Some(&held.descriptors)
     }
 
-    pub fn insert(
-        &mut self,
-        id: NodeId,
-        flags: OFlags,
-        descriptor: Descriptor,
-        cost: impl Fn(NodeId) -> EvictionCost,
-    ) -> Result<()> {
-        let budget = 3 * quarter_of_budget();
-        if self.count >= budget {
-            self.evict(budget, cost);
-        }
-        if self.count >= budget {
+    /// Fails if the cache is full. [`DescriptorCache::make_room`] comes first.
+    pub fn insert(&mut self, id: NodeId, flags: OFlags, descriptor: Descriptor) -> Result<()> {
+        if self.count >= self.budget {
             return Err(Errno::NFILE);
         }
         self.by_node.entry(id).or_default().descriptors.push((flags, descriptor));
@@ -96,21 +88,33 @@ impl DescriptorCache {
         Ok(())
     }
 
-    pub fn close(&mut self, id: NodeId) {
-        self.count -= self.by_node.remove(&id).map_or(0, |held| held.descriptors.len());
+    pub fn remove(&mut self, id: NodeId) -> impl Iterator<Item = Descriptor> + use<> {
+        let descriptors = self.by_node.remove(&id).unwrap_or_default().descriptors;
+        self.count -= descriptors.len();
+        descriptors.into_iter().map(|(_, descriptor)| descriptor)
     }
 
-    /// Frees an eighth of the budget at once, so that sorting costs little for each descriptor.
-    fn evict(&mut self, budget: usize, cost: impl Fn(NodeId) -> EvictionCost) {
+    /// Gives up some descriptors if the cache is full. It frees an eighth of the budget at once, so
+    /// that sorting costs little for each descriptor.
+    pub fn make_room(
+        &mut self,
+        cost: impl Fn(NodeId) -> EvictionCost,
+    ) -> Vec<(NodeId, Descriptor)> {
+        self.budget = 3 * quarter_of_budget();
+        let mut evicted = Vec::new();
+        if self.count < self.budget {
+            return evicted;
+        }
         let mut candidates: Vec<_> =
             self.by_node.iter().map(|(&id, held)| (cost(id), held.last_use, id)).collect();
         candidates.sort_unstable();
         for (cost, _, id) in candidates {
-            let wanted = if cost <= EvictionCost::Open { budget / 8 } else { 0 };
-            if cost == EvictionCost::Irreplaceable || self.count + wanted < budget {
+            let wanted = if cost <= EvictionCost::Open { self.budget / 8 } else { 0 };
+            if cost == EvictionCost::Irreplaceable || self.count + wanted < self.budget {
                 break;
             }
-            self.close(id);
+            evicted.extend(self.remove(id).map(|descriptor| (id, descriptor)));
         }
+        evicted
     }
 }

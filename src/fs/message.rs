@@ -177,14 +177,24 @@ impl<'a> Reply<'a> {
         self.cursor.remaining()
     }
 
+    /// How many bytes follow the header so far.
+    pub fn body_len(&self) -> usize {
+        self.cursor.position - HEADER_LEN
+    }
+
     pub fn put<T: Immutable + IntoBytes + ?Sized>(&mut self, value: &T) -> Result<()> {
         self.cursor.write(value.as_bytes())
     }
 
     /// Appends up to `len` bytes of a file, and says how many.
-    pub fn read_from(&mut self, file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<usize> {
-        let call = Transfer::From(file, offset);
-        let count = self.cursor.transfer(call, len, ReadWriteFlags::empty())?;
+    pub fn read_from(
+        &mut self,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        flags: ReadWriteFlags,
+    ) -> Result<usize> {
+        let count = self.cursor.transfer(Transfer::From(file, offset), len, flags)?;
         self.cursor.position += count;
         Ok(count)
     }

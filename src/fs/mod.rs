@@ -6,6 +6,10 @@
 
 mod server;
 
+mod job;
+
+mod dispatch;
+
 mod ops;
 mod request_log;
 mod state;
@@ -26,6 +30,8 @@ mod journal;
 mod meta;
 mod path;
 
+mod pending;
+mod pool;
 mod retries;
 
 mod descriptors;
@@ -51,13 +57,15 @@ use crate::jail::Syscalls;
 pub use change_recorder::{ChangeRecorder, ShareOptions};
 pub use copy::FileState;
 pub use hide::HidePatterns;
+pub use job::{BacklogJob, Job, Outcome};
 pub use journal::Journal;
 pub use meta::timestamps;
-pub use ops::SyncJob;
 pub use owner::Owner;
 pub use path::{Found, TreePath};
+pub use pending::PendingRequests;
 pub use placeholder::{CopyRecord, ReviewedMount};
-pub use server::{Outcome, Server};
+pub use pool::{Pool, Queue};
+pub use server::Server;
 pub use state::State;
 pub use status::FileStatus;
 

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use libc::{
     IN_ATTRIB, IN_CLOSE_WRITE, IN_CREATE, IN_DELETE, IN_ISDIR, IN_MODIFY, IN_MOVED_FROM,
@@ -31,12 +32,50 @@ const IF_ABSENT: [u32; 7] =
 /// The most that one change takes in a reply.
 const MAX_CHANGE_LEN: usize = IF_PRESENT.len() * (size_of::<Notice>() + 256);
 
+/// A change, with what has become of its name.
+pub struct LocatedChange {
+    change: WatchEvent,
+    /// What the guest is told has happened.
+    events: u32,
+    /// The node that has the name now, if the guest knows it, or an error if no file has.
+    found: Result<Option<NodeId>>,
+}
+
+impl LocatedChange {
+    /// Returns nothing for a change that is hidden from the guest.
+    pub fn of(tree: &mut Tree<'_>, change: WatchEvent) -> Option<Self> {
+        let mut events = change.events;
+        if let Some(name) = change.name.as_ref().filter(|name| !tree.shows(change.node, name)) {
+            if !tree.forget_shown(change.node, name) {
+                return None;
+            }
+            // The guest had a file of its own there, which has gone or is now hidden.
+            events = IN_DELETE;
+        }
+        if !change.is_own {
+            let path = || match &change.name {
+                Some(name) => tree.path_in_view(change.node)?.join(name.as_bytes()),
+                None => tree.path_in_view(change.node),
+            };
+            log::debug!(
+                target: "files",
+                "the host changed {} (inotify events {events:#x})",
+                path().map_or_else(|_| "a file".into(), |path| format!("/{path}"))
+            );
+        }
+        let found = change.name.as_ref().map_or(Ok(None), |name| tree.locate(change.node, name));
+        Some(Self { change, events, found })
+    }
+}
+
 /// Holds notifications of the host's changes to files until the guest fetches them.
 pub struct NotificationQueue {
-    wake_socket: UnixStream,
+    wake_socket: Arc<UnixStream>,
     is_enabled: bool,
     has_woken_guest: bool,
     changes: VecDeque<WatchEvent>,
+    /// Changes in remote mounts, which their workers have located.
+    located: VecDeque<LocatedChange>,
     /// Notifications about the whole tree, each kind at most once.
     general: Vec<u32>,
     /// How many nodes there may be before the guest is next asked to forget some.
@@ -46,27 +85,22 @@ pub struct NotificationQueue {
 }
 
 impl NotificationQueue {
-    pub fn new(wake_socket: UnixStream) -> Self {
+    /// `is_enabled` says whether the guest knows about notifications.
+    pub fn new(wake_socket: Arc<UnixStream>, is_enabled: bool) -> Self {
         Self {
             wake_socket,
-            is_enabled: false,
+            is_enabled,
             has_woken_guest: false,
             changes: VecDeque::new(),
+            located: VecDeque::new(),
             general: Vec::new(),
             shrink_at: SOFT_LIMIT,
             cookie: 0,
         }
     }
 
-    /// Starts afresh, for a guest that does or does not know about notifications.
-    pub fn reset(&mut self, is_enabled: bool) {
-        self.changes.clear();
-        self.general.clear();
-        (self.is_enabled, self.has_woken_guest) = (is_enabled, false);
-    }
-
     pub fn are_waiting(&self) -> bool {
-        !(self.changes.is_empty() && self.general.is_empty())
+        !(self.changes.is_empty() && self.located.is_empty() && self.general.is_empty())
     }
 
     pub fn wake_guest(&mut self) {
@@ -82,7 +116,7 @@ impl NotificationQueue {
     }
 
     /// Takes in what the watches have reported, and says whether any of it was the host's doing.
-    pub fn collect_events(&mut self, tree: &mut Tree, own_names: Option<&[Name]>) -> bool {
+    pub fn collect_events(&mut self, tree: &mut Tree<'_>, own_names: Option<&[Name]>) -> bool {
         let mut batch = tree.watches.read(own_names);
         if batch.has_unresolved() {
             tree.renew_overlay_watches();
@@ -92,7 +126,13 @@ impl NotificationQueue {
             self.expire_all();
         }
         let has_host_changes = batch.changes.iter().any(|change| !change.is_own);
-        batch.changes.into_iter().for_each(|change| self.push(change));
+        for change in batch.changes {
+            match tree.remote_mount(change.node).filter(|_| change.name.is_some()) {
+                Some(mount) if tree.backlog(mount).events.len() == MAX_WAITING => self.expire_all(),
+                Some(mount) => tree.backlog(mount).events.push(change),
+                None => self.push(change),
+            }
+        }
         has_host_changes
     }
 
@@ -109,7 +149,7 @@ impl NotificationQueue {
         self.announce(notice::EXPIRE_SHORT);
     }
 
-    pub fn check_node_count(&mut self, tree: &Tree) {
+    pub fn check_node_count(&mut self, tree: &Tree<'_>) {
         let next = SOFT_LIMIT.max(tree.nodes.len() + SOFT_LIMIT / 10);
         if tree.nodes.len() >= self.shrink_at {
             self.announce(notice::SHRINK);
@@ -138,8 +178,21 @@ impl NotificationQueue {
         }
     }
 
+    pub fn push_located(&mut self, change: LocatedChange) {
+        if self.located.len() == MAX_WAITING {
+            self.expire_all();
+        } else {
+            self.located.push_back(change);
+        }
+    }
+
     /// Fills a reply of at most `size` bytes. The guest asks again until one is under half full.
-    pub fn deliver(&mut self, tree: &mut Tree, size: usize, reply: &mut Reply<'_>) -> Result<()> {
+    pub fn deliver(
+        &mut self,
+        tree: &mut Tree<'_>,
+        size: usize,
+        reply: &mut Reply<'_>,
+    ) -> Result<()> {
         let room = size.min(reply.room());
         if room < 2 * MAX_CHANGE_LEN {
             return Err(Errno::INVAL);
@@ -149,36 +202,22 @@ impl NotificationQueue {
             append(&mut bytes, Notice { kind, ..Notice::default() }, b"");
         }
         while bytes.len() + MAX_CHANGE_LEN <= room {
-            let Some(change) = self.changes.pop_front() else { break };
-            self.encode(tree, &change, &mut bytes);
+            let change = match self.located.pop_front() {
+                None if self.changes.is_empty() => break,
+                None => self.changes.pop_front().and_then(|it| LocatedChange::of(tree, it)),
+                located => located,
+            };
+            change.iter().for_each(|change| self.encode(change, &mut bytes));
         }
         self.has_woken_guest = false;
         reply.put(bytes.as_slice())
     }
 
-    fn encode(&mut self, tree: &mut Tree, change: &WatchEvent, bytes: &mut Vec<u8>) {
-        let mut events = change.events;
-        if let Some(name) = change.name.as_ref().filter(|name| !tree.shows(change.node, name)) {
-            if !tree.forget_shown(change.node, name) {
-                return;
-            }
-            // The guest had a file of its own there, which has gone or is now hidden.
-            events = IN_DELETE;
-        }
-        if !change.is_own {
-            let path = || match &change.name {
-                Some(name) => tree.path_in_view(change.node)?.join(name.as_bytes()),
-                None => tree.path_in_view(change.node),
-            };
-            log::debug!(
-                target: "files",
-                "the host changed {} (inotify events {events:#x})",
-                path().map_or_else(|_| "a file".into(), |path| format!("/{path}"))
-            );
-        }
-        let (kind, name, found) = match &change.name {
-            Some(name) => (notice::ENTRY, name.as_bytes(), tree.locate(change.node, name)),
-            None => (notice::INODE, &b""[..], Ok(None)),
+    fn encode(&mut self, located: &LocatedChange, bytes: &mut Vec<u8>) {
+        let &LocatedChange { ref change, events, found } = located;
+        let (kind, name) = match &change.name {
+            Some(name) => (notice::ENTRY, name.as_bytes()),
+            None => (notice::INODE, &b""[..]),
         };
         let order = if found.is_ok() { IF_PRESENT } else { IF_ABSENT };
         for event in order.into_iter().filter(|event| events & event != 0) {

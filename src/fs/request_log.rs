@@ -23,9 +23,13 @@ pub struct LoggedRequest {
 }
 
 impl LoggedRequest {
+    pub fn if_enabled(tree: Option<&Tree<'_>>, buffers: &[VolatileSlice<'_>]) -> Option<Self> {
+        log::log_enabled!(target: "files", Level::Debug).then(|| Self::describe(tree, buffers))?
+    }
+
     /// This parses the request a second time, so that serving it does nothing for the log's sake.
     #[cold]
-    pub fn describe(tree: Option<&Tree>, buffers: &[VolatileSlice<'_>]) -> Option<Self> {
+    fn describe(tree: Option<&Tree<'_>>, buffers: &[VolatileSlice<'_>]) -> Option<Self> {
         let mut request = Request::new(buffers);
         let InHeader { opcode, node, uid, pid, .. } = request.take().ok()?;
         let arguments = arguments(tree, opcode, node, &mut request);
@@ -63,7 +67,7 @@ fn result(opcode: u32, mut reply: Request<'_>) -> Result<()> {
 }
 
 fn arguments(
-    tree: Option<&Tree>,
+    tree: Option<&Tree<'_>>,
     opcode: u32,
     node: NodeId,
     request: &mut Request<'_>,
@@ -109,7 +113,7 @@ fn arguments(
     Ok(format!(" {text}"))
 }
 
-fn path(tree: Option<&Tree>, node: NodeId) -> String {
+fn path(tree: Option<&Tree<'_>>, node: NodeId) -> String {
     let known = tree.filter(|tree| tree.nodes.get(node).is_ok());
     let path = known.and_then(|tree| tree.path_in_view(node).ok());
     path.map_or_else(|| format!("<node {node}>"), |path| format!("/{path}"))

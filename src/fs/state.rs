@@ -10,6 +10,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use agentvm_sys::lock;
 use agentvm_sys::record_lock::Range;
 use rustix::fs::{AtFlags, FileType, MemfdFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
@@ -20,7 +21,7 @@ use super::inode_numbers::InodeNumbers;
 use super::locks::LockRequest;
 use super::meta::set_modified;
 use super::nodes::{Node, NodeId, Place};
-use super::ops::Session;
+use super::ops::Connection;
 use super::owner::Owner;
 use super::status::FileStatus;
 use super::tree::{Tree, open_entry};
@@ -70,15 +71,15 @@ struct UnlinkedFile {
 }
 
 impl State {
-    pub(super) fn of(session: Option<&mut Session>) -> io::Result<Self> {
-        Ok(Self { version: VERSION, session: session.map(save).transpose()? })
+    pub(super) fn of(connection: Option<&Connection>) -> io::Result<Self> {
+        Ok(Self { version: VERSION, session: connection.map(save).transpose()? })
     }
 
-    /// `start` makes an empty session, for a kernel with these additions.
+    /// `start` makes an empty connection, for a kernel with these additions.
     pub(super) fn resume(
         self,
-        start: impl FnOnce(Additions) -> rustix::io::Result<Session>,
-    ) -> io::Result<Option<Session>> {
+        start: impl FnOnce(Additions) -> rustix::io::Result<Connection>,
+    ) -> io::Result<Option<Connection>> {
         if self.version != VERSION {
             let found = self.version;
             return Err(io::Error::other(format!(
@@ -86,7 +87,8 @@ impl State {
             )));
         }
         let Some(saved) = self.session else { return Ok(None) };
-        let mut session = start(saved.additions)?;
+        let connection = start(saved.additions)?;
+        let mut session = connection.session(None);
         session.tree.numbers = InodeNumbers::default();
         for node in saved.nodes {
             restore_node(&mut session.tree, node)?;
@@ -95,19 +97,20 @@ impl State {
             if Range::new(wanted.range.start, wanted.range.end).is_none() {
                 return Err(io::Error::other("a saved lock has an impossible range"));
             }
-            session.locks.set(&mut session.tree, id, wanted).map_err(|errno| {
+            lock(&connection.locks).set(&mut session.tree, id, wanted).map_err(|errno| {
                 io::Error::other(format!(
                     "cannot take back the container's lock on {} ({errno}); stop what holds it",
                     describe(&session.tree, id)
                 ))
             })?;
         }
-        Ok(Some(session))
+        drop(session);
+        Ok(Some(connection))
     }
 }
 
-fn save(session: &mut Session) -> io::Result<SavedSession> {
-    let tree = &mut session.tree;
+fn save(connection: &Connection) -> io::Result<SavedSession> {
+    let tree = &mut connection.session(None).tree;
     let save_node = |(id, node): (NodeId, &Node)| SavedNode {
         id,
         place: node.place().cloned(),
@@ -121,7 +124,8 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
     let mut nodes: Vec<_> = tree.nodes.in_order().into_iter().map(save_node).collect();
     let mut room = MAX_NAMELESS_BYTES;
     for node in nodes.iter_mut().filter(|node| node.kind == libc::S_IFREG) {
-        let held = (node.displaced || node.opens > 0).then(|| tree.status(node.id).ok()).flatten();
+        let held =
+            (node.displaced || node.opens > 0).then(|| status_in_use(tree, node.id)).flatten();
         let Some((path, status)) = held.filter(|(_, status)| status.links() == 0) else { continue };
         if tree.check_visible(node.id).is_err() {
             continue;
@@ -140,17 +144,30 @@ fn save(session: &mut Session) -> io::Result<SavedSession> {
         node.displaced = true;
     }
     for node in nodes.iter_mut().filter(|node| node.kind == libc::S_IFDIR && node.id != ROOT) {
-        let status = tree.held(node.id).and_then(|held| FileStatus::of(held).ok());
+        let status = tree.held(node.id).and_then(|_| status_in_use(tree, node.id)).map(|it| it.1);
         // overlayfs goes on counting the links of a deleted directory from a lower layer.
         let Some(status) = status.filter(|it| node.displaced || it.links() == 0) else { continue };
         let (uid, gid) = status.owner();
         node.copy = Some(UnlinkedFile { mode: status.mode(), uid, gid, contents: Vec::new() });
         node.displaced = true;
     }
-    Ok(SavedSession { additions: session.additions, nodes, locks: session.locks.requests() })
+    Ok(SavedSession {
+        additions: connection.additions,
+        nodes,
+        locks: lock(&connection.locks).requests(),
+    })
 }
 
-fn restore_node(tree: &mut Tree, saved: SavedNode) -> io::Result<()> {
+/// Like [`Tree::status`], but never waits for a remote mount.
+fn status_in_use(tree: &mut Tree<'_>, id: NodeId) -> Option<(Descriptor, FileStatus)> {
+    if tree.remote_mount(id).is_none() {
+        return tree.status(id).ok();
+    }
+    let held = tree.held(id)?;
+    FileStatus::cached(&held, None).ok().map(|status| (held, status))
+}
+
+fn restore_node(tree: &mut Tree<'_>, saved: SavedNode) -> io::Result<()> {
     let Some(place) = saved.place else {
         let root = tree.nodes.get_mut(ROOT)?;
         root.number = saved.number;
@@ -240,7 +257,7 @@ fn recreate_directory(
 }
 
 /// A node's path in the view, quoted.
-fn describe(tree: &Tree, id: NodeId) -> String {
+fn describe(tree: &Tree<'_>, id: NodeId) -> String {
     let places = tree.nodes.lineage(id).filter_map(|id| tree.nodes.get(id).ok()?.place());
     let mut names: Vec<_> = places.map(|place| place.name.as_bytes().escape_ascii()).collect();
     names.reverse();

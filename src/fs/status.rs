@@ -10,11 +10,14 @@ use rustix::io::Result;
 use super::name::Name;
 use super::wire::Attr;
 
+/// The host's number for a mount.
+pub type MountId = u64;
+
 /// Identifies a file as seen through one mount. The same file through another may have other
 /// rights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FileIdentity {
-    pub mount: u64,
+    pub mount: MountId,
     pub device: u64,
     pub inode: u64,
     /// Tells apart names of one inode that must not share a node. Otherwise 0.
@@ -35,6 +38,12 @@ impl FileStatus {
 
     pub fn at(directory: impl AsFd, name: &Name) -> Result<Self> {
         Self::get(directory, name.as_c_str(), AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT)
+    }
+
+    /// What the host has cached of an entry, or of the file itself. It asks no remote file system.
+    pub fn cached(file: impl AsFd, entry: Option<&Name>) -> Result<Self> {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        Self::get(file, entry.map_or(c"", Name::as_c_str), flags | AtFlags::STATX_DONT_SYNC)
     }
 
     /// Like [`FileStatus::at`], for a name that the directory has listed.

@@ -39,6 +39,15 @@ pub(super) enum Request {
     DebugLog(Filter),
 }
 
+impl Request {
+    pub fn stops_guest(&self) -> bool {
+        matches!(
+            self,
+            Self::Pause | Self::Save | Self::SaveChanges(_) | Self::SaveStage(Stage::Complete)
+        )
+    }
+}
+
 /// One step of a save that pauses the guest only for the pages that changed while the rest was
 /// copied.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -16,7 +16,7 @@ use rustix::process::{Resource, Rlimit};
 use super::client::{Reply, Request, Stage};
 use super::virtio::Events;
 use crate::debug_log::Subscription;
-use crate::fs::{ChangeRecorder, ShareOptions};
+use crate::fs::{ChangeRecorder, PendingRequests, ShareOptions};
 use crate::jail::{self, Syscalls};
 
 /// The event loop's tokens from here up are ours, and those below are the backend's.
@@ -45,6 +45,18 @@ pub trait Backend {
 
     fn note_working_set(&mut self, _image: File) -> Result<()> {
         bail!("this backend copies all of a snapshot")
+    }
+}
+
+/// What commands need of the file server, which itself belongs to the device.
+pub struct FileServerHandle {
+    recorder: ChangeRecorder,
+    pending: PendingRequests,
+}
+
+impl FileServerHandle {
+    pub fn of(server: &crate::fs::Server) -> Self {
+        Self { recorder: server.recorder(), pending: server.pending_requests() }
     }
 }
 
@@ -109,7 +121,7 @@ pub fn fail(error: &anyhow::Error) -> ! {
 /// The main thread's loop. It ends only with the process.
 pub fn serve(
     backend: &mut impl Backend,
-    recorder: &ChangeRecorder,
+    files: &FileServerHandle,
     events: &Events,
     commands: &UnixListener,
 ) -> ! {
@@ -119,7 +131,7 @@ pub fn serve(
         ..NEW_CLIENT => backend.wake(token),
         NEW_CLIENT => clients.accept(commands, events),
         _ => {
-            clients.answer(token, backend, recorder);
+            clients.answer(token, backend, files);
             Ok(())
         }
     };
@@ -148,9 +160,9 @@ impl Clients {
         Ok(())
     }
 
-    fn answer(&mut self, token: u64, backend: &mut impl Backend, recorder: &ChangeRecorder) {
+    fn answer(&mut self, token: u64, backend: &mut impl Backend, files: &FileServerHandle) {
         self.connected.retain(|(own, client)| {
-            *own != token || handle_request(client, backend, recorder).is_ok()
+            *own != token || handle_request(client, backend, files).is_ok()
         });
     }
 }
@@ -159,12 +171,16 @@ impl Clients {
 fn handle_request(
     client: &UnixStream,
     backend: &mut impl Backend,
-    recorder: &ChangeRecorder,
+    files: &FileServerHandle,
 ) -> Result<()> {
-    let (request, mut descriptors) = socket::receive_with(client)?.context("hung up")?;
+    let (request, mut descriptors): (Request, _) =
+        socket::receive_with(client)?.context("hung up")?;
     log::debug!(target: "devices", "machine: {request:?}");
     let mut file = || descriptors.pop().map(File::from).context("no file");
+    // Stopping the guest waits for its file requests, so one that hangs must be found out first.
+    let answered = if request.stops_guest() { files.pending.wait() } else { Ok(()) };
     let outcome = match request {
+        _ if answered.is_err() => answered.map_err(Into::into),
         Request::Pause => backend.pause(),
         Request::Resume => backend.resume(),
         Request::Save => backend.save(&file()?),
@@ -175,7 +191,7 @@ fn handle_request(
         }
         Request::SaveChanges(base) => backend.save_changes(base, &file()?),
         Request::NoteWorkingSet => backend.note_working_set(file()?),
-        Request::Record(room) => recorder.record(file().ok().zip(room)).map_err(Into::into),
+        Request::Record(room) => files.recorder.record(file().ok().zip(room)).map_err(Into::into),
         Request::DebugLog(filter) => {
             Subscription::received(filter, descriptors).map(Subscription::start)
         }

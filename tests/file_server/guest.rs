@@ -8,7 +8,7 @@ use std::process::Command;
 use std::rc::Rc;
 
 use agentvm::fs::wire::*;
-use agentvm::fs::{Outcome, Server, Share, ShareOptions};
+use agentvm::fs::{Server, Share, ShareOptions};
 use rustix::io::{Errno, Result};
 use tempfile::TempDir;
 use vm_memory::VolatileSlice;
@@ -104,11 +104,9 @@ impl Guest {
             [head].into_iter().chain(rest.chunks_mut(4093)).map(VolatileSlice::from).collect()
         }
         let mut reply = vec![0; room];
-        let buffers = pieces(&mut reply);
-        let len = match self.server.handle(&pieces(&mut request), &buffers) {
-            Outcome::Done(len) => len,
-            Outcome::Slow(job) => job.run(&buffers),
-        };
+        let (request, buffers) = (pieces(&mut request), pieces(&mut reply));
+        let len = self.server.handle(&request, &buffers).wait(&request, &buffers);
+        self.server.backlog_jobs().into_iter().for_each(|job| job.run());
         reply[..len as usize].to_vec()
     }
 

@@ -11,6 +11,7 @@ mod hide;
 mod host_changes;
 mod locks;
 mod moving;
+mod remote;
 mod review;
 mod snapshots;
 mod undo;

@@ -28,3 +28,12 @@ await() {
         sleep 1
     done
 }
+
+# slow_fs: mounts slow_fs.py at ./slow until the case ends. SLOW_FS is its process.
+slow_fs() {
+    mkdir slow
+    python3 "${FILES_LIB%/*}/slow_fs.py" slow >&2 &
+    SLOW_FS=$!
+    trap 'kill -KILL $SLOW_FS; umount --lazy slow' EXIT
+    await test -e slow/plain
+}

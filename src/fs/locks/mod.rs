@@ -10,7 +10,7 @@ use rustix::fs::{FlockOperation, OFlags};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-use super::descriptors::quarter_of_budget;
+use super::descriptors::{Descriptor, quarter_of_budget};
 use super::message::errno;
 use super::nodes::NodeId;
 use super::tree::Tree;
@@ -42,7 +42,7 @@ pub struct LockRequest {
 
 /// The locks that one holder has on one file, with the open file that holds them on the host.
 struct HeldLocks {
-    file: OwnedFd,
+    file: Descriptor,
     is_writable: bool,
     ranges: LockedRanges,
 }
@@ -51,31 +51,43 @@ struct HeldLocks {
 #[derive(Default)]
 pub struct Locks {
     held: BTreeMap<(NodeId, LockHolder), HeldLocks>,
+    /// How many holders stayed behind when this table was split off.
+    others: usize,
 }
 
 impl Locks {
+    /// Moves one file's locks to a table of their own.
+    pub fn split_off(&mut self, id: NodeId) -> Self {
+        let held = self.held.extract_if(of_node(id), |_, _| true).collect();
+        Self { held, others: self.held.len() }
+    }
+
+    pub fn put_back(&mut self, part: Self) {
+        self.held.extend(part.held);
+    }
+
     /// The lock of another that keeps this one from being taken.
     pub fn conflict(
         &self,
-        tree: &mut Tree,
+        tree: &mut Tree<'_>,
         id: NodeId,
         wanted: LockRequest,
     ) -> Result<Option<(Kind, Range)>> {
         let is_presence = is_wal_presence(tree, id, wanted);
         let holder = if is_presence { LockHolder::Guest } else { wanted.holder };
         let kind = if is_presence { Kind::Exclusive } else { wanted.kind };
-        let found = match self.held.get(&(id, holder)) {
-            Some(held) => record_lock::conflict(held.file.as_fd(), kind, wanted.range),
-            None => {
-                record_lock::conflict(tree.open(id, OFlags::RDONLY)?.as_fd(), kind, wanted.range)
-            }
+        let file = match self.held.get(&(id, holder)) {
+            Some(held) => held.file.clone(),
+            None => tree.open(id, OFlags::RDONLY)?,
         };
-        let found = found.map_err(|error| errno(&error))?;
+        let test =
+            || record_lock::conflict(file.as_fd(), kind, wanted.range).map_err(|it| errno(&it));
+        let found = tree.on_host(id, test)?;
         Ok(if is_presence { found.map(|_| (Kind::Exclusive, WAL_PRESENCE)) } else { found })
     }
 
     /// Takes, changes or drops a lock, or fails with `EAGAIN`.
-    pub fn set(&mut self, tree: &mut Tree, id: NodeId, wanted: LockRequest) -> Result<()> {
+    pub fn set(&mut self, tree: &mut Tree<'_>, id: NodeId, wanted: LockRequest) -> Result<()> {
         let is_presence = wanted.kind != Kind::Unlocked && is_wal_presence(tree, id, wanted);
         let result = if is_presence {
             let whole = LockRequest { holder: LockHolder::Guest, kind: Kind::Exclusive, ..wanted };
@@ -83,13 +95,13 @@ impl Locks {
         } else {
             self.apply(tree, id, wanted, true)
         };
-        self.close_unused(id);
+        self.close_unused(tree, id);
         result
     }
 
     fn apply(
         &mut self,
-        tree: &mut Tree,
+        tree: &mut Tree<'_>,
         id: NodeId,
         wanted: LockRequest,
         on_host: bool,
@@ -99,11 +111,17 @@ impl Locks {
         let must_write = on_host && !is_flock && wanted.kind == Kind::Exclusive;
         match self.held.get(&key) {
             None if wanted.kind == Kind::Unlocked => return Ok(()),
-            None if self.held.len() >= quarter_of_budget() => return Err(Errno::NOLCK),
+            None if self.others + self.held.len() >= quarter_of_budget() => {
+                return Err(Errno::NOLCK);
+            }
             Some(held) if held.is_writable || !must_write => {}
             old => {
                 let ranges = old.map(|held| held.ranges.clone()).unwrap_or_default();
-                self.held.insert(key, reopen(tree, id, must_write, ranges)?);
+                if let Some(old) = self.held.insert(key, reopen(tree, id, must_write, ranges)?) {
+                    // Its shared locks would stand in the way of the new description's.
+                    let _ = tree.on_host(id, || lock_range(&old.file, Kind::Unlocked, Range::ALL));
+                    tree.discard(id, old.file);
+                }
             }
         }
         let held = self.held.get_mut(&key).ok_or(Errno::NOLCK)?;
@@ -114,26 +132,27 @@ impl Locks {
         }
         if is_flock {
             // Linux drops the old lock even if it cannot grant the new one.
-            flock(&held.file, wanted.kind)
+            tree.on_host(id, || flock(&held.file, wanted.kind))
                 .inspect_err(|_| held.ranges = LockedRanges::default())?;
         } else if on_host {
-            lock_range(&held.file, wanted.kind, wanted.range)?;
+            tree.on_host(id, || lock_range(&held.file, wanted.kind, wanted.range))?;
         }
         held.ranges = ranges;
         Ok(())
     }
 
     /// Closes the descriptions that hold nothing any more.
-    fn close_unused(&mut self, id: NodeId) {
+    fn close_unused(&mut self, tree: &mut Tree<'_>, id: NodeId) {
         let is_present = |held: &HeldLocks| {
             let covers = |it: &Range| (it.start..=it.end).contains(&WAL_PRESENCE.start);
             held.ranges.as_slice().iter().any(|(_, range)| covers(range))
         };
         let records = (id, LockHolder::Records(0))..=(id, LockHolder::Records(u64::MAX));
-        if !self.held.range(records).any(|(_, held)| is_present(held)) {
-            self.held.remove(&(id, LockHolder::Guest));
-        }
-        self.held.extract_if(of_node(id), |_, held| held.ranges.as_slice().is_empty()).count();
+        let has_left = !self.held.range(records).any(|(_, held)| is_present(held));
+        let unused = self.held.extract_if(of_node(id), |(_, holder), held| {
+            held.ranges.as_slice().is_empty() || has_left && *holder == LockHolder::Guest
+        });
+        unused.for_each(|(_, held)| tree.discard(id, held.file));
     }
 
     /// Whether no one outside the guest can be using the file that this lock guards.
@@ -141,8 +160,10 @@ impl Locks {
         wanted.range != WAL_PRESENCE && self.held.contains_key(&(id, LockHolder::Guest))
     }
 
-    pub fn release_all(&mut self, id: NodeId) {
-        self.held.extract_if(of_node(id), |_, _| true).count();
+    pub fn release_all(&mut self, tree: &mut Tree<'_>, id: NodeId) {
+        self.held
+            .extract_if(of_node(id), |_, _| true)
+            .for_each(|(_, it)| tree.discard(id, it.file));
     }
 
     /// What it takes to hold the same locks again.
@@ -162,7 +183,7 @@ fn of_node(id: NodeId) -> std::ops::RangeInclusive<(NodeId, LockHolder)> {
     (id, LockHolder::Guest)..=(id, LockHolder::Records(u64::MAX))
 }
 
-fn is_wal_presence(tree: &Tree, id: NodeId, wanted: LockRequest) -> bool {
+fn is_wal_presence(tree: &Tree<'_>, id: NodeId, wanted: LockRequest) -> bool {
     let place = tree.nodes.get(id).ok().and_then(|node| node.place());
     wanted.range == WAL_PRESENCE && place.is_some_and(|it| it.name.as_bytes().ends_with(b"-shm"))
 }
@@ -170,7 +191,7 @@ fn is_wal_presence(tree: &Tree, id: NodeId, wanted: LockRequest) -> bool {
 /// Opens a description for a holder, and moves to it the locks that the holder has. They are all
 /// shared, or its old description would have been writable.
 fn reopen(
-    tree: &mut Tree,
+    tree: &mut Tree<'_>,
     id: NodeId,
     is_writable: bool,
     ranges: LockedRanges,
@@ -180,10 +201,10 @@ fn reopen(
     for &(kind, range) in ranges.as_slice() {
         let whole = LockRequest { holder: LockHolder::Guest, kind, range };
         if !is_wal_presence(tree, id, whole) {
-            lock_range(&file, kind, range)?;
+            tree.on_host(id, || lock_range(&file, kind, range))?;
         }
     }
-    Ok(HeldLocks { file, is_writable, ranges })
+    Ok(HeldLocks { file: file.into(), is_writable, ranges })
 }
 
 fn lock_range(file: &OwnedFd, kind: Kind, range: Range) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
@@ -22,7 +23,7 @@ const LONG_TIMEOUT: u64 = 3600;
 /// In seconds, for the rest.
 const SHORT_TIMEOUT: u64 = 1;
 
-impl Session {
+impl Session<'_> {
     pub fn look_up(&mut self, caller: &InHeader, name: &Name) -> Result<EntryOut> {
         let parent = caller.node;
         let retrier = self.tree.retries.contains(caller.pid).then_some(caller.pid);
@@ -48,7 +49,9 @@ impl Session {
     ) -> Result<EntryOut> {
         let directory = self.tree.path(parent)?;
         let (id, status) = self.tree.look_up(parent, name, retrier)?;
-        self.entry(parent, id, &status, xattr::entry_has_none(directory.as_fd(), name))
+        let has_no_xattrs =
+            self.tree.on_host(id, || Ok(xattr::entry_has_none(directory.as_fd(), name)))?;
+        self.entry(parent, id, &status, has_no_xattrs)
     }
 
     pub(super) fn entry(
@@ -60,7 +63,7 @@ impl Session {
     ) -> Result<EntryOut> {
         let AttrOut { valid, attr, .. } = self.describe(id, status, has_no_xattrs)?;
         let entry_valid = self.cache_timeout(self.tree.nodes.get(parent)?.watched);
-        let birth = if self.additions >= Additions::Birth { status.birth() } else { 0 };
+        let birth = if self.connection.additions >= Additions::Birth { status.birth() } else { 0 };
         let generation = birth.cast_unsigned();
         Ok(EntryOut {
             node: id,
@@ -74,7 +77,8 @@ impl Session {
 
     pub fn attributes(&mut self, id: NodeId) -> Result<AttrOut> {
         let (descriptor, status) = self.tree.status(id)?;
-        self.describe(id, &status, xattr::has_none(descriptor.as_fd()))
+        let has_no_xattrs = self.has_no_xattrs(id, &descriptor);
+        self.describe(id, &status, has_no_xattrs)
     }
 
     fn describe(
@@ -84,17 +88,18 @@ impl Session {
         has_no_xattrs: bool,
     ) -> Result<AttrOut> {
         let node = self.tree.nodes.get(id)?;
-        let is_private = self.tree.mounts.is_private(node.identity());
-        let device = if is_private { 0 } else { self.tree.numbers.device(node.identity()) };
+        let (identity, number, stamp) = (node.identity(), node.number, node.stamp);
+        let is_private = self.tree.mounts.is_private(identity);
+        let device = if is_private { 0 } else { self.tree.numbers.device(identity) };
         let hints = [
             (device << hint::DEVICE_SHIFT, true),
             (hint::NO_XATTRS, has_no_xattrs),
             (hint::PRIVATE, is_private),
-            (hint::PAGES_VALID, node.stamp == status.stamp()),
+            (hint::PAGES_VALID, stamp == status.stamp()),
         ];
-        let is_patched = self.additions >= Additions::Patched;
+        let is_patched = self.connection.additions >= Additions::Patched;
         let hints = hints.iter().filter(|hint| is_patched && hint.1).map(|hint| hint.0).sum();
-        let attr = status.to_attr(node.number, hints);
+        let attr = status.to_attr(number, hints);
         let valid = self.cache_timeout(self.is_watched(id, status)?);
         Ok(AttrOut { valid, attr, ..AttrOut::default() })
     }
@@ -114,8 +119,8 @@ impl Session {
         Ok(parent.watched && (has_one_name || self.tree.mounts.is_private(node.identity())))
     }
 
-    fn cache_timeout(&mut self, is_watched: bool) -> u64 {
-        self.has_short_timeouts |= !is_watched;
+    fn cache_timeout(&self, is_watched: bool) -> u64 {
+        self.connection.has_short_timeouts.fetch_or(!is_watched, Ordering::Relaxed);
         if is_watched { LONG_TIMEOUT } else { SHORT_TIMEOUT }
     }
 
@@ -128,7 +133,7 @@ impl Session {
             if asks(set::UID | set::GID) {
                 let id_if = |field, id| if asks(field) { id } else { Owner::UNCHANGED };
                 let (uid, gid) = (id_if(set::UID, wanted.uid), id_if(set::GID, wanted.gid));
-                Owner { uid, gid }.take(&path)?;
+                session.tree.on_host(id, || Owner { uid, gid }.take(&path))?;
             }
             if asks(set::MODE) {
                 session.set_mode(id, &path, wanted.mode)?;
@@ -137,20 +142,22 @@ impl Session {
                 session.truncate(id, &path, wanted.size)?;
             }
             if asks(set::ATIME | set::MTIME) {
-                let own = session.tree.own_descriptors();
-                rustix::fs::utimensat(own, path_of(&path), &times(&wanted), AtFlags::empty())?;
+                let (own, times) = (session.tree.own_descriptors(), times(&wanted));
+                let set = || rustix::fs::utimensat(&own, path_of(&path), &times, AtFlags::empty());
+                session.tree.on_host(id, set)?;
             }
             Ok(())
         })?;
-        self.describe(id, &status, xattr::has_none(path.as_fd()))
+        let has_no_xattrs = self.has_no_xattrs(id, &path);
+        self.describe(id, &status, has_no_xattrs)
     }
 
-    pub(super) fn set_mode(&self, id: NodeId, path: &Descriptor, mode: u32) -> Result<()> {
+    pub(super) fn set_mode(&mut self, id: NodeId, path: &Descriptor, mode: u32) -> Result<()> {
         if self.tree.nodes.get(id)?.kind == FileType::Symlink {
             return Err(Errno::OPNOTSUPP);
         }
         let (own, mode) = (self.tree.own_descriptors(), Mode::from_raw_mode(mode));
-        rustix::fs::chmodat(own, path_of(path), mode, AtFlags::empty())
+        self.tree.on_host(id, || rustix::fs::chmodat(&own, path_of(path), mode, AtFlags::empty()))
     }
 
     fn truncate(&mut self, id: NodeId, path: &Descriptor, size: u64) -> Result<()> {
@@ -158,10 +165,13 @@ impl Session {
             let file = self.tree.reopen(id, path, OFlags::WRONLY)?;
             return self.with_own(path, |_, own| own.truncate(file.as_fd(), size));
         }
-        if self.tree.nodes.get(id)?.opens == 0 {
-            return rustix::fs::ftruncate(self.tree.reopen(id, path, OFlags::WRONLY)?, size);
-        }
-        rustix::fs::ftruncate(self.tree.open_through(id, path, OFlags::WRONLY)?, size)
+        let file = match self.tree.nodes.get(id)?.opens {
+            0 => self.tree.reopen(id, path, OFlags::WRONLY)?.into(),
+            _ => self.tree.open_through(id, path, OFlags::WRONLY)?,
+        };
+        let result = self.tree.on_host(id, || rustix::fs::ftruncate(&file, size));
+        self.tree.discard(id, file);
+        result
     }
 
     /// A [`Session::change`] to a file's attributes, and to at most these of its old bytes.
@@ -184,7 +194,7 @@ impl Session {
         descriptor: &Descriptor,
         apply: impl FnOnce(&mut Self, &FileStatus) -> Result<T>,
     ) -> Result<(T, FileStatus)> {
-        let before = FileStatus::of(descriptor)?;
+        let before = self.tree.on_host(id, || FileStatus::of(descriptor))?;
         let result = apply(self, &before);
         let after = self.tree.status_through(id, descriptor)?;
         let node = self.tree.nodes.get_mut(id)?;
@@ -197,11 +207,15 @@ impl Session {
     }
 
     pub fn read_link(&mut self, id: NodeId, reply: &mut Reply<'_>) -> Result<()> {
-        reply.put(rustix::fs::readlinkat(self.tree.path(id)?, c"", Vec::new())?.as_bytes())
+        let link = self.tree.path(id)?;
+        reply.put(
+            self.tree.on_host(id, || rustix::fs::readlinkat(&link, c"", Vec::new()))?.as_bytes(),
+        )
     }
 
     pub fn file_system_status(&mut self, id: NodeId) -> Result<StatfsOut> {
-        let host = rustix::fs::fstatvfs(self.tree.path(id)?)?;
+        let path = self.tree.path(id)?;
+        let host = self.tree.on_host(id, || rustix::fs::fstatvfs(&path))?;
         let narrow = |value| u32::try_from(value).unwrap_or(u32::MAX);
         Ok(StatfsOut {
             blocks: host.f_blocks,

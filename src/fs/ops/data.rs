@@ -1,4 +1,4 @@
-//! Answers requests that open, read and write files.
+//! Answers requests that open, write and close files.
 //!
 //! A handle is only an access mode. The descriptor behind it lives in the cache, so the guest can
 //! have more files open than the server can.
@@ -12,9 +12,8 @@ use rustix::io::{Errno, ReadWriteFlags, Result};
 use super::recorded::NO_BYTES;
 use super::{MAX_TRANSFER, Session};
 use crate::fs::descriptors::Descriptor;
-use crate::fs::message::{Reply, Request};
+use crate::fs::message::Request;
 use crate::fs::nodes::NodeId;
-use crate::fs::notifications::NotificationQueue;
 use crate::fs::status::{ContentStamp, FileStatus};
 use crate::fs::wire::{
     CopyIn, FallocateIn, InHeader, LseekIn, OPEN_KEEP_CACHE, OPEN_NO_FLUSH, OpenIn, OpenOut, Size,
@@ -38,7 +37,7 @@ fn span(offset: u64, len: u64) -> Range<u64> {
     offset..offset.saturating_add(len)
 }
 
-impl Session {
+impl Session<'_> {
     pub fn open(&mut self, caller: &InHeader, open: OpenIn) -> Result<OpenOut> {
         let (id, flags) = (caller.node, access(open.flags.into())?);
         let (path, before) = self.tree.path_to_open(id, caller.pid)?;
@@ -65,28 +64,8 @@ impl Session {
         if node.opens > 0 {
             return Ok(());
         }
-        self.locks.release_all(id);
+        self.release_locks(id);
         self.tree.close(id)
-    }
-
-    pub fn read(&mut self, id: NodeId, read: TransferIn, reply: &mut Reply<'_>) -> Result<()> {
-        let len = read.size.min(MAX_TRANSFER) as usize;
-        if self.tree.covers_node(id) {
-            let file = self.tree.path(id)?;
-            return self.with_own(&file, |_, own| reply.put(own.bytes(read.offset, len)));
-        }
-        // The guest takes a short read for the end of the file. On the host it may be less.
-        let mut done = 0;
-        while done < len {
-            let offset = read.offset.saturating_add(done as u64);
-            let transfer =
-                |_: &mut Self, file: &Descriptor| reply.read_from(file.as_fd(), offset, len - done);
-            match self.transfer(id, &read, transfer)? {
-                0 => break,
-                count => done += count,
-            }
-        }
-        Ok(())
     }
 
     pub fn write(
@@ -94,7 +73,6 @@ impl Session {
         caller: &InHeader,
         write: TransferIn,
         data: &mut Request<'_>,
-        notifications: &mut NotificationQueue,
     ) -> Result<Size> {
         let (id, len) = (caller.node, write.size.min(MAX_TRANSFER) as usize);
         let appends = write.flags & OFlags::APPEND.bits() != 0
@@ -118,12 +96,12 @@ impl Session {
         if appends && old_size != write.offset {
             // The host appended too, so the guest has cached these bytes at the wrong offset.
             self.tree.nodes.get_mut(id)?.stamp = ContentStamp::default();
-            notifications.invalidate(id);
+            self.notifications().invalidate(id);
         }
         Ok(Size { size: u32::try_from(count).map_err(|_| Errno::IO)?, padding: 0 })
     }
 
-    /// Runs a read or a write, past the host's cache if the guest's file has `O_DIRECT`.
+    /// Runs a write, past the host's cache if the guest's file has `O_DIRECT`.
     fn transfer<T>(
         &mut self,
         id: NodeId,
@@ -153,7 +131,7 @@ impl Session {
         id: NodeId,
         file: &Descriptor,
         bytes: Range<u64>,
-        apply: impl FnOnce(&FileStatus) -> Result<T>,
+        mut apply: impl FnMut(&FileStatus) -> Result<T>,
     ) -> Result<T> {
         let changed = self.alter(id, file, bytes, |session, before| {
             // The guest clears the privilege bits that it knows of, but the host may have just set
@@ -163,7 +141,7 @@ impl Session {
             if caller.uid != 0 && mode & (libc::S_ISUID | setgid) != 0 {
                 session.set_mode(id, file, mode & !(libc::S_ISUID | setgid))?;
             }
-            apply(before)
+            session.tree.on_host(id, || apply(before))
         });
         changed.map(|(value, _)| value)
     }
@@ -193,7 +171,8 @@ impl Session {
             libc::SEEK_HOLE => SeekFrom::Hole(seek.offset),
             _ => return Err(Errno::INVAL),
         };
-        rustix::fs::seek(self.tree.open_contents(id, access(seek.handle)?)?, target)
+        let file = self.tree.open_contents(id, access(seek.handle)?)?;
+        self.tree.on_host(id, || rustix::fs::seek(&file, target))
     }
 
     pub fn copy(&mut self, caller: &InHeader, mut copy: CopyIn) -> Result<Size> {
@@ -201,12 +180,13 @@ impl Session {
             // The guest's kernel then reads and writes.
             return Err(Errno::OPNOTSUPP);
         }
+        self.tree.check_same_worker(caller.node, copy.target)?;
         let source = self.tree.open_contents(caller.node, access(copy.handle)?)?;
         let target = self.tree.open(copy.target, access(copy.target_handle)?)?;
         let len = usize::try_from(copy.length.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;
         let bytes = span(copy.target_offset, len as u64);
-        let (from, to) = (Some(&mut copy.offset), Some(&mut copy.target_offset));
         let count = self.modify(caller, copy.target, &target, bytes, |_| {
+            let (from, to) = (Some(&mut copy.offset), Some(&mut copy.target_offset));
             rustix::fs::copy_file_range(&source, from, &target, to, len)
         })?;
         Ok(Size { size: u32::try_from(count).map_err(|_| Errno::IO)?, padding: 0 })

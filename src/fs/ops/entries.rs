@@ -18,7 +18,7 @@ use crate::fs::owner::Owner;
 use crate::fs::status::FileStatus;
 use crate::fs::wire::{CreateIn, EntryOut, InHeader, MkdirIn, MknodIn, OpenOut, RenameIn};
 
-impl Session {
+impl Session<'_> {
     pub fn create(
         &mut self,
         caller: &InHeader,
@@ -67,12 +67,12 @@ impl Session {
         reply: &mut Reply<'_>,
     ) -> Result<()> {
         let (file, flags) = (Arc::new(file), access(create.flags.into())?);
-        let status = FileStatus::of(&file)?;
+        let status = self.tree.on_host(parent, || FileStatus::of(&file))?;
         let id = self.tree.refer_to(parent, name, &status)?;
         let node = self.tree.nodes.get_mut(id)?;
         node.opens = node.opens.saturating_add(1);
         node.displaced = status.links() == 0;
-        let has_no_xattrs = xattr::has_none(file.as_fd());
+        let has_no_xattrs = self.has_no_xattrs(id, &file);
         self.tree.keep(id, flags, file).inspect_err(|_| self.tree.forget(id, 1))?;
         reply.put(&self.entry(parent, id, &status, has_no_xattrs)?)?;
         reply.put(&OpenOut { handle: flags.bits().into(), ..OpenOut::default() })
@@ -116,7 +116,7 @@ impl Session {
         caller: &InHeader,
         name: &Name,
         (kind, mode, umask): (FileType, u32, u32),
-        make: impl FnOnce(&Descriptor, Mode) -> Result<T>,
+        make: impl Fn(&Descriptor, Mode) -> Result<T>,
     ) -> Result<T> {
         self.tree.fill(caller.node)?;
         let is_covered = self.tree.covers(caller.node, name);
@@ -125,7 +125,7 @@ impl Session {
         }
         // The guest tries to create what it has not looked up. The recorder must not take the file
         // that is there for one about to go.
-        if !self.recorder.is_idle()
+        if !self.connection.recorder.is_idle()
             && !self.tree.hides(caller.node, name)
             && FileStatus::at(self.tree.path(caller.node)?, name).is_ok()
         {
@@ -146,23 +146,30 @@ impl Session {
         caller: &InHeader,
         mode: u32,
         umask: u32,
-        make: impl FnOnce(&Descriptor, Mode) -> Result<T>,
+        make: impl Fn(&Descriptor, Mode) -> Result<T>,
     ) -> Result<T> {
         let directory = self.tree.path(caller.node)?;
         let masked = mode & !(umask & 0o777);
         // A default ACL takes the umask's place.
-        let mode = if masked != mode && xattr::has_default_acl(&directory) { mode } else { masked };
-        let owner = Owner { uid: caller.uid, gid: caller.gid };
-        owner.create(self.server, || make(&directory, Mode::from_raw_mode(mode)))
+        let mode =
+            || if masked != mode && xattr::has_default_acl(&directory) { mode } else { masked };
+        let (owner, server) = (Owner { uid: caller.uid, gid: caller.gid }, self.connection.server);
+        self.tree.on_host(caller.node, || {
+            let mode = Mode::from_raw_mode(mode());
+            owner.create(server, || make(&directory, mode))
+        })
     }
 
     pub fn link(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<EntryOut> {
+        self.tree.check_same_worker(id, parent)?;
         self.tree.check_visible(id)?;
         self.prepare_link(id, parent, name)?;
         let (file, directory) = (self.tree.path(id)?, self.tree.path(parent)?);
         let link = |session: &mut Self, _: &FileStatus| {
             let (own, follow) = (session.tree.own_descriptors(), AtFlags::SYMLINK_FOLLOW);
-            rustix::fs::linkat(own, path_of(&file), &directory, name.as_c_str(), follow)
+            let link =
+                || rustix::fs::linkat(&own, path_of(&file), &directory, name.as_c_str(), follow);
+            session.tree.on_host(id, link)
         };
         self.with_name_change(&[(parent, name)], Some((id, &file)), |it| {
             it.change(id, &file, link)
@@ -181,6 +188,7 @@ impl Session {
 
     pub fn rename(&mut self, parent: NodeId, to: RenameIn, old: &Name, new: &Name) -> Result<()> {
         let flags = RenameFlags::from_bits(to.flags).ok_or(Errno::INVAL)?;
+        self.tree.check_same_worker(parent, to.new_parent)?;
         let id = self.tree.locate(parent, old)?.ok_or(Errno::STALE)?;
         let places = [(parent, old), (to.new_parent, new)];
         let flags = self.prepare_rename(id, places, flags)?;

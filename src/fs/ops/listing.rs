@@ -1,6 +1,7 @@
 //! Answers requests to list directories. The guest never opens one: each request says where to go
 //! on from.
 
+use std::ffi::CString;
 use std::mem::MaybeUninit;
 
 use rustix::fs::{FileType, OFlags, RawDir, RawDirEntry, SeekFrom};
@@ -18,20 +19,36 @@ const RECORD_HEAD: usize = size_of::<EntryOut>() + size_of::<Dirent>();
 /// The host's records are shorter than ours, so this fills a reply of 32 KiB.
 const HOST_BUFFER: usize = 8192;
 
-impl Session {
+/// One entry of a directory, as the host lists it.
+struct HostEntry {
+    name: CString,
+    inode: u64,
+    kind: FileType,
+    next: u64,
+}
+
+impl From<RawDirEntry<'_>> for HostEntry {
+    fn from(entry: RawDirEntry<'_>) -> Self {
+        let (name, next) = (entry.file_name().into(), entry.next_entry_cookie());
+        Self { name, inode: entry.ino(), kind: entry.file_type(), next }
+    }
+}
+
+impl Session<'_> {
     pub fn list(&mut self, id: NodeId, wanted: TransferIn, reply: &mut Reply<'_>) -> Result<()> {
         if wanted.offset == END_OF_DIRECTORY {
             return Ok(());
         }
         self.tree.fill(id)?;
         let directory = self.tree.open(id, OFlags::RDONLY)?;
-        rustix::fs::seek(&directory, SeekFrom::Start(wanted.offset))?;
+        self.tree.on_host(id, || rustix::fs::seek(&directory, SeekFrom::Start(wanted.offset)))?;
         let mut room = reply.room().min(wanted.size.min(MAX_TRANSFER) as usize);
         let mut buffer = [MaybeUninit::uninit(); HOST_BUFFER];
         let mut host = RawDir::new(&directory, &mut buffer);
         let mut records: Vec<(EntryOut, Dirent, Vec<u8>)> = Vec::new();
         loop {
-            let entry = match host.next() {
+            let mut next = || host.next().map(|entry| entry.map(HostEntry::from)).transpose();
+            let entry = match self.tree.on_host(id, &mut next).transpose() {
                 Some(Ok(entry)) => entry,
                 Some(Err(errno)) if records.is_empty() => return Err(errno),
                 Some(Err(_)) => break,
@@ -40,10 +57,10 @@ impl Session {
                     break;
                 }
             };
-            if self.tree.hides_entry(id, entry.file_name()) {
+            if self.tree.hides_entry(id, &entry.name) {
                 continue;
             }
-            let mut name = entry.file_name().to_bytes().to_vec();
+            let mut name = entry.name.to_bytes().to_vec();
             name.resize(name.len().next_multiple_of(8), 0);
             let Some(left) = room.checked_sub(RECORD_HEAD + name.len()) else { break };
             room = left;
@@ -54,16 +71,12 @@ impl Session {
         reply.put(parts.flatten().collect::<Vec<_>>().concat().as_slice())
     }
 
-    fn describe_entry(
-        &mut self,
-        id: NodeId,
-        entry: &RawDirEntry<'_>,
-    ) -> Result<(EntryOut, Dirent)> {
+    fn describe_entry(&mut self, id: NodeId, entry: &HostEntry) -> Result<(EntryOut, Dirent)> {
         let directory = self.tree.nodes.get(id)?;
-        let identity = FileIdentity { inode: entry.ino(), ..directory.identity() };
+        let identity = FileIdentity { inode: entry.inode, ..directory.identity() };
         // What the guest has, and would hear about, need not be read again.
         let known = self.tree.nodes.find(identity).and_then(|id| self.tree.nodes.get(id).ok());
-        let name = Name::try_from(entry.file_name()).ok();
+        let name = Name::try_from(entry.name.as_c_str()).ok();
         let known = known.filter(|node| {
             directory.watched && node.place().map(|place| &place.name) == name.as_ref()
         });
@@ -75,11 +88,11 @@ impl Session {
             }
             (None, None) => (None, None),
         };
-        let kind = details.map_or(entry.file_type(), |it| FileType::from_raw_mode(it.attr.mode));
+        let kind = details.map_or(entry.kind, |it| FileType::from_raw_mode(it.attr.mode));
         let dirent = Dirent {
             ino: ino.unwrap_or_else(|| self.tree.numbers.of(identity)),
-            next: entry.next_entry_cookie(),
-            name_len: u32::try_from(entry.file_name().count_bytes()).unwrap_or(0),
+            next: entry.next,
+            name_len: u32::try_from(entry.name.count_bytes()).unwrap_or(0),
             kind: if kind == FileType::Unknown { 0 } else { kind.as_raw_mode() >> 12 },
         };
         Ok((details.unwrap_or_default(), dirent))

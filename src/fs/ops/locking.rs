@@ -1,44 +1,54 @@
 //! Answers lock requests. The guest's kernel settles conflicts among its own processes and does the
 //! waiting; the server only takes the same locks on the host, and never blocks.
 
+use agentvm_sys::lock;
 use agentvm_sys::record_lock::{Kind, Range};
 use rustix::io::{Errno, Result};
 
 use super::Session;
-use crate::fs::locks::{LockHolder, LockRequest};
+use crate::fs::locks::{LockHolder, LockRequest, Locks};
 use crate::fs::nodes::NodeId;
-use crate::fs::notifications::NotificationQueue;
+use crate::fs::tree::Tree;
 use crate::fs::wire::{LOCK_IS_FLOCK, Lock, LockIn, LockOut};
 
-impl Session {
+impl Session<'_> {
     pub fn test_lock(&mut self, id: NodeId, request: LockIn) -> Result<Lock> {
         let wanted = parse(&request)?;
-        Ok(match self.locks.conflict(&mut self.tree, id, wanted)? {
+        Ok(match self.with_locks(id, |locks, tree| locks.conflict(tree, id, wanted))? {
             Some((kind, Range { start, end })) => Lock { start, end, kind: kind.to_raw(), pid: 0 },
             None => Lock { kind: Kind::Unlocked.to_raw(), ..request.lock },
         })
     }
 
-    pub fn set_lock(
-        &mut self,
-        id: NodeId,
-        request: LockIn,
-        notifications: &mut NotificationQueue,
-    ) -> Result<LockOut> {
+    pub fn set_lock(&mut self, id: NodeId, request: LockIn) -> Result<LockOut> {
         let wanted = parse(&request)?;
-        self.locks.set(&mut self.tree, id, wanted)?;
-        if wanted.kind == Kind::Unlocked || self.locks.is_guests_alone(id, wanted) {
+        self.with_locks(id, |locks, tree| locks.set(tree, id, wanted))?;
+        if wanted.kind == Kind::Unlocked || lock(&self.connection.locks).is_guests_alone(id, wanted)
+        {
             return Ok(LockOut { notices: 0, alone: (wanted.kind != Kind::Unlocked).into() });
         }
         // The lock's new holder must see what its last holder wrote.
-        notifications.collect_events(&mut self.tree, None);
+        self.collect_events();
         let (_, status) = self.tree.status(id)?;
         let is_watched = self.is_watched(id, &status)?;
         let stamp = std::mem::replace(&mut self.tree.nodes.get_mut(id)?.stamp, status.stamp());
+        let mut notifications = self.notifications();
         if stamp != status.stamp() || !is_watched {
             notifications.invalidate(id);
         }
         Ok(LockOut { notices: notifications.are_waiting().into(), alone: 0 })
+    }
+
+    pub(super) fn release_locks(&mut self, id: NodeId) {
+        lock(&self.connection.locks).release_all(&mut self.tree, id);
+    }
+
+    /// Takes one file's locks out of the table while `run` waits for the host.
+    fn with_locks<T>(&mut self, id: NodeId, run: impl FnOnce(&mut Locks, &mut Tree<'_>) -> T) -> T {
+        let mut locks = lock(&self.connection.locks).split_off(id);
+        let result = run(&mut locks, &mut self.tree);
+        lock(&self.connection.locks).put_back(locks);
+        result
     }
 }
 

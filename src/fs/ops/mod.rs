@@ -6,10 +6,15 @@ mod entries;
 mod listing;
 mod locking;
 mod own;
+mod read;
 mod recorded;
 mod sync;
 mod xattr;
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
+
+use agentvm_sys::lock;
 use rustix::io::Result;
 
 use super::change_recorder::ChangeRecorder;
@@ -17,33 +22,85 @@ use super::locks::Locks;
 use super::message::{Reply, Request};
 use super::name::Name;
 use super::nodes::NodeId;
-use super::notifications::NotificationQueue;
+use super::notifications::{LocatedChange, NotificationQueue};
 use super::owner::Owner;
-use super::tree::Tree;
+use super::pending::PendingRequests;
+use super::status::MountId;
+use super::tree::{Tables, Tree};
 use super::wire::{Additions, BatchForgetIn, ForgetOne, NoticesIn};
-pub use sync::SyncJob;
+use read::ReadJob;
+use sync::SyncJob;
 
 /// The most data in one request or reply.
 pub const MAX_TRANSFER: u32 = 1 << 20;
 
-/// The server's state for one mount by the guest, from `INIT` to `DESTROY`. The operations are its
-/// methods.
-pub struct Session {
-    pub tree: Tree,
-    pub locks: Locks,
+/// The server's state for one mount by the guest, from `INIT` to `DESTROY`.
+///
+/// `locks` and `notifications` are locked after `tables`, and never over a call to a remote mount.
+pub struct Connection {
+    pub tables: Mutex<Tables>,
+    pub locks: Mutex<Locks>,
+    pub notifications: Mutex<NotificationQueue>,
     pub server: Owner,
     pub recorder: ChangeRecorder,
+    pub pending: PendingRequests,
     pub additions: Additions,
     /// Whether the guest has cached anything that no watch covers, since it last caught up.
-    pub has_short_timeouts: bool,
+    pub has_short_timeouts: AtomicBool,
 }
 
-impl Session {
-    pub fn forget(&mut self, id: NodeId, lookups: u64) {
-        self.tree.forget(id, lookups);
-        if self.tree.nodes.get(id).is_err() {
-            self.locks.release_all(id);
+/// One thread's use of a connection, with its tables locked. The operations are its methods.
+pub struct Session<'a> {
+    pub tree: Tree<'a>,
+    pub connection: &'a Connection,
+    /// If an operation sets this, its result and its reply do not count.
+    pub deferred: Option<Deferred>,
+}
+
+/// The work that a request leaves to another thread, with the mount that it waits for.
+pub enum Deferred {
+    /// All of it, for the worker of a remote mount.
+    Request(MountId),
+    Read(MountId, ReadJob),
+    Sync(MountId, SyncJob),
+    SyncAll(SyncJob),
+}
+
+impl Connection {
+    pub fn session(&self, worker_of: Option<MountId>) -> Session<'_> {
+        Session { tree: Tree::lock(&self.tables, worker_of), connection: self, deferred: None }
+    }
+}
+
+impl<'a> Session<'a> {
+    pub fn notifications(&self) -> MutexGuard<'a, NotificationQueue> {
+        lock(&self.connection.notifications)
+    }
+
+    /// Takes in what the watches have reported, and says whether any of it was the host's doing.
+    pub fn collect_events(&mut self) -> bool {
+        let has_host_changes = self.notifications().collect_events(&mut self.tree, None);
+        self.clear_backlog(&[]);
+        has_host_changes
+    }
+
+    /// Does what was left for this thread, if it is a worker. Another thread may have read the events
+    /// of its last request, and inotify does not say whose those are, so `own_names` does.
+    pub fn clear_backlog(&mut self, own_names: &[Name]) {
+        for event in self.tree.take_backlog() {
+            if (event.is_own || !event.name.as_ref().is_some_and(|name| own_names.contains(name)))
+                && let Some(change) = LocatedChange::of(&mut self.tree, event)
+            {
+                self.notifications().push_located(change);
+            }
         }
+    }
+
+    pub fn forget(&mut self, id: NodeId, lookups: u64) {
+        if self.tree.nodes.get(id).is_ok_and(|node| node.lookups <= lookups) {
+            self.release_locks(id);
+        }
+        self.tree.forget(id, lookups);
     }
 
     pub fn forget_many(&mut self, request: &mut Request<'_>) -> Result<()> {
@@ -57,11 +114,12 @@ impl Session {
     pub fn deliver_notifications(
         &mut self,
         request: NoticesIn,
-        notifications: &mut NotificationQueue,
         reply: &mut Reply<'_>,
     ) -> Result<()> {
+        let mut notifications = self.notifications();
         notifications.collect_events(&mut self.tree, None);
-        if request.settle != 0 && std::mem::take(&mut self.has_short_timeouts) {
+        if request.settle != 0 && self.connection.has_short_timeouts.swap(false, Ordering::Relaxed)
+        {
             notifications.expire_short();
         }
         notifications.deliver(&mut self.tree, request.size as usize, reply)

@@ -18,7 +18,7 @@ use crate::fs::nodes::NodeId;
 use crate::fs::status::FileStatus;
 use crate::fs::tree::open_entry;
 
-impl Session {
+impl Session<'_> {
     /// Runs `run` on the contents of a file whose name is covered, unless the file is hidden.
     pub(super) fn with_own<T>(
         &mut self,

@@ -19,7 +19,7 @@ const MAX_MOVED: usize = 1_000_000;
 /// For a change to a file's attributes alone.
 pub const NO_BYTES: Range<u64> = 0..0;
 
-impl Session {
+impl Session<'_> {
     /// Runs `make`, which changes a file's attributes and at most these of its old bytes.
     pub(super) fn with_file_change<T>(
         &mut self,
@@ -29,13 +29,13 @@ impl Session {
         make: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         self.tree.fill(id)?;
-        if self.recorder.is_idle() {
+        if self.connection.recorder.is_idle() {
             return make(self);
         }
         let bytes = [bytes];
         let change =
             PendingChange { altered: Some(self.altered(id, file, &bytes)?), names: Vec::new() };
-        self.recorder.clone().record_change(&change, || make(self))
+        self.record(&change, make)
     }
 
     /// Runs `make`, which makes or removes one name or moves a file between two.
@@ -53,7 +53,7 @@ impl Session {
         for &(parent, name) in places {
             self.tree.fill_entry(parent, name, places.len() > 1)?;
         }
-        if self.recorder.is_idle() {
+        if self.connection.recorder.is_idle() {
             return make(self);
         }
         let mut located = Vec::new();
@@ -82,7 +82,19 @@ impl Session {
             }
         }
         let altered = linked.map(|(id, file)| self.altered(id, file, &[])).transpose()?;
-        self.recorder.clone().record_change(&PendingChange { altered, names }, || make(self))
+        self.record(&PendingChange { altered, names }, make)
+    }
+
+    /// Even a worker keeps the tables locked, so that the log has all changes in their true order.
+    fn record<T>(
+        &mut self,
+        change: &PendingChange<'_>,
+        make: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (connection, worker_of) = (self.connection, self.tree.worker_of.take());
+        let result = connection.recorder.record_change(change, || make(self));
+        self.tree.worker_of = worker_of;
+        result
     }
 
     fn altered<'a>(

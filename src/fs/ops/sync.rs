@@ -1,22 +1,22 @@
 //! Answers `fsync` and `syncfs`, which wait for the host's disk.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::sync::Arc;
 
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Result;
-use vm_memory::VolatileSlice;
 
-use super::Session;
 use super::data::access;
-use crate::fs::descriptors::Descriptor;
-use crate::fs::message::{Reply, Request};
-use crate::fs::wire::{FSYNC_DATA_ONLY, FsyncIn, InHeader, opcode};
+use super::{Deferred, Session};
+use crate::fs::descriptors::{Descriptor, path_of};
+use crate::fs::nodes::NodeId;
+use crate::fs::tree::uninterrupted;
+use crate::fs::wire::{FSYNC_DATA_ONLY, FsyncIn, InHeader};
 
 /// The slow part of a sync request, which another thread can run without the server.
 pub struct SyncJob {
-    unique: u64,
     /// It is synced first, so that a change which outlasts a power cut can still be undone.
     undo_log: Option<Arc<File>>,
     files: Vec<Descriptor>,
@@ -24,37 +24,52 @@ pub struct SyncJob {
 }
 
 impl SyncJob {
-    /// Waits for the disk, writes the reply, and returns its length.
-    pub fn run(self, reply: &[VolatileSlice<'_>]) -> u32 {
+    pub fn run(self) -> Result<()> {
         let logged = self.undo_log.map_or(Ok(()), rustix::fs::fdatasync);
-        let synced = self.files.into_iter().try_for_each(self.sync);
-        Reply::new(reply).finish(self.unique, logged.and(synced))
+        let sync = |file: &Descriptor| uninterrupted(|| (self.sync)(file.clone()));
+        logged.and(self.files.iter().try_for_each(sync))
     }
 }
 
-impl Session {
-    pub fn sync(&mut self, header: &InHeader, request: &mut Request<'_>) -> Result<SyncJob> {
-        let unique = header.unique;
-        if header.opcode == opcode::SYNCFS {
-            // guest-init syncs before a pause or a snapshot. The host's cache is enough for those.
-            let files = if header.pid == 1 { Vec::new() } else { self.one_file_of_each_mount() };
-            let undo_log = self.recorder.undo_log().filter(|_| !files.is_empty());
-            return Ok(SyncJob { unique, undo_log, files, sync: rustix::fs::syncfs });
-        }
-        let FsyncIn { handle, flags, .. } = request.take()?;
-        let files = vec![self.tree.open(header.node, access(handle)?)?];
+impl Session<'_> {
+    pub fn sync(&mut self, id: NodeId, FsyncIn { handle, flags, .. }: FsyncIn) -> Result<()> {
+        let files = vec![self.tree.open(id, access(handle)?)?];
         let is_data_only = flags & FSYNC_DATA_ONLY != 0;
         let sync = if is_data_only { rustix::fs::fdatasync } else { rustix::fs::fsync };
-        Ok(SyncJob { unique, undo_log: self.recorder.undo_log(), files, sync })
+        let job = SyncJob { undo_log: self.connection.recorder.undo_log(), files, sync };
+        self.deferred = Some(Deferred::Sync(self.tree.nodes.get(id)?.identity().mount, job));
+        Ok(())
+    }
+
+    pub fn sync_all(&mut self, caller: &InHeader) -> Result<()> {
+        // guest-init syncs before a pause or a snapshot. The host's cache is enough for those.
+        if caller.pid != 1 {
+            let (undo_log, files) =
+                (self.connection.recorder.undo_log(), self.one_file_of_each_mount());
+            self.deferred =
+                Some(Deferred::SyncAll(SyncJob { undo_log, files, sync: sync_file_system }));
+        }
+        Ok(())
     }
 
     fn one_file_of_each_mount(&mut self) -> Vec<Descriptor> {
-        let mut roots = HashMap::new();
-        for (id, node) in self.tree.nodes.in_order() {
-            if matches!(node.kind, FileType::Directory | FileType::RegularFile) {
-                roots.entry(node.identity().mount).or_insert(id);
+        let mut nodes = self.tree.nodes.in_order();
+        nodes.retain(|(_, node)| matches!(node.kind, FileType::Directory | FileType::RegularFile));
+        let nodes: Vec<_> = nodes.iter().map(|(id, node)| (*id, node.identity().mount)).collect();
+        let mut files = HashMap::new();
+        for (id, mount) in nodes {
+            let Entry::Vacant(entry) = files.entry(mount) else { continue };
+            let is_remote = self.tree.mounts.is_remote(mount);
+            if let Some(file) = if is_remote { self.tree.held(id) } else { self.tree.path(id).ok() }
+            {
+                entry.insert(file);
             }
         }
-        roots.into_values().filter_map(|id| self.tree.open(id, OFlags::RDONLY).ok()).collect()
+        files.into_values().collect()
     }
+}
+
+fn sync_file_system(path: Descriptor) -> Result<()> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    rustix::fs::openat(CWD, path_of(&path), flags, Mode::empty()).map_or(Ok(()), rustix::fs::syncfs)
 }

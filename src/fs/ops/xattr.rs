@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 use super::Session;
 use super::recorded::NO_BYTES;
 use crate::fs::copy::PLACEHOLDER_MARK;
-use crate::fs::descriptors::path_of;
+use crate::fs::descriptors::{Descriptor, path_of};
 use crate::fs::hide::own::MARK;
 use crate::fs::message::{Reply, Request};
 use crate::fs::meta::{MAX_XATTR, SELINUX_LABEL};
@@ -20,10 +20,6 @@ use crate::fs::wire::{SETXATTR_CLEARS_SETGID, SetxattrIn, Size};
 
 const HIDDEN: &[u8] = SELINUX_LABEL.to_bytes_with_nul();
 const DEFAULT_ACL: &CStr = c"system.posix_acl_default";
-
-pub fn has_none(file: BorrowedFd<'_>) -> bool {
-    lists_none(|list| rustix::fs::listxattr(path_of(file), list))
-}
 
 pub fn entry_has_none(directory: BorrowedFd<'_>, name: &Name) -> bool {
     let path = [path_of(directory).as_bytes(), name.as_bytes()].join(&b'/');
@@ -57,7 +53,12 @@ fn answer(value: &[u8], room: Size, reply: &mut Reply<'_>) -> Result<()> {
     }
 }
 
-impl Session {
+impl Session<'_> {
+    pub(super) fn has_no_xattrs(&mut self, id: NodeId, file: &Descriptor) -> bool {
+        let check = || Ok(lists_none(|list| rustix::fs::listxattr(path_of(file), list)));
+        self.tree.on_host(id, check) == Ok(true)
+    }
+
     pub fn get_xattr(
         &mut self,
         id: NodeId,
@@ -67,7 +68,7 @@ impl Session {
     ) -> Result<()> {
         check_visible(name)?;
         let (file, mut value) = (self.tree.path(id)?, vec![0; MAX_XATTR]);
-        match rustix::fs::getxattr(path_of(&file), name, &mut value) {
+        match self.tree.on_host(id, || rustix::fs::getxattr(path_of(&file), name, &mut value)) {
             Ok(len) => answer(&value[..len], room, reply),
             // The guest would deny all access to a file whose ACL it cannot read.
             Err(Errno::OPNOTSUPP) if name.to_bytes().starts_with(b"system.") => Err(Errno::NODATA),
@@ -77,7 +78,7 @@ impl Session {
 
     pub fn list_xattrs(&mut self, id: NodeId, room: Size, reply: &mut Reply<'_>) -> Result<()> {
         let (file, mut list) = (self.tree.path(id)?, vec![0; MAX_XATTR]);
-        let len = rustix::fs::listxattr(path_of(&file), &mut list)?;
+        let len = self.tree.on_host(id, || rustix::fs::listxattr(path_of(&file), &mut list))?;
         let names = list[..len].split_inclusive(|&byte| byte == 0).filter(|name| is_visible(name));
         answer(&names.collect::<Vec<_>>().concat(), room, reply)
     }
@@ -90,14 +91,13 @@ impl Session {
             request.bytes(Some(size as usize).filter(|&n| n <= MAX_XATTR).ok_or(Errno::TOOBIG)?)?;
         let file = self.tree.path(id)?;
         let changed = self.alter(id, &file, NO_BYTES, |session, _| {
-            rustix::fs::setxattr(
-                path_of(&file),
-                &name,
-                &value,
-                XattrFlags::from_bits_retain(flags),
-            )?;
+            let flags = XattrFlags::from_bits_retain(flags);
+            session
+                .tree
+                .on_host(id, || rustix::fs::setxattr(path_of(&file), &name, &value, flags))?;
             if extra_flags & SETXATTR_CLEARS_SETGID != 0 && name.as_c_str() != DEFAULT_ACL {
-                session.set_mode(id, &file, FileStatus::of(&file)?.mode() & !libc::S_ISGID)?;
+                let mode = session.tree.on_host(id, || FileStatus::of(&file))?.mode();
+                session.set_mode(id, &file, mode & !libc::S_ISGID)?;
             }
             Ok(())
         });
@@ -107,7 +107,7 @@ impl Session {
     pub fn remove_xattr(&mut self, id: NodeId, name: &CStr) -> Result<()> {
         check_visible(name)?;
         let file = self.tree.path(id)?;
-        self.alter(id, &file, NO_BYTES, |_, _| rustix::fs::removexattr(path_of(&file), name))
-            .map(drop)
+        let remove = || rustix::fs::removexattr(path_of(&file), name);
+        self.alter(id, &file, NO_BYTES, |session, _| session.tree.on_host(id, remove)).map(drop)
     }
 }

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, Result};
 
+use super::mounts::FileSystem;
 use super::{Tree, open_entry};
 use crate::fs::descriptors::Descriptor;
 use crate::fs::name::Name;
@@ -13,7 +14,7 @@ use crate::fs::nodes::{Node, NodeId, Place};
 use crate::fs::retries::ThreadId;
 use crate::fs::status::{FileIdentity, FileStatus};
 
-impl Tree {
+impl Tree<'_> {
     /// Gives the guest one more reference to the file of this name. The file is held for a
     /// thread that is [retrying](crate::fs::retries) a call.
     pub fn look_up(
@@ -27,13 +28,20 @@ impl Tree {
         }
         self.fill(parent)?;
         let directory = self.path(parent)?;
-        if retrier.is_none() {
-            let status = FileStatus::at(&directory, name)?;
-            if !self.needs_watch(parent, name, &status)? {
-                return Ok((self.refer_to(parent, name, &status)?, status));
-            }
+        let status = self.entry_status(parent, &directory, name)?;
+        let (outer, inner) = (self.nodes.get(parent)?.identity().mount, status.identity().mount);
+        let may_block = inner != outer && self.mounts.may_block(status.identity());
+        if may_block && self.worker_of != Some(inner) {
+            self.wanted_worker = Some(inner);
+            return Err(Errno::WOULDBLOCK);
         }
-        let (descriptor, status) = open_entry(&directory, name)?;
+        if !(may_block || retrier.is_some() || self.needs_watch(parent, name, &status)?) {
+            return Ok((self.refer_to(parent, name, &status)?, status));
+        }
+        let mount = Some(if may_block { inner } else { outer });
+        let (descriptor, status) = self.on_mount(mount, || open_entry(&directory, name))?;
+        // No other thread may come by the node before it is known whether its mount is remote.
+        self.file_system(&descriptor, &status)?;
         let needs_watch = self.needs_watch(parent, name, &status)?;
         let id = self.refer_to(parent, name, &status)?;
         if let Some(thread) = retrier {
@@ -49,8 +57,32 @@ impl Tree {
         // Only what is read after the watch is set may be cached for long.
         let status = self
             .start_watching(id, &descriptor, &status)
-            .and_then(|()| FileStatus::of(&descriptor));
+            .and_then(|()| self.on_host(id, || FileStatus::of(&descriptor)));
         status.map(|status| (id, status)).inspect_err(|_| self.forget(id, 1))
+    }
+
+    fn entry_status(
+        &mut self,
+        parent: NodeId,
+        directory: &Descriptor,
+        name: &Name,
+    ) -> Result<FileStatus> {
+        if self.mounts.is_local(self.nodes.get(parent)?.identity().mount) {
+            // This is exact, except for the root of a remote mount, which must not be waited for.
+            return FileStatus::cached(directory, Some(name));
+        }
+        self.on_host(parent, || FileStatus::at(directory, name))
+    }
+
+    fn file_system(&mut self, file: &Descriptor, status: &FileStatus) -> Result<FileSystem> {
+        let identity = status.identity();
+        if let Some(known) = self.mounts.get(identity.mount) {
+            return Ok(known);
+        }
+        let found =
+            self.on_mount(Some(identity.mount), || FileSystem::of(file.as_fd(), identity))?;
+        self.mounts.insert(identity.mount, found);
+        Ok(found)
     }
 
     /// Whether this is a directory or a mount that has no node yet.
@@ -85,9 +117,14 @@ impl Tree {
         descriptor: &Descriptor,
         status: &FileStatus,
     ) -> Result<()> {
-        let file_system = self.mounts.learn(status.identity(), descriptor)?;
-        let is_watched = self.watches.add(id, descriptor.as_fd(), file_system.id);
-        self.nodes.get_mut(id)?.watched = is_watched && file_system.reports_every_change;
+        let file_system = self.file_system(descriptor, status)?.id;
+        let notifiers = self.watches.has_room_for(id).then(|| self.watches.notifiers.clone());
+        let watch =
+            || Ok(notifiers.as_ref().and_then(|it| it.watch(descriptor.as_fd(), file_system)));
+        let key = self.on_host(id, watch)?;
+        let is_remote = self.mounts.is_remote(status.identity().mount);
+        self.nodes.get_mut(id)?.watched = key.is_some() && !is_remote;
+        key.into_iter().for_each(|key| self.watches.insert(id, key));
         Ok(())
     }
 
@@ -108,7 +145,8 @@ impl Tree {
         if !self.shows(parent, name) {
             return Err(Errno::NOENT);
         }
-        let status = FileStatus::at(self.path(parent)?, name)?;
+        let directory = self.path(parent)?;
+        let status = self.entry_status(parent, &directory, name)?;
         let found = self.node_of(parent, name, &status);
         Ok(found.filter(|&id| self.move_to(id, parent, name).is_ok()))
     }
@@ -118,11 +156,11 @@ impl Tree {
         &mut self,
         parent: NodeId,
         name: &Name,
-        remove: impl FnOnce(&Descriptor) -> Result<()>,
+        remove: impl Fn(&Descriptor) -> Result<()>,
     ) -> Result<()> {
         let directory = self.path(parent)?;
-        let victim = open_entry(&directory, name).ok();
-        remove(&directory)?;
+        let victim = self.on_host(parent, || open_entry(&directory, name)).ok();
+        self.on_host(parent, || remove(&directory))?;
         let Some((descriptor, status)) = victim else { return Ok(()) };
         let Some(id) = self.node_of(parent, name, &status) else { return Ok(()) };
         let node = self.nodes.get_mut(id)?;

@@ -9,10 +9,11 @@ mod mounts;
 mod moving;
 mod paths;
 mod placeholders;
+mod remote;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
@@ -25,21 +26,34 @@ use super::name::Name;
 use super::nodes::{Node, NodeId, Nodes};
 use super::placeholder::ReviewSource;
 use super::retries::{Retries, ThreadId};
-use super::status::{FileIdentity, FileStatus};
+use super::status::{FileIdentity, FileStatus, MountId};
 use super::watch::Watches;
 use super::wire::ROOT;
 pub use mounts::Mounts;
+use remote::Backlog;
+pub use remote::uninterrupted;
 
 /// The fixed inputs of a [`Tree`]: its root, the hidden patterns and the mounts under review.
 pub struct TreeConfig {
     pub root: Descriptor,
-    pub own_descriptors: OwnedFd,
+    pub own_descriptors: Descriptor,
     pub hidden: HidePatterns,
     pub reviewed: Vec<ReviewSource>,
 }
 
-/// Resolves the guest's nodes to open files on the host, and owns the tables that this takes.
-pub struct Tree {
+/// Resolves the guest's nodes to open files on the host, with the [`Tables`] locked.
+pub struct Tree<'a> {
+    mutex: &'a Mutex<Tables>,
+    tables: Option<MutexGuard<'a, Tables>>,
+    /// The [remote] mount that this thread is the worker of.
+    pub worker_of: Option<MountId>,
+    /// A lookup has come to this mount, and only its worker can go on.
+    pub wanted_worker: Option<MountId>,
+}
+
+/// All that the server knows about the guest's nodes.
+pub struct Tables {
+    backlogs: HashMap<MountId, Backlog>,
     config: Arc<TreeConfig>,
     descriptors: DescriptorCache,
     /// Hashes of the covered names that the guest has been shown.
@@ -52,11 +66,11 @@ pub struct Tree {
     pub watches: Watches,
 }
 
-impl Tree {
+impl Tables {
     pub fn new(config: Arc<TreeConfig>, watches: Watches) -> Result<Self> {
-        let root = config.root.clone();
-        let status = FileStatus::of(&root)?;
-        let mut tree = Self {
+        let status = FileStatus::of(&config.root)?;
+        let mut tables = Self {
+            backlogs: HashMap::new(),
             config,
             descriptors: DescriptorCache::default(),
             shown: HashSet::new(),
@@ -67,14 +81,35 @@ impl Tree {
             mounts: Mounts::new(status.identity().mount),
             watches,
         };
-        let number = tree.numbers.of(status.identity());
-        tree.nodes.add(Node::new(None, status.identity(), FileType::Directory, number))?;
-        tree.start_watching(ROOT, &root, &status)?;
-        Ok(tree)
+        let number = tables.numbers.of(status.identity());
+        tables.nodes.add(Node::new(None, status.identity(), FileType::Directory, number))?;
+        Ok(tables)
     }
 
-    pub fn own_descriptors(&self) -> &OwnedFd {
-        &self.config.own_descriptors
+    pub fn keep(&mut self, id: NodeId, flags: OFlags, descriptor: Descriptor) -> Result<()> {
+        let evicted = self.descriptors.make_room(|id| match self.nodes.get(id) {
+            Ok(Node { displaced: true, opens: 1.., .. }) => EvictionCost::Irreplaceable,
+            Ok(Node { displaced: true, .. }) => EvictionCost::Unlinked,
+            Ok(Node { opens: 1.., .. }) => EvictionCost::Open,
+            _ => EvictionCost::Cached,
+        });
+        evicted.into_iter().for_each(|(id, descriptor)| self.discard(id, descriptor));
+        self.descriptors.insert(id, flags, descriptor)
+    }
+
+    fn close_all(&mut self, id: NodeId) {
+        self.descriptors.remove(id).for_each(|descriptor| self.discard(id, descriptor));
+    }
+}
+
+impl Tree<'_> {
+    pub fn watch_root(&mut self) -> Result<()> {
+        let (root, status) = self.status(ROOT)?;
+        self.start_watching(ROOT, &root, &status)
+    }
+
+    pub fn own_descriptors(&self) -> Descriptor {
+        self.config.own_descriptors.clone()
     }
 
     /// A descriptor that names the node, but may not be open for reading or writing.
@@ -106,11 +141,11 @@ impl Tree {
     }
 
     /// Finds a node at its place in `directory`.
-    fn open_in(&self, directory: &Descriptor, id: NodeId) -> Result<(Descriptor, FileStatus)> {
+    fn open_in(&mut self, directory: &Descriptor, id: NodeId) -> Result<(Descriptor, FileStatus)> {
         let node = self.nodes.get(id)?;
-        let place = node.place().filter(|_| !node.displaced).ok_or(Errno::STALE)?;
-        match open_entry(directory, &place.name) {
-            Ok((descriptor, status)) if self.is_same_file(node, &status) => {
+        let name = node.place().filter(|_| !node.displaced).ok_or(Errno::STALE)?.name.clone();
+        match self.on_host(id, || open_entry(directory, &name)) {
+            Ok((descriptor, status)) if self.is_same_file(self.nodes.get(id)?, &status) => {
                 Ok((descriptor, status))
             }
             Ok(_) | Err(Errno::NOENT) => Err(Errno::STALE),
@@ -150,7 +185,7 @@ impl Tree {
 
     /// The status of a node whose descriptor is at hand.
     pub fn status_through(&mut self, id: NodeId, descriptor: &Descriptor) -> Result<FileStatus> {
-        let status = FileStatus::of(descriptor)?;
+        let status = self.on_host(id, || FileStatus::of(descriptor))?;
         // overlayfs may give a file another inode number when it copies it up.
         let known = self.nodes.get(id)?.identity();
         let alias = if self.mounts.is_link_in_image(&status) { known.alias } else { 0 };
@@ -187,22 +222,14 @@ impl Tree {
     }
 
     /// Opens a node afresh. Devices, FIFOs and sockets are the guest's business, never the host's.
-    pub fn reopen(&self, id: NodeId, path: &Descriptor, flags: OFlags) -> Result<OwnedFd> {
+    pub fn reopen(&mut self, id: NodeId, path: &Descriptor, flags: OFlags) -> Result<OwnedFd> {
         if !matches!(self.nodes.get(id)?.kind, FileType::RegularFile | FileType::Directory) {
             return Err(Errno::ACCESS);
         }
         // Without NONBLOCK, another process's lease on the file would stall every request.
         let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        rustix::fs::openat(self.own_descriptors(), path_of(path), flags, Mode::empty())
-    }
-
-    pub fn keep(&mut self, id: NodeId, flags: OFlags, descriptor: Descriptor) -> Result<()> {
-        self.descriptors.insert(id, flags, descriptor, |id| match self.nodes.get(id) {
-            Ok(Node { displaced: true, opens: 1.., .. }) => EvictionCost::Irreplaceable,
-            Ok(Node { displaced: true, .. }) => EvictionCost::Unlinked,
-            Ok(Node { opens: 1.., .. }) => EvictionCost::Open,
-            _ => EvictionCost::Cached,
-        })
+        let own = self.own_descriptors();
+        self.on_host(id, || rustix::fs::openat(&own, path_of(path), flags, Mode::empty()))
     }
 
     /// Closes a file that the guest has closed, so that the host's watchers hear of it and the
@@ -210,16 +237,17 @@ impl Tree {
     pub fn close(&mut self, id: NodeId) -> Result<()> {
         let node = self.nodes.get(id)?;
         // The guest reads private files without opening them, so one may still be in use.
-        let in_use = node.displaced || self.mounts.is_private(node.identity());
+        let is_displaced = node.displaced;
+        let in_use = is_displaced || self.mounts.is_private(node.identity());
         let reader = self.descriptors.opened_with(id, OFlags::RDONLY).filter(|_| in_use);
         let kept = match (reader, self.descriptors.any(id)) {
             (Some(reader), _) => Some((OFlags::RDONLY, reader)),
-            (None, Some(any)) if node.displaced => {
+            (None, Some(any)) if is_displaced => {
                 Some((OFlags::PATH, Arc::new(self.reopen(id, &any, OFlags::PATH)?)))
             }
             _ => None,
         };
-        self.descriptors.close(id);
+        self.close_all(id);
         kept.map_or(Ok(()), |(flags, descriptor)| self.keep(id, flags, descriptor))
     }
 
@@ -233,14 +261,29 @@ impl Tree {
 
     fn prune(&mut self, mut next: Option<NodeId>) {
         while let Some(id) = next.filter(|&id| self.nodes.is_unused(id)) {
+            if let Some(mount) = self.remote_mount(id).filter(|&it| self.worker_of != Some(it)) {
+                self.backlog(mount).unused.insert(id);
+                return;
+            }
             if self.watches.covers(id) {
                 let descriptor = self.path(id).ok();
-                self.watches.remove(id, descriptor.as_ref().map(AsFd::as_fd));
+                self.stop_watching(id, descriptor);
+                // The tables may have been unlocked, so the node is checked again.
+                continue;
             }
-            self.descriptors.close(id);
+            self.close_all(id);
             self.retries.release(id);
             next = self.nodes.remove(id);
         }
+    }
+
+    fn stop_watching(&mut self, id: NodeId, descriptor: Option<Descriptor>) {
+        let Some(key) = self.watches.remove(id) else { return };
+        let notifiers = self.watches.notifiers.clone();
+        let _ = self.on_host(id, || {
+            notifiers.unwatch(&key, descriptor.as_ref().map(AsFd::as_fd));
+            Ok(())
+        });
     }
 
     fn is_same_file(&self, node: &Node, status: &FileStatus) -> bool {

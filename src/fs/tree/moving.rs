@@ -17,7 +17,7 @@ use crate::fs::status::FileStatus;
 /// A directory with more files than this is left for the guest to copy.
 const MAX_MOVED: usize = 1_000_000;
 
-impl Tree {
+impl Tree<'_> {
     /// Moves the directory `id` file by file, and has its nodes follow.
     pub fn move_piecemeal(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<()> {
         let from = self.nodes.get(id)?.place().cloned().ok_or(Errno::BUSY)?;
@@ -40,13 +40,11 @@ impl Tree {
         let place = node.place().filter(|_| !node.displaced).cloned().ok_or(Errno::STALE)?;
         let (descriptor, status) = open_entry(&self.path(place.parent)?, &place.name)?;
         let old = self.descriptors.any(id);
-        self.descriptors.close(id);
+        self.close_all(id);
         self.nodes.set_identity(id, status.identity())?;
         self.nodes.get_mut(id)?.birth = status.birth();
         if status.kind() == FileType::Directory {
-            if self.watches.covers(id) {
-                self.watches.remove(id, old.as_ref().map(AsFd::as_fd));
-            }
+            self.stop_watching(id, old);
             self.start_watching(id, &descriptor, &status)?;
         }
         Ok(())

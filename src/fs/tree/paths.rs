@@ -19,7 +19,7 @@ use crate::fs::path::TreePath;
 /// Past this many they are forgotten. The guest may then list a name that it can no longer open.
 const MAX_SHOWN: usize = 100_000;
 
-impl Tree {
+impl Tree<'_> {
     pub fn path_in_view(&self, id: NodeId) -> Result<TreePath> {
         let mut names: Vec<_> = self.names_up_from(id).collect();
         names.reverse();
@@ -94,7 +94,8 @@ impl Tree {
     }
 
     fn is_own(&mut self, parent: NodeId, name: &Name) -> Result<bool> {
-        let (file, status) = open_entry(&self.path(parent)?, name)?;
+        let directory = self.path(parent)?;
+        let (file, status) = self.on_host(parent, || open_entry(&directory, name))?;
         let is_own = self.own.is_own(file.as_fd(), &status);
         if is_own {
             self.note_shown(parent, name);
@@ -107,7 +108,7 @@ impl Tree {
     }
 
     /// Whether `hide` applies in this directory. Every check above goes through here.
-    fn may_hide(&self, directory: NodeId) -> bool {
+    pub fn may_hide(&self, directory: NodeId) -> bool {
         // No hidden file is ever copied into a mount under review.
         !self.config.hidden.is_empty()
             && self.source(directory).is_none()

@@ -13,7 +13,7 @@ use crate::fs::nodes::NodeId;
 use crate::fs::path::TreePath;
 use crate::fs::placeholder::{ReviewSource, is_marked};
 
-impl Tree {
+impl Tree<'_> {
     /// What stands behind the node's mount, if that is under review.
     pub(super) fn source(&self, id: NodeId) -> Option<&ReviewSource> {
         let mount = || self.nodes.get(id).ok().map(|node| node.identity().mount);

@@ -98,7 +98,7 @@ pub fn spawn(
         ram.omit_from_core_dumps()?;
         let saved = fill_ram(&ram, &ram_file, shape, source)?;
         let server = process::enter_view(&view, file_service, share_options)?;
-        let recorder = server.recorder();
+        let file_server = process::FileServerHandle::of(&server);
         let (events, file_events) = (Events::new()?, Events::new()?);
         let files = FileDevice::new(server, &ram, &file_events)?;
         let unix = libc::AF_UNIX.cast_unsigned();
@@ -112,7 +112,7 @@ pub fn spawn(
             emulator.restore(state).context("restore the guest")?;
         }
         emulator.resume()?;
-        process::serve(&mut emulator, &recorder, &events, &commands)
+        process::serve(&mut emulator, &file_server, &events, &commands)
     });
     match machine {
         Ok(machine) => Ok(vec![machine, qemu]),

@@ -100,7 +100,7 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
 
         let events = Events::new()?;
         let server = process::enter_view(&view, file_service, share_options)?;
-        let recorder = server.recorder();
+        let file_server = process::FileServerHandle::of(&server);
         let bus = Arc::new(Bus::new(vm, &memory.ram, &events, control, network, server)?);
         let vcpus = Vcpus::new(vcpus, &bus, prefault_ranges)?;
         let syscalls = process::syscalls()
@@ -114,7 +114,7 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         }
         let mut vmm = Vmm { shape, bus, vcpus, model, memory, base: None };
         vmm.resume()?;
-        process::serve(&mut vmm, &recorder, &events, &commands)
+        process::serve(&mut vmm, &file_server, &events, &commands)
     });
     machine.context("start the machine")
 }

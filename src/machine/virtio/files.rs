@@ -1,40 +1,42 @@
 //! virtio-fs: hands each request's buffers to the file server.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::event::EventfdFlags;
 use rustix::event::epoll::EventFlags;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use super::{Chain, Device, DeviceState, Layout, Ring, Wake, Watcher};
-use crate::fs::{Outcome, Server, SyncJob};
-
-/// Past this many unfinished flushes, the guest waits for each.
-const MAX_SLOW: usize = 256;
-/// A flush's reply is a bare header.
-const MAX_SLOW_REPLY: usize = 64;
+use crate::fs::{Job, Outcome, Pool, Server};
 
 /// The virtio-fs device, which passes the guest's requests to the file server.
 pub struct Files {
     server: Server,
     /// A guest that has sent nothing can be restored on any tree, as a template must be.
     is_in_use: bool,
-    /// An eventfd that is signalled when a slow job ends.
-    job_done: Arc<OwnedFd>,
-    /// Started by the first slow job.
-    worker: Option<Worker>,
-    /// The chains of the worker's jobs, in order, each with its queue's number.
-    slow: VecDeque<(usize, Chain)>,
+    workers: Workers,
+    finished: mpsc::Receiver<Finished>,
+    /// How many chains the workers have.
+    unfinished: usize,
 }
 
-/// A thread for requests that wait for the disk, so that they stall no vCPU and no other request.
-struct Worker {
-    jobs: mpsc::Sender<SyncJob>,
-    replies: mpsc::Receiver<Vec<u8>>,
+/// Runs the requests that may wait for the host, so that they stall no vCPU and no other request.
+#[derive(Clone)]
+struct Workers {
+    pool: Pool,
+    finished: mpsc::Sender<Finished>,
+    /// An eventfd that wakes the device.
+    wake: Arc<OwnedFd>,
+}
+
+/// A request whose reply a worker has written.
+struct Finished {
+    ring: usize,
+    chain: Chain,
+    len: u32,
 }
 
 impl Files {
@@ -42,62 +44,62 @@ impl Files {
     pub const QUEUES: [u16; 2] = [1024, 1024];
 
     pub fn new(server: Server, watcher: &Watcher) -> io::Result<Self> {
-        let job_done = Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?);
+        let wake = Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?);
         watcher.add(&server, EventFlags::IN)?;
-        watcher.add_eventfd(&job_done)?;
-        Ok(Self { server, is_in_use: false, job_done, worker: None, slow: VecDeque::new() })
+        watcher.add_eventfd(&wake)?;
+        let (sender, finished) = mpsc::channel();
+        let workers = Workers { pool: Pool::default(), finished: sender, wake };
+        Ok(Self { server, is_in_use: false, workers, finished, unfinished: 0 })
     }
 
-    fn answer(&mut self, queue: usize, ring: &mut Ring, chain: Chain) -> Result<()> {
+    fn answer(&mut self, index: usize, ring: &mut Ring, chain: Chain) -> Result<()> {
         self.is_in_use = true;
-        let reply = chain.writable.all();
-        let len = match self.server.handle(&chain.readable.all(), &reply) {
-            Outcome::Done(len) => len,
-            Outcome::Slow(job) if self.slow.len() == MAX_SLOW => job.run(&reply),
+        match self.server.handle(&chain.readable.all(), &chain.writable.all()) {
+            Outcome::Done(len) => ring.complete(chain, len as usize),
             Outcome::Slow(job) => {
-                let worker = match &mut self.worker {
-                    Some(worker) => worker,
-                    none => none.insert(Worker::start(self.job_done.clone())?),
-                };
-                self.slow.push_back((queue, chain));
-                return worker.jobs.send(job).ok().context("the flushing thread has ended");
+                let room = usize::from(Self::QUEUES.iter().sum::<u16>());
+                ensure!(self.unfinished < room, "more requests wait than the queues can hold");
+                self.workers.start(*job, index, chain).context("start a file worker")?;
+                self.unfinished += 1;
+                Ok(())
             }
-        };
-        ring.complete(chain, len as usize)
+        }
     }
 
-    /// Completes slow requests for as long as `next` gives replies.
+    /// Completes the workers' requests for as long as `next` gives any.
     fn collect(
         &mut self,
         rings: &mut [Ring],
-        next: impl Fn(&mpsc::Receiver<Vec<u8>>) -> Option<Vec<u8>>,
+        next: impl Fn(&mpsc::Receiver<Finished>) -> Option<Finished>,
     ) -> Result<()> {
-        while !self.slow.is_empty()
-            && let Some(reply) = self.worker.as_ref().and_then(|worker| next(&worker.replies))
-            && let Some((queue, chain)) = self.slow.pop_front()
+        while self.unfinished > 0
+            && let Some(Finished { ring, chain, len }) = next(&self.finished)
         {
-            chain.writable.write(&reply)?;
-            rings[queue].complete(chain, reply.len())?;
+            self.unfinished -= 1;
+            rings[ring].complete(chain, len as usize)?;
         }
         Ok(())
     }
 }
 
-impl Worker {
-    fn start(job_done: Arc<OwnedFd>) -> io::Result<Self> {
-        let (jobs, queued) = mpsc::channel::<SyncJob>();
-        let (done, replies) = mpsc::channel();
-        std::thread::Builder::new().name("flush".into()).spawn(move || {
-            for job in queued {
-                let mut reply = vec![0; MAX_SLOW_REPLY];
-                let len = job.run(&[reply.as_mut_slice().into()]);
-                reply.truncate(len as usize);
-                // Either fails only once the device has gone.
-                let _ = done.send(reply);
-                let _ = rustix::io::write(&job_done, &1u64.to_ne_bytes());
+impl Workers {
+    fn start(&self, job: Job, ring: usize, chain: Chain) -> io::Result<()> {
+        let workers = self.clone();
+        self.pool.submit(job.queue(), move || {
+            // Each fails only if there is no worker, or once the device has gone.
+            match job.run(&chain.readable.all(), &chain.writable.all()) {
+                Outcome::Slow(next) => drop(workers.start(*next, ring, chain)),
+                Outcome::Done(len) => {
+                    let _ = workers.finished.send(Finished { ring, chain, len });
+                    workers.wake_device();
+                }
             }
-        })?;
-        Ok(Self { jobs, replies })
+        })
+    }
+
+    fn wake_device(&self) {
+        // A full counter wakes its reader all the same.
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 }
 
@@ -113,18 +115,27 @@ impl Device for Files {
     fn serve(&mut self, wake: Wake, rings: &mut [Ring]) -> Result<()> {
         if wake == Wake::Host {
             self.server.poll();
-            return self.collect(rings, |replies| replies.try_recv().ok());
-        }
-        for (queue, ring) in rings.iter_mut().enumerate() {
-            while let Some(chain) = ring.take()? {
-                self.answer(queue, ring, chain)?;
+            self.collect(rings, |finished| finished.try_recv().ok())?;
+        } else {
+            for (index, ring) in rings.iter_mut().enumerate() {
+                while let Some(chain) = ring.take()? {
+                    self.answer(index, ring, chain)?;
+                }
             }
+        }
+        for job in self.server.backlog_jobs() {
+            let (queue, workers) = (job.queue(), self.workers.clone());
+            let run = move || {
+                job.run();
+                workers.wake_device();
+            };
+            self.workers.pool.submit(queue, run).context("start a file worker")?;
         }
         Ok(())
     }
 
     fn drain(&mut self, rings: &mut [Ring]) -> Result<()> {
-        self.collect(rings, |replies| replies.recv().ok())
+        self.collect(rings, |finished| finished.recv().ok())
     }
 
     fn save(&mut self) -> Result<DeviceState> {
