@@ -62,6 +62,7 @@ pub fn config(servers: Vec<SocketAddr>) -> (FirewallConfig, Resources) {
         counters: TrafficCounters::open(folder.path()).unwrap(),
         commands,
         secret_reader: Some(theirs),
+        snapshotter: None,
     };
     (config, Resources { _folder: folder, _sockets: [ours, command] })
 }

@@ -9,7 +9,7 @@ const GROUPS: [(&str, &[&str]); 8] = [
     ("Inspect sandboxes", &["ls", "top", "usage", "debug"]),
     ("Control what a sandbox reaches", &["policy", "audit", "approve", "allow", "deny", "rules"]),
     ("Review a container's edits", &["review", "diff", "accept", "discard", "refresh"]),
-    ("Go back, copy and suspend", &["snapshot", "snapshots", "rewind", "fork", "suspend"]),
+    ("Go back, copy and suspend", &["snapshot", "snapshots", "undo", "rewind", "fork", "suspend"]),
     ("Free disk space", &["prune"]),
     ("runc's commands, which container engines call", RUNC_COMMANDS),
 ];

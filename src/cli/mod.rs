@@ -165,7 +165,7 @@ impl Command {
             Self::Prune(it) => Subject::named_or_all(it.name.as_deref()),
             Self::Ps(it) => Subject::Named(it.name()?),
             Self::Top(it) => Subject::Named(&it.name),
-            Self::Undo(it) => Subject::Named(it.verb_and_name().1),
+            Self::Undo(it) => Subject::named_or_all(it.verb_and_name().1),
             Self::Usage(it) => Subject::Named(&it.name),
             _ => return None,
         })

@@ -1,5 +1,11 @@
 //! The limits and rights of a sandbox's processes on the host.
 
+use std::ffi::CStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, RawFd};
+
+use agentvm_sys::fd;
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CapabilitySet;
@@ -16,6 +22,18 @@ pub fn tune_process(oom_score_adj: Option<i32>) {
     if let Some(score) = oom_score_adj {
         let _ = std::fs::write("/proc/self/oom_score_adj", score.to_string());
     }
+}
+
+/// Lets a forked process that stays outside the sandbox outlive its command, under this name.
+/// Engines wait for the end of the pipes that they gave the command.
+pub fn detach(name: &CStr, keep: &[RawFd]) -> io::Result<()> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    (0..3).try_for_each(|number| fd::place(null.as_fd(), number))?;
+    drop(null);
+    fd::close_all_except(keep)?;
+    rustix::process::setsid()?;
+    rustix::process::chdir("/")?;
+    Ok(rustix::thread::set_name(name)?)
 }
 
 pub fn raise_descriptor_limit() {

@@ -54,7 +54,7 @@ use rustix::thread::CapabilitySet;
 
 use crate::jail::Syscalls;
 
-pub use change_recorder::{ChangeRecorder, ShareOptions};
+pub use change_recorder::{ChangeRecorder, NewSegment, ShareOptions};
 pub use copy::FileState;
 pub use hide::HidePatterns;
 pub use job::{BacklogJob, Job, Outcome};

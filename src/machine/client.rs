@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::x86::layout;
 use crate::debug_log::{Filter, Subscription};
+use crate::fs::undo_log::{Reach, Scope};
+use crate::fs::{NewSegment, TreePath};
 use crate::plan::Shape;
 use crate::progress::Progress;
 
@@ -31,6 +33,11 @@ pub(super) enum Request {
     NoteWorkingSet,
     /// Comes with a file for the undo log, if it says how large that may grow.
     Record(Option<u64>),
+    /// Comes with a file for an [optional](NewSegment::optional) undo log of these mounts.
+    RecordOptional {
+        room: u64,
+        mounts: Vec<(TreePath, Reach)>,
+    },
     /// Names the snapshot that the machine was restored from, or has last saved.
     NoteBase(u64),
     /// Comes with the file to write. Fails unless the machine knows its changes since this base.
@@ -139,10 +146,15 @@ impl MachineClient {
         self.call(Request::NoteWorkingSet, &[image.as_fd()], TIMEOUT).context("note a working set")
     }
 
-    /// Has the file server log its changes to an empty file of at most this size, or no longer.
-    pub fn record(&mut self, log: Option<&(File, u64)>) -> Result<()> {
-        let file = log.map(|(file, _)| file.as_fd());
-        let request = Request::Record(log.map(|&(_, room)| room));
+    /// Has the file server log its changes to this segment, or no longer.
+    pub fn record(&mut self, segment: Option<&NewSegment>) -> Result<()> {
+        let file = segment.map(|it| it.file.as_fd());
+        let request = match segment {
+            Some(&NewSegment { room, optional: Some(Scope(ref mounts)), .. }) => {
+                Request::RecordOptional { room, mounts: mounts.clone().into_iter().collect() }
+            }
+            _ => Request::Record(segment.map(|it| it.room)),
+        };
         self.call(request, file.as_slice(), TIMEOUT).context("begin the undo log")
     }
 

@@ -16,7 +16,8 @@ use rustix::process::{Resource, Rlimit};
 use super::client::{Reply, Request, Stage};
 use super::virtio::Events;
 use crate::debug_log::Subscription;
-use crate::fs::{ChangeRecorder, PendingRequests, ShareOptions};
+use crate::fs::undo_log::Scope;
+use crate::fs::{ChangeRecorder, NewSegment, PendingRequests, ShareOptions};
 use crate::jail::{self, Syscalls};
 
 /// The event loop's tokens from here up are ours, and those below are the backend's.
@@ -191,7 +192,18 @@ fn handle_request(
         }
         Request::SaveChanges(base) => backend.save_changes(base, &file()?),
         Request::NoteWorkingSet => backend.note_working_set(file()?),
-        Request::Record(room) => files.recorder.record(file().ok().zip(room)).map_err(Into::into),
+        Request::Record(room) => {
+            let segment =
+                file().ok().zip(room).map(|(file, room)| NewSegment::required(file, room));
+            files.recorder.record(segment).map_err(Into::into)
+        }
+        Request::RecordOptional { room, mounts } => {
+            let optional = Some(Scope(mounts.into_iter().collect()));
+            files
+                .recorder
+                .record(Some(NewSegment { file: file()?, room, optional }))
+                .map_err(Into::into)
+        }
         Request::DebugLog(filter) => {
             Subscription::received(filter, descriptors).map(Subscription::start)
         }

@@ -37,7 +37,7 @@ pub use namespaces::{IdMaps, Namespace, Namespaces};
 pub use network::Network;
 pub use path::normal_part;
 pub use profile::{Profile, SnapshotMode};
-pub use review::{Reviewed, SourceKind};
+pub use review::{ENGINE_FILES, Reviewed, SourceKind};
 pub use sample::sample;
 pub use settings::{BackendKind, Settings, Shape};
 

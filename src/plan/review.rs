@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use super::{Profile, View, ViewMount, ViewSource};
 
 /// What engines mount from their own folder for a container.
-const ENGINE_FILES: [&str; 7] = [
+pub const ENGINE_FILES: [&str; 7] = [
     "/dev/shm",
     "/dev/termination-log",
     "/etc/hostname",

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::Profile;
+use super::{Profile, SnapshotMode};
 
 /// The host's configuration with its defaults filled in, as it applies to one container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +30,13 @@ pub struct Settings {
     /// The one that the engine's runtime names. Without one, nothing is restricted.
     #[serde(default)]
     pub profile: Option<Profile>,
+}
+
+impl Settings {
+    /// Whether a snapshot is taken at each of an agent's turns.
+    pub fn snapshots_turns(&self) -> bool {
+        self.profile.as_ref().is_some_and(|it| it.snapshots == SnapshotMode::Turns)
+    }
 }
 
 /// What runs the guest's CPUs.

@@ -4,6 +4,7 @@
 
 mod address;
 mod effect;
+mod model;
 mod name;
 mod questions;
 mod request;
@@ -20,6 +21,7 @@ use hyper::header::HeaderName;
 
 pub(crate) use address::is_internal;
 pub use effect::Effect;
+pub(crate) use model::{is_model_host, is_model_path};
 pub use name::{Host, HostName};
 pub use questions::{Question, Questions, TooManyQuestions};
 pub use request::Request;

@@ -105,6 +105,7 @@ fn prepare(
             .context("open the traffic counters")?,
         commands: container.listen(Socket::Firewall)?,
         secret_reader,
+        snapshotter: None,
     });
     Ok(applied)
 }

@@ -24,6 +24,7 @@ use rustls::pki_types::CertificateDer;
 use super::secret;
 use crate::broker::firewall::authority::Authority;
 use crate::broker::firewall::control::SecretMessage;
+use crate::container::host_process::detach;
 use crate::jail::caller;
 use crate::policy::{Secret, SecretSource};
 
@@ -62,7 +63,8 @@ pub fn spawn(
     let (for_broker, broker) = UnixStream::pair()?;
     let (reports, command) = UnixStream::pair()?;
     process::fork(move || {
-        detach(&[broker.as_raw_fd(), command.as_raw_fd()])?;
+        detach(c"agentvm-secrets", &[broker.as_raw_fd(), command.as_raw_fd()])?;
+        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         let begun = SecretReader::begin(secrets, variables, broker)
             .and_then(|it| Ok((it, authority_key(key_file)?)));
         let certify = |key: &[u8]| Ok(Authority::from_key(key)?.certificate()?.to_vec());
@@ -78,18 +80,6 @@ pub fn spawn(
     let report: Report = socket::receive(&reports)?.context("the secret reader has died")?;
     let authority = report.map_err(|reason| anyhow!(reason))?.into();
     Ok(SecretReaderLink { socket: for_broker, authority })
-}
-
-/// Engines wait for the end of the pipes that they gave the command.
-fn detach(keep: &[i32]) -> Result<()> {
-    let null = File::options().read(true).write(true).open("/dev/null")?;
-    (0..3).try_for_each(|number| fd::place(null.as_fd(), number))?;
-    drop(null);
-    fd::close_all_except(keep)?;
-    rustix::process::setsid()?;
-    rustix::process::chdir("/")?;
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    Ok(rustix::thread::set_name(c"agentvm-secrets")?)
 }
 
 /// The same for every run of a container, since a restored guest still trusts the old one.

@@ -73,7 +73,7 @@ pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
     })?;
     let mut container = store.claim(record)?;
 
-    let launched = launch(&mut container, prepared, options);
+    let launched = launch(store, &mut container, prepared, options);
     match launched
         .and_then(|it| sandboxes::stopped::save_info(&container, store.root()).map(|()| it))
     {
@@ -121,13 +121,17 @@ fn prepare(options: &CreateOptions<'_>) -> Result<(Record, Prepared)> {
 }
 
 fn launch(
+    store: &Store,
     container: &mut Locked<Container>,
     Prepared { bundle, boot, startup }: Prepared,
     options: &CreateOptions<'_>,
 ) -> Result<(Attached, Client)> {
     let draft = bundle.draft.with_mounts(&startup.replaced_mounts);
     let is_continued = options.checkpoint.is_some() || boot.is_none();
-    let applied = profile::apply(container, &draft, is_continued, options.handover.as_ref())?;
+    let mut applied = profile::apply(container, &draft, is_continued, options.handover.as_ref())?;
+    if let Some(firewall) = &mut applied.firewall {
+        firewall.snapshotter = undo::spawn_snapshotter(store, container)?;
+    }
     let record = &container.record;
     let (streams, terminal) = options.io.open(bundle.terminal)?;
     let plan = draft.finish(HostInputs {

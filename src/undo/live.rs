@@ -1,6 +1,5 @@
 //! A container that has not stopped, and pausing its guest for the length of a command.
 
-use std::fs::File;
 use std::io::{self, PipeWriter, Read};
 use std::ops::Deref;
 
@@ -10,6 +9,7 @@ use nix::sys::signal::SigSet;
 
 use super::store::SnapshotStore;
 use crate::container::{Container, ContainerData, Locked, Status};
+use crate::fs::NewSegment;
 
 /// A running or paused container whose state and data folder are both locked.
 #[derive(Clone, Copy)]
@@ -34,9 +34,8 @@ pub struct ResumeGuard {
     helper: Child,
 }
 
-impl LiveContainer<'_> {
-    /// To be called before the guest is paused.
-    pub fn resume_guard(self) -> Result<ResumeGuard> {
+impl ResumeGuard {
+    fn new(resume: impl FnOnce() -> Result<()>) -> Result<Self> {
         let (mut reader, pipe) = io::pipe()?;
         let mut pipe = Some(pipe);
         let helper = fork(|| {
@@ -45,9 +44,25 @@ impl LiveContainer<'_> {
             rustix::process::setsid()?;
             let _ = reader.read(&mut [0]);
             // The command reports what has gone wrong, if it lives.
-            Ok(self.recover().is_err().into())
+            Ok(resume().is_err().into())
         });
-        Ok(ResumeGuard { helper: helper.context("fork")?, pipe })
+        Ok(Self { helper: helper.context("fork")?, pipe })
+    }
+}
+
+impl LiveContainer<'_> {
+    /// To be called before the guest is paused.
+    pub fn resume_guard(self) -> Result<ResumeGuard> {
+        ResumeGuard::new(|| self.recover())
+    }
+
+    /// Has the guest write out the pages that it has changed through mappings, and go on.
+    pub fn flush_guest(self) -> Result<()> {
+        if self.status() != Status::Running {
+            return Ok(());
+        }
+        let _guard = ResumeGuard::new(|| self.resume_guest())?;
+        self.quiesce().context("the guest did not quiesce")
     }
 
     /// Keeps the guest from touching any file until the guard is dropped.
@@ -106,9 +121,9 @@ impl LiveContainer<'_> {
     }
 }
 
-/// A new segment of the undo log and how large it may grow, if any snapshot needs one.
-pub fn new_undo_log(container: &Container, store: &SnapshotStore) -> Result<Option<(File, u64)>> {
-    let begin = || Ok((store.begin_segment()?.0, store.room(&container.record.settings)));
+/// A new segment of the undo log, if any snapshot needs one.
+pub fn new_undo_log(container: &Container, store: &SnapshotStore) -> Result<Option<NewSegment>> {
+    let begin = || Ok(store.for_server(store.begin_segment()?.0, &container.record.settings));
     store.needs_log().then(begin).transpose()
 }
 

@@ -37,6 +37,7 @@ fn config(folder: &TempDir, allow: &[&str]) -> FirewallConfig {
         counters: TrafficCounters::open(folder.path()).unwrap(),
         commands: UnixListener::bind(folder.path().join("orders")).unwrap(),
         secret_reader: None,
+        snapshotter: None,
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 
+use agentvm::fs::NewSegment;
 use agentvm::fs::undo_log::Rewind;
 use agentvm::fs::wire::*;
 use agentvm::fs::{HidePatterns, ShareOptions};
@@ -202,7 +203,8 @@ fn a_rewind_gives_the_guest_its_own_files_back() {
     let moved = make(&mut guest, package, "c.pem", b"old");
     let mut next = restored(&mut guest, |guest| {
         let log = [tempfile::tempfile().unwrap()];
-        guest.server.recorder().record(Some((log[0].try_clone().unwrap(), u64::MAX))).unwrap();
+        let segment = NewSegment::required(log[0].try_clone().unwrap(), u64::MAX);
+        guest.server.recorder().record(Some(segment)).unwrap();
         let time = agentvm_protocol::wall_clock().as_nanos().try_into().unwrap();
         guest.write(changed, 1, 0, b"newer").unwrap();
         guest.call(opcode::UNLINK, work, &[&c("b.pem")]).unwrap();

@@ -5,9 +5,12 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use agentvm::fs::TreePath;
-use agentvm::fs::undo_log::{Log, Reach, Rewind, RewindPlan, Scope};
+use agentvm::fs::undo_log::{
+    ABANDONED_LEN, ChangeKind, ChangedPath, EMPTY_LEN, Log, Reach, Rewind, RewindPlan, Scope,
+    Summary,
+};
 use agentvm::fs::wire::{FsyncIn, opcode};
+use agentvm::fs::{NewSegment, TreePath};
 use proptest::prelude::*;
 use rustix::io::Errno;
 use zerocopy::{FromZeros, IntoBytes};
@@ -36,7 +39,7 @@ impl Logged {
 
     fn snapshot_within(&mut self, room: u64) -> Start {
         let log = self.segment();
-        self.guest.server.recorder().record(Some((log, room))).unwrap();
+        self.guest.server.recorder().record(Some(NewSegment::required(log, room))).unwrap();
         (self.segments.len() - 1, agentvm_protocol::wall_clock().as_nanos().try_into().unwrap())
     }
 
@@ -269,7 +272,7 @@ fn the_log_is_synced_when_the_guest_syncs() {
     let mut logged = Logged::new();
     let node = logged.guest.node("work/c");
     let mut sync = |log: File| {
-        logged.guest.server.recorder().record(Some((log, u64::MAX))).unwrap();
+        logged.guest.server.recorder().record(Some(NewSegment::required(log, u64::MAX))).unwrap();
         let fsync = logged.guest.call(opcode::FSYNC, node, &[FsyncIn::new_zeroed().as_bytes()]);
         [fsync, logged.guest.call(opcode::SYNCFS, node, &[&[0; 8]])].map(|it| it.map(drop))
     };
@@ -277,4 +280,28 @@ fn the_log_is_synced_when_the_guest_syncs() {
     // It takes writes, and cannot be synced.
     let unsyncable = File::options().write(true).open("/dev/null").unwrap();
     assert_eq!(sync(unsyncable), [Err(Errno::INVAL); 2]);
+}
+
+#[test]
+fn an_optional_log_has_only_its_mounts_and_is_abandoned_rather_than_refuse_a_change() {
+    let mut logged = Logged::new();
+    let scope = Scope([(path("work"), Reach::Included), (path("work/a"), Reach::Excluded)].into());
+    let begin = |logged: &mut Logged, room| {
+        let segment = NewSegment { file: logged.segment(), room, optional: Some(scope.clone()) };
+        logged.guest.server.recorder().record(Some(segment)).unwrap();
+    };
+    let len = |logged: &Logged| logged.segments.last().unwrap().metadata().unwrap().len();
+
+    begin(&mut logged, u64::MAX);
+    logged.write("a/b").unwrap();
+    assert_eq!(len(&logged), EMPTY_LEN);
+    logged.write("c").unwrap();
+    let log = Log { segments: &logged.segments, since: 0, torn: 0 };
+    let changed = ChangedPath { path: "/work/c".into(), change: ChangeKind::Modified };
+    assert_eq!(Summary::of(log, &Scope::whole_view()).unwrap().paths, [changed]);
+
+    begin(&mut logged, EMPTY_LEN);
+    logged.guest.commit("work", &("c".into(), Deed::Remove)).unwrap();
+    assert_eq!(len(&logged), ABANDONED_LEN);
+    assert!(!logged.guest.path("work/c").exists() && logged.plan((0, 0)).is_err());
 }

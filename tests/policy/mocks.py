@@ -238,6 +238,12 @@ class Web(http.server.BaseHTTPRequestHandler):
         self.wfile.write(b"\x88\0")
         self.close_connection = True
 
+    def on_script_v1_messages(self):
+        """A model that answers at once, and with what it was asked."""
+        self.reply(self.body)
+
+    on_script_v1_responses = on_socket
+
     def on_v1_chat_completions(self):
         if self.has_key():
             chunks = [{"choices": [{"index": 0, "delta": {"content": word}}]} for word in ("a ", "reply")]

@@ -7,8 +7,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use agentvm::fs::ShareOptions;
-use agentvm::fs::undo_log::Rewind;
+use agentvm::fs::undo_log::{Log, Rewind, Scope, Summary};
+use agentvm::fs::{NewSegment, ShareOptions};
 
 use super::{Body, files};
 use crate::cell::Cell;
@@ -38,7 +38,7 @@ fn change_and_rewind(view: &View, input: &[u8]) -> bool {
         match step.0 {
             [SNAPSHOT, ..] => {
                 let segment = tempfile::tempfile().unwrap();
-                let log = Some((segment.try_clone().unwrap(), LOG_ROOM));
+                let log = Some(NewSegment::required(segment.try_clone().unwrap(), LOG_ROOM));
                 client.server.recorder().record(log).unwrap();
                 segments.push(segment);
             }
@@ -48,6 +48,9 @@ fn change_and_rewind(view: &View, input: &[u8]) -> bool {
     }
     drop(client);
     harms.iter().for_each(|&(segment, harm)| damage(&segments[segment], harm));
+
+    let whole = Log { segments: &segments, since: i64::MAX, torn: 0 };
+    assert!(Summary::of(whole, &Scope::whole_view()).is_ok() || !harms.is_empty());
 
     let root = File::open(view::PATH).unwrap();
     let log = (tempfile::tempfile().unwrap(), true);

@@ -44,6 +44,8 @@ pub struct FirewallConfig {
     /// Where [`SecretMessage`](super::control::SecretMessage)s come, if the profile intercepts
     /// anything.
     pub secret_reader: Option<UnixStream>,
+    /// Where to ask for a snapshot, if the profile wants one at each turn.
+    pub snapshotter: Option<UnixStream>,
 }
 
 impl FirewallConfig {
@@ -58,6 +60,7 @@ impl FirewallConfig {
         descriptors.extend(
             self.log.descriptors().chain(self.secret_reader.as_ref().map(AsRawFd::as_raw_fd)),
         );
+        descriptors.extend(self.snapshotter.as_ref().map(AsRawFd::as_raw_fd));
         // A core dump would hold the secrets.
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         #[expect(clippy::cast_possible_truncation, reason = "a request's number has 32 bits")]

@@ -11,6 +11,7 @@ use super::dns::Resolver;
 use super::evaluator::RuleEvaluator;
 use super::http::StreamBudget;
 use super::secret_store::SecretStore;
+use super::turns::TurnSignal;
 use crate::audit::{Outcome, TrafficKind};
 use crate::policy::{Host, WEB_PORTS};
 
@@ -24,6 +25,8 @@ pub struct Inspector {
     pub streams: StreamBudget,
     pub secret_store: SecretStore,
     pub authority: OnceLock<Authority>,
+    /// Present if the profile wants a snapshot at each turn.
+    pub turns: Option<TurnSignal>,
 }
 
 impl Inspector {

@@ -27,6 +27,7 @@ use super::http::{GuestInput, StreamBudget};
 use super::inspector::Inspector;
 use super::secret_store::SecretStore;
 use super::stream;
+use super::turns::TurnSignal;
 use crate::broker::packet::{DNS_PORT, Flow};
 
 /// For the last bytes of a guest that has gone to reach the server.
@@ -47,6 +48,7 @@ pub struct InspectorConfig {
     pub roots: Vec<CertificateDer<'static>>,
     pub commands: blocking::UnixListener,
     pub secret_reader: Option<blocking::UnixStream>,
+    pub snapshotter: Option<blocking::UnixStream>,
     pub inbox: mpsc::UnboundedReceiver<Job>,
 }
 
@@ -69,7 +71,15 @@ async fn serve(
     config: InspectorConfig,
     answer: impl Fn(Flow, Vec<u8>) + Clone + Send + 'static,
 ) -> Result<()> {
-    let InspectorConfig { evaluator, resolver, roots, commands, secret_reader, mut inbox } = config;
+    let InspectorConfig {
+        evaluator,
+        resolver,
+        roots,
+        commands,
+        secret_reader,
+        snapshotter,
+        mut inbox,
+    } = config;
     let resolver = Arc::new(resolver);
     let inspector = Arc::new(Inspector {
         dialer: Dialer::new(Arc::clone(&evaluator), Arc::clone(&resolver), roots)?,
@@ -78,6 +88,7 @@ async fn serve(
         streams: StreamBudget::default(),
         secret_store: SecretStore::default(),
         authority: OnceLock::new(),
+        turns: snapshotter.map(TurnSignal::start).transpose()?,
         evaluator,
     });
     if let Some(secret_reader) = secret_reader {

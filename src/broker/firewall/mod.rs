@@ -22,6 +22,7 @@ mod mask;
 mod secret_store;
 mod sniff;
 mod stream;
+mod turns;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -65,6 +66,8 @@ pub struct Firewall {
     /// Readable when there are answers.
     answers_ready: Arc<OwnedFd>,
     datagrams: DatagramFilter,
+    /// Whether requests to models are to be noticed.
+    has_turns: bool,
 }
 
 impl Firewall {
@@ -80,7 +83,9 @@ impl Firewall {
             counters,
             commands,
             secret_reader,
+            snapshotter,
         } = config;
+        let has_turns = snapshotter.is_some();
         let evaluator = Arc::new(RuleEvaluator::new(profile, policy, log, counters));
         evaluator.set_rule_changes(&changes);
         let (jobs, inbox) = tokio::sync::mpsc::unbounded_channel();
@@ -101,6 +106,7 @@ impl Firewall {
             roots,
             commands,
             secret_reader,
+            snapshotter,
             inbox,
         };
         inspector_thread::spawn(config, answer)?;
@@ -112,6 +118,7 @@ impl Firewall {
             queries: Arc::new(Semaphore::new(MAX_QUERIES)),
             answers,
             answers_ready,
+            has_turns,
         })
     }
 
@@ -165,7 +172,7 @@ impl Firewall {
             return false;
         }
         let names_matter = match WEB_PORTS.contains(&peer.port()) {
-            true => denies_names || evaluator.has_authority,
+            true => denies_names || evaluator.has_authority || self.has_turns,
             false => denies_names && !is_internal(peer.ip()),
         };
         names_matter || evaluator.evaluate(&attempt.without_name()).outcome != Outcome::Allow

@@ -13,12 +13,12 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::attempt::{Attempt, Verdict};
-use super::dialer::Stream;
+use super::dialer::{Duplex, Stream};
 use super::http::{self, GuestInput, Security};
 use super::inspector::Inspector;
 use super::sniff::{self, SniffedProtocol};
 use crate::audit::TrafficKind;
-use crate::policy::{Host, WEB_PORTS};
+use crate::policy::{Host, WEB_PORTS, is_model_host};
 
 /// FTP, SSH, SMTP, POP3, IMAP, MySQL and NATS, whose servers speak first.
 const GREETING_PORTS: [u16; 8] = [21, 22, 25, 110, 143, 587, 3306, 4222];
@@ -130,7 +130,12 @@ async fn serve_non_http(
     }
     evaluator.record(&attempt, &verdict)?;
     if verdict.passes() {
-        return tunnel(guest, &first, inspector.dialer.dial(&attempt, false).await?).await;
+        let server = inspector.dialer.dial(&attempt, false).await?;
+        let is_to_model = attempt.name.as_ref().is_some_and(is_model_host);
+        return match inspector.turns.as_ref().filter(|_| is_to_model) {
+            Some(turns) => tunnel(turns.watch(Box::new(guest)), &first, server).await,
+            None => tunnel(guest, &first, server).await,
+        };
     }
     if kind == TrafficKind::Tls {
         guest.write_all(&TLS_ACCESS_DENIED).await?;
@@ -179,7 +184,7 @@ fn replay(first: Vec<u8>, guest: UnixStream) -> Stream {
     Box::new(tokio::io::join(Cursor::new(first).chain(reader), writer))
 }
 
-async fn tunnel(mut guest: UnixStream, first: &[u8], mut server: Stream) -> Result<()> {
+async fn tunnel(mut guest: impl Duplex, first: &[u8], mut server: Stream) -> Result<()> {
     server.write_all(first).await?;
     server.flush().await?;
     tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut server, BUFFER_LEN, BUFFER_LEN)

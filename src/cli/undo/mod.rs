@@ -37,12 +37,14 @@ pub enum Command {
     Snapshots(snapshots::List),
     /// Stop a container, so that its processes go on when it is next started
     Suspend(copies::Suspend),
+    /// Take a project's files back by one of the agent's turns
+    Undo(snapshots::Undo),
 }
 
 impl Command {
-    /// What the command does, for its errors, and the container that it does that to.
-    pub fn verb_and_name(&self) -> (&'static str, &str) {
-        match self {
+    /// What the command does, for its errors, and the container that it names.
+    pub fn verb_and_name(&self) -> (&'static str, Option<&str>) {
+        let (verb, name) = match self {
             Self::Accept(it) => ("accept the edits of", &it.selection.name),
             Self::Diff(it) => ("show the edits of", &it.selection.name),
             Self::Discard(it) => ("discard the edits of", &it.selection.name),
@@ -54,7 +56,9 @@ impl Command {
             Self::Snapshot(it) => ("snapshot", &it.name),
             Self::Snapshots(it) => ("list the snapshots of", &it.name),
             Self::Suspend(it) => ("suspend", &it.name),
-        }
+            Self::Undo(it) => return ("undo a turn of", it.name.as_deref()),
+        };
+        (verb, Some(name))
     }
 
     pub fn run(self, globals: &Globals) -> Result<()> {
@@ -70,9 +74,10 @@ impl Command {
             Self::Snapshot(it) => it.take(globals),
             Self::Snapshots(it) => it.run(globals),
             Self::Suspend(it) => it.run(globals),
+            Self::Undo(it) => it.run(globals),
         };
         let (verb, name) = self.verb_and_name();
-        outcome.with_context(|| format!("cannot {verb} {name}"))
+        outcome.with_context(|| format!("cannot {verb} {}", name.unwrap_or("the sandbox")))
     }
 }
 

@@ -1,4 +1,4 @@
-//! `snapshot`, `snapshots` and `rewind`.
+//! `snapshot`, `snapshots`, `undo` and `rewind`.
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -9,11 +9,11 @@ use crate::cli::figures::{counted, size};
 use crate::cli::output::print_value;
 use crate::cli::{Globals, print, print_json, print_lines, table};
 use crate::fs::TreePath;
-use crate::fs::undo_log::{Action, RewindPlan};
+use crate::fs::undo_log::{Action, RewindPlan, Summary};
 use crate::undo::NamedContainer;
 use crate::undo::commands::snapshots::{self, DiskUsage, Listing};
 use crate::undo::rewind::{Conflicts, Extent, RewindOptions, Rewound, Saved};
-use crate::undo::store::SnapshotStore;
+use crate::undo::store::{SnapshotStore, Turn};
 
 /// The arguments of `agentvm snapshot`.
 #[derive(Debug, Args)]
@@ -71,7 +71,8 @@ pub struct List {
 impl List {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
-        let Listing { snapshots, usage } = snapshots::list(&named)?;
+        let Listing { snapshots, usage, warnings } = snapshots::list(&named)?;
+        warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
         if self.json {
             let rows = snapshots.iter().map(|it| {
                 json!({
@@ -80,15 +81,19 @@ impl List {
                     "size_bytes": it.size,
                     "automatic": it.is_automatic,
                     "memory": it.has_memory(),
+                    "turn": it.turn.as_ref().map(|turn| turn.number),
+                    "changes": it.turn.as_ref().and_then(|turn| turn.changes.as_ref()),
                 })
             });
             return print_json(&serde_json::to_string_pretty(&rows.collect::<Vec<_>>())?);
         }
         let rows = snapshots.iter().map(|it| {
             let size = if it.has_memory() { size(it.size) } else { "files only".into() };
-            [it.label.clone(), it.created.clone(), size]
+            let changes = it.turn.as_ref().map(describe_turn).unwrap_or_default();
+            [it.label.clone(), it.created.clone(), size, changes]
         });
-        print_lines(table::render(["LABEL", "TIME", "SIZE"], rows))?;
+        let changes = if snapshots.iter().any(|it| it.turn.is_some()) { "CHANGES" } else { "" };
+        print_lines(table::render(["LABEL", "TIME", "SIZE", changes], rows))?;
         if let Some(DiskUsage { total, log, limit }) = usage {
             let limit = limit.map(|bytes| format!(" of {}", size(bytes)));
             let (all, log) = (size(total), size(log));
@@ -101,8 +106,53 @@ impl List {
     }
 }
 
-/// The arguments of `agentvm rewind`.
+/// Such as "1 added, 12 removed: /app/notes, /app/src".
+fn describe_turn(turn: &Turn) -> String {
+    const NAMED: usize = 3;
+    let Some(Summary { added, modified, removed, paths, .. }) = &turn.changes else {
+        return "the starting point".into();
+    };
+    let counts = [(added, "added"), (modified, "modified"), (removed, "removed")];
+    let counts = counts.iter().filter(|(count, _)| **count > 0);
+    let counts: Vec<_> = counts.map(|(count, change)| format!("{count} {change}")).collect();
+    let names = paths.iter().take(NAMED).map(|it| &*it.path);
+    let names: Vec<_> = names.chain((paths.len() > NAMED).then_some("...")).collect();
+    if names.is_empty() {
+        "none counted".into()
+    } else {
+        [counts.join(", "), names.join(", ")].join(": ")
+    }
+}
+
+/// The arguments of `agentvm undo`.
 #[derive(Debug, Args)]
+pub struct Undo {
+    /// List what would be undone, and change nothing
+    #[arg(long, short = 'n')]
+    dry_run: bool,
+    /// Also undo the paths that were changed from outside too
+    #[arg(long)]
+    force: bool,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+    /// The container's name or id [default: the only running one that has turn snapshots]
+    pub name: Option<String>,
+}
+
+impl Undo {
+    pub fn run(&self, globals: &Globals) -> Result<()> {
+        let search = globals.search()?;
+        let name = self.name.clone().map_or_else(|| snapshots::only_one_with_turns(&search), Ok)?;
+        let named = NamedContainer::find(search, &name, SnapshotStore::exists_in)?;
+        let Self { dry_run, force, json, .. } = *self;
+        let rewind = Rewind { dry_run, force, json, name, ..Rewind::default() };
+        rewind.report(snapshots::undo(&named, rewind.options()))
+    }
+}
+
+/// The arguments of `agentvm rewind`.
+#[derive(Debug, Default, Args)]
 pub struct Rewind {
     /// List what would be undone, and change nothing
     #[arg(long, short = 'n')]
@@ -128,14 +178,20 @@ pub struct Rewind {
 impl Rewind {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
-        let options = RewindOptions {
+        let rewind = if self.files_only { snapshots::rewind_mounts } else { snapshots::rewind };
+        self.report(rewind(&named, self.options()))
+    }
+
+    fn options(&self) -> RewindOptions<'_> {
+        RewindOptions {
             label: self.label.as_deref(),
             force: self.force,
             is_dry: self.dry_run,
             skips_saving: self.no_save,
-        };
-        let rewind = if self.files_only { snapshots::rewind_mounts } else { snapshots::rewind };
-        let outcome = rewind(&named, options);
+        }
+    }
+
+    fn report(&self, outcome: Result<Rewound>) -> Result<()> {
         if self.json {
             return self.print_as_json(outcome);
         }
@@ -150,6 +206,7 @@ impl Rewind {
             }
             Extent::Files => format!("{paths}, since that snapshot has no memory"),
             Extent::Mounts => format!("{paths} in its mounts"),
+            Extent::Project => format!("{paths} in its project"),
         };
         let printed = if self.dry_run {
             self.print_steps(plan)
@@ -174,6 +231,7 @@ impl Rewind {
             Extent::Everything => "everything",
             Extent::Files => "files",
             Extent::Mounts => "mounts",
+            Extent::Project => "project",
             Extent::NextStart => "next-start",
         };
         let steps = plan.steps.iter();

@@ -29,7 +29,7 @@ impl Session<'_> {
         make: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         self.tree.fill(id)?;
-        if self.connection.recorder.is_idle() {
+        if !self.is_logged(id) {
             return make(self);
         }
         let bytes = [bytes];
@@ -53,7 +53,7 @@ impl Session<'_> {
         for &(parent, name) in places {
             self.tree.fill_entry(parent, name, places.len() > 1)?;
         }
-        if self.connection.recorder.is_idle() {
+        if !places.iter().any(|&(parent, _)| self.is_logged(parent)) {
             return make(self);
         }
         let mut located = Vec::new();
@@ -62,7 +62,12 @@ impl Session<'_> {
             let (directory, path) = (self.tree.path(parent)?, self.tree.path_in_view(parent)?);
             let name = TreePath::try_from(name.as_bytes().to_vec())?;
             if places.len() > 1 {
-                moved.extend(name.walk(&directory, MAX_MOVED)?);
+                match name.walk(&directory, MAX_MOVED) {
+                    Ok(paths) => moved.extend(paths),
+                    Err(errno) => {
+                        return self.connection.recorder.give_way(errno).and_then(|()| make(self));
+                    }
+                }
             }
             located.push((parent, directory, path, name));
         }
@@ -95,6 +100,10 @@ impl Session<'_> {
         let result = connection.recorder.record_change(change, || make(self));
         self.tree.worker_of = worker_of;
         result
+    }
+
+    fn is_logged(&self, id: NodeId) -> bool {
+        self.connection.recorder.covers(|| self.tree.path_in_view(id))
     }
 
     fn altered<'a>(

@@ -5,6 +5,7 @@
 //! entry: | record's length, u32 | its CRC-32, u32 | record | a slot or a file's bytes |
 //! ```
 //! Nothing past the committed length counts, so a writer may be killed at any point.
+//! A segment of one byte has been abandoned, and the log cannot be followed across it.
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
@@ -30,6 +31,10 @@ const CUT_OFF: &str = "a segment is cut off";
 const MAX_RECORD_LEN: u32 = 16 << 20;
 /// The most bytes of a file in one entry.
 pub const MAX_DATA_LEN: u32 = 1 << 20;
+/// The size of a segment that has no entries.
+pub const EMPTY_LEN: u64 = size_of::<Header>() as u64;
+/// The size of a segment that lacks some of the changes that were made in its time.
+pub const ABANDONED_LEN: u64 = 1;
 
 /// The start of a segment's file.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -168,7 +173,7 @@ pub struct Writer {
 impl Writer {
     /// `file` is empty.
     pub fn new(file: File) -> Result<Self> {
-        let mut writer = Self { file: file.into(), end: size_of::<Header>() as u64, committed: 0 };
+        let mut writer = Self { file: file.into(), end: EMPTY_LEN, committed: 0 };
         writer.commit().map(|()| writer)
     }
 
@@ -217,6 +222,11 @@ pub fn note_copying(segment: File) -> Result<()> {
     rustix::fs::fdatasync(&writer.file)
 }
 
+/// Frees a segment's space and marks it as incomplete, in one step that works on a full disk.
+pub fn abandon(segment: &File) -> Result<()> {
+    rustix::fs::ftruncate(segment, ABANDONED_LEN)
+}
+
 /// The data that follows a record in a segment.
 pub enum Payload {
     Nothing,
@@ -260,7 +270,7 @@ fn read_until_damage(
     ensure!(version == VERSION, OtherVersion(version));
     ensure!(is_torn || committed <= size, CUT_OFF);
 
-    let (mut position, mut bytes) = (size_of::<Header>() as u64, Vec::new());
+    let (mut position, mut bytes) = (EMPTY_LEN, Vec::new());
     while position < committed {
         let head: [u32; 2] = take_plain(&mut reader)?;
         let [len, checksum] = head;

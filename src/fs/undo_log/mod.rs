@@ -7,6 +7,7 @@
 
 mod compare;
 mod rewind;
+mod summary;
 
 mod recorder;
 
@@ -19,7 +20,9 @@ mod log;
 mod ranges;
 
 pub use compare::{Differences, SIDES, compare};
-pub use log::{Log, note_copying};
+pub(super) use log::abandon;
+pub use log::{ABANDONED_LEN, EMPTY_LEN, Log, note_copying};
 pub(super) use recorder::Recorder;
 pub use rewind::{Action, Rewind, RewindPlan};
 pub use scope::{Reach, Scope};
+pub use summary::{ChangeKind, ChangedPath, Summary, is_git_bookkeeping};

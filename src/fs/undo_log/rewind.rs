@@ -131,6 +131,12 @@ impl<'a> Rewind<'a> {
 
     fn find_steps(&mut self) -> Result<()> {
         let (mut verified, mut without_parent) = (HashSet::new(), HashSet::new());
+        let mut old_names = HashMap::<_, usize>::new();
+        for path_history in self.history.paths.values() {
+            if let OriginalEntry::File(id) = path_history.original {
+                *old_names.entry(id).or_default() += 1;
+            }
+        }
         for (path, path_history) in &self.history.paths {
             let found = path.find(self.root).with_context(|| format!("examine /{path}"))?;
             let identity = found.as_ref().and_then(|found| self.history.identify(found));
@@ -141,10 +147,14 @@ impl<'a> Rewind<'a> {
             }
             let mut action = self.action(&path_history.original, found.as_ref())?;
             let mut is_conflict = self.history.is_foreign(path_history, found.as_ref());
-            // Someone has put a copy of the old file in its place, as `discard` does.
+            // A copy of the old file is in its place, as after a `discard` or another rewind. Only
+            // hard links could be a reason to make the file again.
             if let (Some(Action::Replace), &OriginalEntry::File(id), Some(found)) =
                 (action, &path_history.original, &found)
-                && is_conflict
+                && (is_conflict
+                    || found.status.links() == 1
+                        && old_names[&id] == 1
+                        && self.history.files[id].is_whole())
                 && !self.differs(found, &self.history.files[id])?
             {
                 action = None;
@@ -236,7 +246,7 @@ impl<'a> Rewind<'a> {
         mut progress: impl FnMut(u64, u64),
     ) -> Result<RewindPlan> {
         let recorder = Recorder::new(log, u64::MAX, keeps_bytes).context("write the undo log")?;
-        self.recorder.use_recorder(Some(recorder));
+        self.recorder.use_recorder(recorder);
 
         // Once nothing refers to them `git gc` may remove them, and a later snapshot needs them.
         for path in self.kept_objects.iter().filter(|_| keeps_bytes) {

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::history::History;
 use crate::fs::path::TreePath;
 
 /// Whether a rewind or a comparison covers one mount.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reach {
     Included,
     Excluded,
@@ -16,7 +18,7 @@ pub enum Reach {
 
 /// The mounts that a rewind or a comparison covers, by their paths in the view. A path belongs to
 /// the innermost, and is excluded if to none.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Scope(pub BTreeMap<TreePath, Reach>);
 
 impl Scope {
@@ -29,7 +31,7 @@ impl Scope {
         mounts.find(|(mount, _)| path.below(mount).is_some()).map(|(mount, &reach)| (mount, reach))
     }
 
-    pub(super) fn includes(&self, path: &TreePath) -> bool {
+    pub(in crate::fs) fn includes(&self, path: &TreePath) -> bool {
         matches!(self.mount_of(path), Some((_, Reach::Included)))
     }
 

@@ -1,10 +1,11 @@
 //! Taking, listing, removing, comparing and rewinding to snapshots.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
+use crate::container::Status;
 use crate::fs::TreePath;
-use crate::sandboxes;
-use crate::undo::named::NamedContainer;
+use crate::sandboxes::{self, Sandbox};
+use crate::undo::named::{NamedContainer, Search};
 use crate::undo::rewind::{self, RewindOptions, Rewound};
 use crate::undo::snapshots::{self, Comparison};
 use crate::undo::store::{Snapshot, SnapshotStore};
@@ -15,6 +16,7 @@ pub struct Listing {
     pub snapshots: Vec<Snapshot>,
     /// `None` if no snapshot needs the undo log.
     pub usage: Option<DiskUsage>,
+    pub warnings: Vec<String>,
 }
 
 /// The disk space that snapshots take, in bytes.
@@ -41,11 +43,14 @@ pub fn list(named: &NamedContainer) -> Result<Listing> {
     let limit = limit.map(|mib| u64::from(mib) << 20);
     let usage =
         store.needs_log().then(|| DiskUsage { total: store.size(), log: store.log_size(), limit });
-    Ok(Listing { snapshots: store.snapshots().to_vec(), usage })
+    Ok(Listing { snapshots: store.snapshots().to_vec(), usage, warnings: turn_warnings(&store) })
 }
 
 /// Rewinds memory, processes and files. A stopped container does so when it is next started.
 pub fn rewind(named: &NamedContainer, options: RewindOptions<'_>) -> Result<Rewound> {
+    if is_project_only(named, options)? {
+        return rewind::rewind_project(&named.data, named.live(), options);
+    }
     if let Some(live) = named.live() {
         return rewind::rewind(live, options);
     }
@@ -64,9 +69,43 @@ pub fn rewind(named: &NamedContainer, options: RewindOptions<'_>) -> Result<Rewo
 /// Restores the writable mounts alone, of a container that runs, has stopped or has been removed.
 pub fn rewind_mounts(named: &NamedContainer, options: RewindOptions<'_>) -> Result<Rewound> {
     match named.live() {
+        live if is_project_only(named, options)? => {
+            rewind::rewind_project(&named.data, live, options)
+        }
         Some(live) => rewind::rewind_mounts(live, options),
         None => rewind::rewind_stopped_mounts(&named.data, &named.info, options),
     }
+}
+
+/// Takes the project's files back by one turn. A guest that runs goes on with them.
+pub fn undo(named: &NamedContainer, options: RewindOptions<'_>) -> Result<Rewound> {
+    let mut rewound = rewind::undo(&named.data, named.live(), options)?;
+    rewound.warnings.extend(turn_warnings(&SnapshotStore::open(named.data.path())?));
+    Ok(rewound)
+}
+
+/// The name of the sandbox that `undo` means if it is given none.
+pub fn only_one_with_turns(search: &Search) -> Result<String> {
+    let has_turns = |it: &&Sandbox| {
+        it.container.status() != Status::Stopped && it.container.record.settings.snapshots_turns()
+    };
+    let names: Vec<_> = search.sandboxes.iter().filter(has_turns).map(|it| &*it.name).collect();
+    match names[..] {
+        [name] => Ok(name.into()),
+        [] => bail!("no running sandbox has turn snapshots; name one from `agentvm ls --all`"),
+        _ => bail!("several sandboxes have turn snapshots; name one of {}", names.join(", ")),
+    }
+}
+
+fn is_project_only(named: &NamedContainer, options: RewindOptions<'_>) -> Result<bool> {
+    let store = SnapshotStore::open(named.data.path())?;
+    Ok(options.label.is_some_and(|label| store.find(label).is_ok_and(|it| it.is_project_only)))
+}
+
+fn turn_warnings(store: &SnapshotStore) -> Vec<String> {
+    let text = "the latest turns have no snapshots of their own, since an older snapshot keeps \
+                the undo log from being freed; remove that with `agentvm snapshot --rm`";
+    store.has_skipped_turns().then(|| text.into()).into_iter().collect()
 }
 
 /// Finds the paths that the guest has changed between two snapshots, or between `from` and now,

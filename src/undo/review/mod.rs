@@ -132,7 +132,7 @@ impl Description {
 }
 
 /// Where the guest's tree is in a review's folder.
-fn tree_in(folder: &Path) -> PathBuf {
+pub fn tree_in(folder: &Path) -> PathBuf {
     folder.join(TREE)
 }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::overlay::overlay_options;
 use super::{Description, Review, remove, rewind_base, tree_in};
 use crate::container::{Container, ContainerData, Locked, enter, remove_folder};
-use crate::fs::{HidePatterns, ShareOptions, TreePath};
+use crate::fs::{HidePatterns, NewSegment, ShareOptions, TreePath};
 use crate::git;
 use crate::plan::{Plan, Profile, SourceKind, ViewSource};
 use crate::undo::store::SnapshotStore;
@@ -233,13 +233,15 @@ impl ReviewStore<'_> {
         };
         let mut review = self.open_review(&folder, description)?;
         review.reconfigure(wanted)?;
+        // Neither an undo record nor turns are a reason to withhold the owner's newer work.
+        let is_kept_for_undo = || match SnapshotStore::exists_in(self.0) {
+            true => SnapshotStore::has_only_turns(self.0),
+            false => Review::has_undo_record(&folder),
+        };
         let mut conflicts = Vec::new();
         if refreshes {
             conflicts = review.catch_up()?;
-        } else if !SnapshotStore::exists_in(self.0)
-            && Review::has_undo_record(&folder)
-            && review.is_settled().unwrap_or(false)
-        {
+        } else if is_kept_for_undo() && review.is_settled().unwrap_or(false) {
             review.restart()?;
         }
         Ok((folder, review.description.is_overlay, conflicts))
@@ -296,7 +298,7 @@ pub fn reviewed_mounts(container: &Container) -> Result<Vec<PathBuf>> {
 }
 
 /// What a file server for this container is to enforce.
-pub fn share_options(container: &Container, undo_log: Option<(File, u64)>) -> Result<ShareOptions> {
+pub fn share_options(container: &Container, undo_log: Option<NewSegment>) -> Result<ShareOptions> {
     let Some(profile) = &container.record.settings.profile else {
         return Ok(ShareOptions { undo_log, ..ShareOptions::default() });
     };

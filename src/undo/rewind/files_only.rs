@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::report::{Extent, RewindOptions, Rewound, UNFINISHED, name_some, target};
 use crate::container::{ContainerData, ContainerInfo, Locked};
-use crate::undo::live::{LiveContainer, new_undo_log};
-use crate::undo::review::ReviewStore;
+use crate::undo::live::LiveContainer;
+use crate::undo::review::{self, ReviewStore};
 use crate::undo::snapshots::{Files, mounts_of, open_for_adding};
 use crate::undo::store::{Snapshot, SnapshotStore, Unfinished};
 
@@ -26,6 +26,16 @@ pub(super) fn rewind_under_guest(
     options: RewindOptions<'_>,
 ) -> Result<Rewound> {
     let _guard = live.pause_guest()?;
+    rewind_paused(live, store, snapshot, files, options)
+}
+
+pub(super) fn rewind_paused(
+    live: LiveContainer<'_>,
+    store: &mut SnapshotStore,
+    snapshot: &Snapshot,
+    files: (&Files<'_>, Extent),
+    options: RewindOptions<'_>,
+) -> Result<Rewound> {
     let mut rewound = rewind(store, snapshot, files, options, Some(live))?;
     if !options.is_dry {
         rewound.make_room(store, &live.record.settings)?;
@@ -42,10 +52,20 @@ pub fn rewind_stopped_mounts(
     let mut store = SnapshotStore::open(data.path())?;
     let snapshot = target(&store, options.label)?;
     let files = Files::left_by(data, info, &store)?;
+    rewind_stopped(data, &mut store, &snapshot, (&files, Extent::Mounts), options)
+}
+
+pub(super) fn rewind_stopped(
+    data: &Locked<ContainerData>,
+    store: &mut SnapshotStore,
+    snapshot: &Snapshot,
+    files: (&Files<'_>, Extent),
+    options: RewindOptions<'_>,
+) -> Result<Rewound> {
     if !options.is_dry {
         ReviewStore(data).reopen()?;
     }
-    let rewound = rewind(&mut store, &snapshot, (&files, Extent::Mounts), options, None)?;
+    let rewound = rewind(store, snapshot, files, options, None)?;
     if !options.is_dry {
         store.sweep()?;
         store.close_log()?;
@@ -83,14 +103,18 @@ fn rewind(
     let files_of = Some(snapshot.label.clone());
     let earlier = store.unfinished().filter(|it| it.files_of == files_of).cloned();
     store.set_unfinished(earlier.clone());
+    let mut arrival = None;
     if has_steps {
         let (log, start) = store.begin_segment()?;
+        // Now, so that the log stays in order even if this command is killed.
+        let (next_log, next) = store.begin_segment()?;
         if let Some(container) = running {
-            // Now, so that the log stays in order even if this command is killed.
-            container.machine()?.record(new_undo_log(&container, store)?.as_ref())?;
+            let segment = store.for_server(next_log, &container.record.settings);
+            container.machine()?.record(Some(&segment))?;
         }
         if !options.skips_saving {
-            let saved = store.automatic_snapshot(start, &snapshot.label);
+            let mut saved = store.automatic_snapshot(start, &snapshot.label);
+            saved.is_project_only = snapshot.is_project_only;
             match earlier {
                 Some(_) => rewound.note_second_save(&saved.label),
                 None => {
@@ -100,6 +124,9 @@ fn rewind(
             store.add_files(saved, store.pending().cloned())?;
         }
         files.rewind(store, snapshot, Some(log)).context(UNFINISHED)?;
+        let is_exact = rewound.plan.conflicts.is_empty() && rewound.plan.missing.is_empty();
+        arrival = is_exact.then_some(next.at(review::now()));
     }
+    store.return_to(&snapshot.label, arrival);
     rewound.finish(store).map(|()| rewound)
 }

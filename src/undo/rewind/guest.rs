@@ -11,6 +11,7 @@ use super::report::{Extent, RewindOptions, Rewound, UNFINISHED, target};
 use crate::container::host_process::file_server_capabilities;
 use crate::container::{Container, Locked, Record, Socket, Status, debug, enter};
 use crate::debug_log::Subscription;
+use crate::fs::NewSegment;
 use crate::machine::{self, BootSource, Image, MachineSetup, PreparedMachine};
 use crate::monitor::{MachineSockets, Request};
 use crate::profile;
@@ -142,7 +143,7 @@ fn replace_machine(
     if snapshot.log.is_some() {
         store.sweep()?;
     }
-    let undo_log = store.needs_log().then(|| (log, store.room(settings)));
+    let undo_log = store.needs_log().then(|| store.for_server(log, settings));
     let hostname = pending.is_copy.then(|| live.record.hostname.clone());
     let adopt = |pids| monitor.send(&Request::AdoptMachine { pids, hostname });
     start_machine(live, machine, sockets, undo_log, adopt)
@@ -217,7 +218,7 @@ fn start_machine(
     live: LiveContainer<'_>,
     machine: PreparedMachine,
     MachineSockets { control, network, file_service, log }: MachineSockets,
-    undo_log: Option<(File, u64)>,
+    undo_log: Option<NewSegment>,
     adopt: impl FnOnce(Vec<i32>) -> Result<()>,
 ) -> Result<()> {
     let (share_options, commands) =

@@ -2,6 +2,7 @@
 
 mod at_start;
 mod guest;
+mod turns;
 
 mod files_only;
 
@@ -13,3 +14,4 @@ pub use report::{Conflicts, Extent, RewindOptions, Rewound, Saved};
 pub(super) use at_start::rewind_at_start;
 pub(super) use files_only::{rewind_mounts, rewind_stopped_mounts};
 pub(super) use guest::rewind;
+pub(super) use turns::{rewind_project, undo};

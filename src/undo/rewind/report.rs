@@ -31,6 +31,8 @@ pub enum Extent {
     Files,
     /// The writable mounts.
     Mounts,
+    /// The mounts that turns cover.
+    Project,
     /// Everything, when the stopped container is next started.
     NextStart,
 }

@@ -71,15 +71,17 @@ pub fn compare(
 ) -> Result<Comparison> {
     let store = SnapshotStore::open(data.path())?;
     raise_descriptor_limit();
-    let mut warnings = Vec::new();
+    let (mut warnings, mut is_project_only) = (Vec::new(), false);
     let mut open = |label: &str| {
         let snapshot = store.find(label)?;
         let start = snapshot.log.with_context(|| format!("{label} has no files to compare"))?;
+        is_project_only |= snapshot.is_project_only;
         warnings.extend(power_cut_warning(&store, snapshot)?);
         store.segments_from(start)
     };
     let (from, to) = (open(from)?, to.map(open).transpose()?);
     let files = match container {
+        _ if is_project_only => Files::of_project(data, container, &store),
         Some(container) => Files::all_of(container),
         None => Files::left_by(data, info, &store)?,
     };

@@ -60,8 +60,26 @@ impl<'a> Files<'a> {
         store: &SnapshotStore,
     ) -> Result<Self> {
         let mounts = store.mounts().cloned().map_or_else(|| configured_mounts(data, info), Ok)?;
+        Ok(Self::on_host(data, mounts))
+    }
+
+    /// The mounts that turns cover, whether or not the container runs.
+    pub fn of_project(
+        data: &'a Locked<ContainerData>,
+        container: Option<LiveContainer<'a>>,
+        store: &SnapshotStore,
+    ) -> Self {
+        let mut mounts = store.mounts().cloned().unwrap_or_default();
+        mounts.all.iter_mut().for_each(|it| it.is_writable &= it.is_project);
+        match container {
+            Some(container) => Self::mounts_of(container, &mounts),
+            None => Self::on_host(data, mounts),
+        }
+    }
+
+    fn on_host(data: &'a Locked<ContainerData>, mounts: Mounts) -> Self {
         let scope = scope_of(&mounts, |it| it.source.as_ref().and_then(open_source).is_some());
-        Ok(Self { place: Place::Host(data, mounts), scope })
+        Self { place: Place::Host(data, mounts), scope }
     }
 
     /// Finds what differs from the snapshot, and undoes that if given an empty segment to log to.

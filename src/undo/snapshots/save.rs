@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::mounts::mounts_of;
 use crate::container::{ContainerData, Locked, Status, remove_folder};
+use crate::fs::NewSegment;
 use crate::progress::Progress;
 use crate::undo::live::LiveContainer;
 use crate::undo::store::{PendingStart, Snapshot, SnapshotStore};
@@ -23,7 +24,7 @@ pub fn take(live: LiveContainer<'_>, label: Option<&str>, may_replace: bool) -> 
     let _guard = live.resume_guard()?;
     let (draft, mut snapshot) = save_guest(live, &store, label)?;
     let (log, start) = store.begin_segment()?;
-    live.machine()?.record(Some(&(log, store.room(&live.record.settings))))?;
+    live.machine()?.record(Some(&NewSegment::required(log, store.room(&live.record.settings))))?;
     live.resume_guest()?;
     snapshot.log = Some(start);
     let snapshot = store.add(snapshot, None, (draft, live.record.shape), &live.record.settings)?;

@@ -18,6 +18,12 @@ pub struct Unfinished {
     pub files_of: Option<String>,
 }
 
+impl Snapshot {
+    fn is_from_rewind(&self) -> bool {
+        self.is_automatic && self.turn.is_none()
+    }
+}
+
 impl SnapshotStore {
     pub fn next_automatic_label(&self) -> String {
         let number = |snapshot: &Snapshot| snapshot.label.strip_prefix(PREFIX)?.parse::<u32>().ok();
@@ -39,30 +45,31 @@ impl SnapshotStore {
     /// never `target`.
     pub fn automatic_snapshot(&mut self, start: LogStart, target: &str) -> Snapshot {
         let label = self.next_automatic_label();
-        while self.snapshots().iter().filter(|it| it.is_automatic).count() >= MAX_AUTOMATIC
+        while self.snapshots().iter().filter(|it| it.is_from_rewind()).count() >= MAX_AUTOMATIC
             && self.drop_oldest_automatic(&[target])
         {}
         Snapshot { log: Some(start), is_automatic: true, ..Snapshot::new(label) }
     }
 
     /// Stores a snapshot of the files alone, which is no more than a place in the undo log.
-    pub fn add_files(
-        &mut self,
-        mut snapshot: Snapshot,
-        pending: Option<PendingStart>,
-    ) -> Result<()> {
+    pub fn add_files(&mut self, snapshot: Snapshot, pending: Option<PendingStart>) -> Result<()> {
+        self.push_files(snapshot)?;
+        self.set_pending(pending)
+    }
+
+    pub(super) fn push_files(&mut self, mut snapshot: Snapshot) -> Result<()> {
         snapshot.number = self.next_number()?;
         // Removing it on a full disk takes a file to rename.
         self.create(&self.path(snapshot.number, "index"))?;
-        self.catalogue.snapshots.retain(|other| other.label != snapshot.label);
-        self.catalogue.snapshots.push(snapshot);
-        self.set_pending(pending)
+        self.push(snapshot);
+        Ok(())
     }
 
     /// Drops automatic snapshots, but not these, until half of the disk limit is free. Each keeps
     /// the log from its time on, and the guest's changes are refused when that has no room.
     pub fn make_room(&mut self, spared: &[&str], settings: &Settings) -> Result<()> {
-        while self.room(settings) < self.size() && self.drop_oldest_automatic(spared) {
+        while self.room(settings) < self.size_without_turns() && self.drop_oldest_automatic(spared)
+        {
             self.save()?;
             self.sweep()?;
         }
@@ -71,14 +78,16 @@ impl SnapshotStore {
 
     /// The rewind has ended.
     pub fn finish(&mut self) -> Result<()> {
-        self.catalogue.unfinished.take().map_or(Ok(()), |_| self.save())
+        let has_news = self.catalogue.unfinished.take().is_some()
+            || self.snapshots().iter().any(|it| it.turn.is_some());
+        if has_news { self.save() } else { Ok(()) }
     }
 
     fn drop_oldest_automatic(&mut self, spared: &[&str]) -> bool {
         let in_use = [self.pending().map(|it| &*it.label), self.unfinished().map(|it| &*it.saved)];
         let is_spared = |label: &str| spared.contains(&label) || in_use.contains(&Some(label));
         let oldest =
-            self.snapshots().iter().position(|it| it.is_automatic && !is_spared(&it.label));
+            self.snapshots().iter().position(|it| it.is_from_rewind() && !is_spared(&it.label));
         oldest.map(|index| self.catalogue.snapshots.remove(index)).is_some()
     }
 }

@@ -12,7 +12,9 @@ use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
 use super::SnapshotStore;
-use crate::fs::undo_log::Log;
+use crate::fs::NewSegment;
+use crate::fs::undo_log::{EMPTY_LEN, Log};
+use crate::plan::Settings;
 
 pub(super) const OPEN: &str = "open-";
 pub(super) const TORN: &str = "torn";
@@ -28,6 +30,13 @@ pub struct LogStart {
     is_marked: bool,
 }
 
+impl LogStart {
+    /// The same place, for files that have stayed as they were there until `time`.
+    pub fn at(self, time: i64) -> Self {
+        Self { time, ..self }
+    }
+}
+
 /// The open segments from one snapshot on.
 pub struct Segments {
     pub files: Vec<File>,
@@ -36,6 +45,11 @@ pub struct Segments {
 }
 
 impl Segments {
+    /// Whether nothing has been logged.
+    pub fn is_empty(&self) -> bool {
+        self.files.iter().all(|file| file.metadata().is_ok_and(|it| it.len() <= EMPTY_LEN))
+    }
+
     pub fn log(&self) -> Log<'_> {
         Log { segments: &self.files, since: self.since, torn: self.torn }
     }
@@ -48,8 +62,28 @@ impl SnapshotStore {
     }
 
     pub fn log_size(&self) -> u64 {
+        self.segment_sizes().iter().map(|&(_, size)| size).sum()
+    }
+
+    /// Each segment's number and size, oldest first.
+    pub(super) fn segment_sizes(&self) -> Vec<(u32, u64)> {
         let segments = self.files().filter(|(.., kind)| kind == "undo");
-        segments.filter_map(|(path, ..)| Some(fs::metadata(path).ok()?.len())).sum()
+        let mut sizes: Vec<_> = segments
+            .filter_map(|(path, number, _)| Some((number, fs::metadata(path).ok()?.len())))
+            .collect();
+        sizes.sort_unstable();
+        sizes
+    }
+
+    /// How a file server is to write this new segment. If only turns need it, it is optional.
+    pub fn for_server(&self, file: File, settings: &Settings) -> NewSegment {
+        match self.first_required_segment() {
+            Some(_) => NewSegment::required(file, self.room(settings)),
+            None => {
+                let optional = Some(self.mounts().cloned().unwrap_or_default().project());
+                NewSegment { file, room: self.room_for_turns(settings), optional }
+            }
+        }
     }
 
     /// Adds an empty segment to the undo log.

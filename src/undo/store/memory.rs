@@ -172,9 +172,8 @@ impl SnapshotStore {
         catalogue
             .pages
             .insert(snapshot.number, PagesChecksum { size, checksum: hasher.finalize(), changed });
-        catalogue.snapshots.retain(|other| other.label != snapshot.label);
-        catalogue.snapshots.push(snapshot.clone());
         catalogue.nearest = snapshot.number;
+        self.push(snapshot.clone());
         self.set_pending(pending).map(|()| snapshot)
     }
 

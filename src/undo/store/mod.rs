@@ -15,6 +15,8 @@ mod memory;
 mod mounts;
 mod packer;
 mod removal;
+mod thinning;
+mod turns;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -32,6 +34,7 @@ use crate::stored;
 pub use automatic::Unfinished;
 pub use log::{LogStart, Segments};
 pub use mounts::{Mount, Mounts, Source};
+pub use turns::Turn;
 
 const VERSION: u32 = 1;
 const CATALOGUE: &str = "catalogue.json";
@@ -50,9 +53,18 @@ pub struct Snapshot {
     pub log: Option<LogStart>,
     /// When the sandbox was created, and the execs that it was relaying.
     pub execs: (String, Vec<Ticket>),
-    /// Whether a rewind took it, of the state that it left.
+    /// Whether a turn took it, or a rewind, of the state that it left.
     #[serde(default)]
     pub is_automatic: bool,
+    /// Whether it has only the [project's mounts](Mount::is_project), and goes when room is short.
+    /// That holds for turns, and for what a rewind to one has left.
+    #[serde(default)]
+    pub is_project_only: bool,
+    #[serde(default)]
+    pub turn: Option<Turn>,
+    /// The number of the turn that its files came after.
+    #[serde(default)]
+    after_turn: Option<u32>,
     number: u32,
     /// The numbers of the `.pages` files that it needs.
     uses: Vec<u32>,
@@ -103,6 +115,8 @@ struct Catalogue {
     /// As of the latest snapshot. Earlier releases did not store them.
     #[serde(default)]
     mounts: Option<Mounts>,
+    #[serde(default)]
+    turns: turns::Turns,
 }
 
 /// The part of a rootfs's path that stays when an engine's store is moved: all from the id that
@@ -131,6 +145,7 @@ impl SnapshotStore {
         let catalogue = stored::read(&folder.join(CATALOGUE), VERSION)?.unwrap_or_default();
         let mut store = Self { folder, catalogue };
         store.forget_gone();
+        store.forget_abandoned();
         Ok(store)
     }
 
@@ -220,6 +235,7 @@ impl SnapshotStore {
             snapshot.log = snapshot.log.and(Some(start));
             self.catalogue.nearest = snapshot.number;
         }
+        self.return_to(label, None);
         self.set_pending(None)
     }
 
@@ -228,9 +244,23 @@ impl SnapshotStore {
         self.files().filter_map(|(path, ..)| Some(fs::metadata(path).ok()?.blocks() * 512)).sum()
     }
 
-    /// How many more bytes it may take.
+    /// How many more bytes it may take. Turns have an allowance of their own.
     pub fn room(&self, settings: &Settings) -> u64 {
-        (u64::from(settings.snapshot_limit_mib) << 20).saturating_sub(self.size())
+        (u64::from(settings.snapshot_limit_mib) << 20).saturating_sub(self.size_without_turns())
+    }
+
+    fn size_without_turns(&self) -> u64 {
+        self.size().saturating_sub(self.size_of_turns())
+    }
+
+    /// Lists a snapshot of the present files, in place of any with the same label.
+    fn push(&mut self, mut snapshot: Snapshot) {
+        let replaced = self.catalogue.snapshots.iter().position(|it| it.label == snapshot.label);
+        if let Some(replaced) = replaced.map(|index| self.catalogue.snapshots.remove(index)) {
+            self.unlink_turn(&replaced);
+        }
+        snapshot.after_turn = self.catalogue.turns.current;
+        self.catalogue.snapshots.push(snapshot);
     }
 
     fn save(&self) -> Result<()> {

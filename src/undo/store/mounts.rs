@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SnapshotStore;
 use crate::fs::TreePath;
+use crate::fs::undo_log::{Reach, Scope};
 
 /// A container's mounts, with what is needed to write to them as its file server would.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -19,12 +20,23 @@ pub struct Mounts {
     pub capabilities: u64,
 }
 
+impl Mounts {
+    /// What turns cover.
+    pub fn project(&self) -> Scope {
+        let reach = |it: &Mount| if it.is_project { Reach::Included } else { Reach::Excluded };
+        Scope(self.all.iter().map(|it| (it.path.clone(), reach(it))).collect())
+    }
+}
+
 /// One mount of a container, and where it came from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mount {
     /// In the view, with no link in it.
     pub path: TreePath,
     pub is_writable: bool,
+    /// Whether turns cover it: it is under review, or is writable in a container that has no review.
+    #[serde(default)]
+    pub is_project: bool,
     /// `None` if no path on the host shows the same files in the same way.
     pub source: Option<Source>,
 }

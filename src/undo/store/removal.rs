@@ -4,7 +4,8 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::{CATALOGUE, Catalogue, SnapshotStore, log};
+use super::{CATALOGUE, Catalogue, Snapshot, SnapshotStore, log};
+use crate::fs::undo_log::ABANDONED_LEN;
 
 impl SnapshotStore {
     /// Needs no free space on the disk.
@@ -15,6 +16,15 @@ impl SnapshotStore {
         // With none left, the catalogue goes too.
         if !self.snapshots().is_empty() && self.save().is_err() {
             numbers.iter().try_for_each(|&number| self.mark_as_gone(number))?;
+        }
+        self.sweep()
+    }
+
+    /// Stores the list as it is in memory, and frees what is no longer on it.
+    pub fn commit(&mut self) -> Result<()> {
+        // With none left, the catalogue goes too, which works on a full disk.
+        if !self.snapshots().is_empty() {
+            self.save()?;
         }
         self.sweep()
     }
@@ -33,10 +43,17 @@ impl SnapshotStore {
     }
 
     fn forget(&mut self, numbers: &[u32]) {
-        let Catalogue { snapshots, pending, unfinished, .. } = &mut self.catalogue;
-        for snapshot in snapshots.extract_if(.., |snapshot| numbers.contains(&snapshot.number)) {
+        self.forget_where(|snapshot| numbers.contains(&snapshot.number));
+    }
+
+    /// Drops snapshots from the catalogue, in memory.
+    pub(super) fn forget_where(&mut self, is_dropped: impl Fn(&Snapshot) -> bool) {
+        while let Some(index) = self.snapshots().iter().position(&is_dropped) {
+            let Catalogue { snapshots, pending, unfinished, .. } = &mut self.catalogue;
+            let snapshot = snapshots.remove(index);
             pending.take_if(|it| it.label == snapshot.label);
             unfinished.take_if(|it| it.saved == snapshot.label);
+            self.unlink_turn(&snapshot);
         }
     }
 
@@ -60,7 +77,9 @@ impl SnapshotStore {
             let _ = fs::remove_dir_all(&self.folder);
             return Ok(());
         }
-        if self.snapshots().len() < count {
+        // An abandoned segment is the only sign that the turns before it have gone.
+        let is_abandoned = |&(_, size): &(u32, u64)| size == ABANDONED_LEN;
+        if self.snapshots().len() < count || self.segment_sizes().iter().any(is_abandoned) {
             self.save()?;
         }
         let is_needed = |number: u32, kind: &str| {

@@ -39,8 +39,9 @@ use super::attempt::{Attempt, Verdict};
 use super::dialer::Stream;
 use super::inspector::Inspector;
 use super::mask::{MaskedBody, SecretPatterns};
+use super::turns::TurnSignal;
 use crate::audit::TrafficKind;
-use crate::policy::{Host, Secret};
+use crate::policy::{Host, Secret, is_model_path};
 
 const MAX_NOTES: usize = 4;
 
@@ -233,7 +234,12 @@ impl Session {
             patterns.is_some(),
         );
         let guest = is_upgrade.then(|| hyper::upgrade::on(&mut request));
+        let turns = self.inspector.turns.as_ref().filter(|_| is_model_path(request.uri().path()));
+        let snapshot = turns.filter(|_| request.method() == Method::POST).map(TurnSignal::ask);
         let mut response = self.pool.send(request, attempt).await?;
+        if let Some(snapshot) = snapshot {
+            snapshot.await;
+        }
         log::trace!(target: "network", "http: {} answered {}", attempt.host(), response.status());
         *response.version_mut() = version;
 
@@ -252,7 +258,7 @@ impl Session {
             let guest = guest.context("the server switched protocols unasked")?;
             let server = hyper::upgrade::on(&mut response);
             log::trace!(target: "network", "http: relaying a WebSocket with {}", attempt.host());
-            tokio::spawn(websocket::relay(guest, server, patterns.clone()));
+            tokio::spawn(websocket::relay(guest, server, patterns.clone(), turns.cloned()));
         } else {
             headers::drop_hop_by_hop(response.headers_mut());
         }

@@ -9,18 +9,26 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::broker::firewall::dialer::Stream;
 use crate::broker::firewall::mask::{Masker, SecretPatterns};
+use crate::broker::firewall::turns::TurnSignal;
 
 const READ_LEN: usize = 16 << 10;
 const MAX_HELD_FRAMES: usize = 1024;
 const MAX_CONTROL_LEN: u64 = 125;
 
+/// With `turns`, the guest's messages are requests to a model.
 pub async fn relay(
     guest: OnUpgrade,
     server: OnUpgrade,
     patterns: Option<Arc<SecretPatterns>>,
+    turns: Option<TurnSignal>,
 ) -> Result<()> {
-    let (mut guest, mut server) = (TokioIo::new(guest.await?), TokioIo::new(server.await?));
+    let mut guest: Stream = Box::new(TokioIo::new(guest.await?));
+    if let Some(turns) = turns {
+        guest = turns.watch(guest);
+    }
+    let mut server = TokioIo::new(server.await?);
     let Some(patterns) = patterns else {
         return Ok(tokio::io::copy_bidirectional(&mut guest, &mut server).await.map(drop)?);
     };

@@ -48,6 +48,7 @@ fn from_bundle(info: &ContainerInfo) -> Option<Mounts> {
         Some(Mount {
             path: in_view(mount.destination())?,
             is_writable: !has(&["ro", "rro"]),
+            is_project: false,
             source: source.and_then(|path| source_at(&info.bundle.join(path))),
         })
     };
@@ -91,7 +92,8 @@ fn from_docker(info: &ContainerInfo) -> Option<Mounts> {
     let mount = |(destination, mount): (PathBuf, DockerMount)| {
         let volume = || source_at(&root.join("volumes").join(&mount.name).join("_data"));
         let source = source_at(&mount.source).or_else(volume);
-        Some(Mount { path: in_view(&destination)?, is_writable: mount.is_writable, source })
+        let (path, is_writable) = (in_view(&destination)?, mount.is_writable);
+        Some(Mount { path, is_writable, is_project: false, source })
     };
     let all = container.mount_points.into_iter().filter_map(mount).collect();
     Some(Mounts { all, ..Mounts::default() })

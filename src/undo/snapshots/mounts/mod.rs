@@ -16,6 +16,8 @@ use self::source::{identity, in_view, source_at};
 use self::table::Entry;
 use crate::container::{Container, enter, procfs};
 use crate::fs::FileStatus;
+use crate::plan::{ENGINE_FILES, Profile};
+use crate::undo::review;
 use crate::undo::store::{Mount, Mounts, Source};
 pub use configured::configured_mounts;
 pub use source::open_source;
@@ -27,6 +29,9 @@ pub fn mounts_of(container: &Container) -> Result<Mounts> {
         table.map(|it| table::parse(&it)).context("list the mounts")
     };
     let (view, own) = (enter::locate_view(container)?, read("self")?);
+    let reviews = container.record.settings.profile.as_ref().is_some_and(Profile::reviews);
+    let trees = container.record.reviewed.iter().map(|folder| review::tree_in(folder));
+    let trees: Vec<_> = trees.filter_map(|tree| Some(source_at(&tree)?.identity)).collect();
     let mut all = Vec::new();
     for entry in read(&pid.to_string())? {
         let Some(path) = in_view(&entry.point) else { continue };
@@ -36,7 +41,14 @@ pub fn mounts_of(container: &Container) -> Result<Mounts> {
             continue;
         };
         let source = entry.is_writable.then(|| find_source(&entry, &found.status, &own));
-        all.push(Mount { path, is_writable: entry.is_writable, source: source.flatten() });
+        let is_project = match reviews {
+            true => trees.contains(&identity(&found.status)),
+            false => {
+                entry.is_writable && !ENGINE_FILES.iter().any(|it| entry.point.as_os_str() == *it)
+            }
+        };
+        let (is_writable, source) = (entry.is_writable, source.flatten());
+        all.push(Mount { path, is_writable, is_project, source });
     }
     all.sort_by(|a, b| a.path.cmp(&b.path));
 
