@@ -10,6 +10,7 @@ use serde_json::json;
 use super::globals::Globals;
 use super::output::{print, print_json, print_lines};
 use crate::host::profiles;
+use crate::host::root_sandboxes::is_roots;
 use crate::launch::{EngineName, Launch, LaunchOptions};
 
 /// The arguments of `agentvm launch`.
@@ -52,10 +53,10 @@ impl LaunchArgs {
         if self.dry_run {
             return self.print_plan(launch).map(|()| 0);
         }
-        let name = launch.name().to_owned();
+        let (name, engine) = (launch.name().to_owned(), launch.engine());
         let outcome = launch.run().with_context(|| format!("cannot launch {name}"))?;
         if outcome.is_stopped || self.json {
-            self.review(&name, globals)?;
+            self.review(&name, engine, globals)?;
         } else {
             writeln!(io::stderr(), "agentvm: {name} runs on, since another launch is using it")?;
         }
@@ -79,9 +80,12 @@ impl LaunchArgs {
 
     /// In another process, which may have to be root's or Podman's. It says itself why it fails,
     /// and the edits are then kept.
-    fn review(&self, name: &str, globals: &Globals) -> Result<()> {
+    fn review(&self, name: &str, engine: EngineName, globals: &Globals) -> Result<()> {
         let mut command = Command::new(std::env::current_exe()?);
-        if let Some(config) = &globals.config {
+        // A user's own file says nothing of where root's engine keeps its sandboxes.
+        if let Some(config) =
+            globals.config.as_ref().filter(|it| engine == EngineName::Podman || is_roots(it))
+        {
             command.arg("--config").arg(config);
         }
         command.args(["review", name]);

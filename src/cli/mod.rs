@@ -259,9 +259,14 @@ fn run(Cli { globals, version, command }: Cli) -> Result<i32> {
     .map(|()| 0)
 }
 
-fn dispatch(command: Command, globals: &Globals) -> Result<i32> {
+fn dispatch(mut command: Command, globals: &Globals) -> Result<i32> {
+    // Root would not find this user's sandboxes by their folder, so it is given the name.
+    let implied_name = match &mut command {
+        Command::Undo(command) => command.imply_name()?,
+        _ => None,
+    };
     if let Some(subject) = command.subject() {
-        sudo::run_as_root_if_needed(subject, globals)?;
+        sudo::run_as_root_with_argument(subject, implied_name.as_deref(), globals)?;
     }
     match command {
         Command::Doctor(doctor) => return doctor.run(globals),

@@ -190,7 +190,7 @@ impl BeforeSudo {
         let project = project.map(|it| ProjectRules::visit(&it, change)).transpose()?;
         let json = project.as_ref().map(serde_json::to_string).transpose()?;
         let flag = json.map(|json| format!("--project-rules={json}"));
-        sudo::run_as_root_with_flag(Subject::Named(name), flag.as_deref(), globals)?;
+        sudo::run_as_root_with_argument(Subject::Named(name), flag.as_deref(), globals)?;
         Ok(project)
     }
 }

@@ -43,14 +43,14 @@ impl<'a> Subject<'a> {
 
 /// Returns only if the command is to go on in this process, or cannot go on at all.
 pub fn run_as_root_if_needed(subject: Subject<'_>, globals: &Globals) -> Result<()> {
-    run_as_root_with_flag(subject, None, globals)
+    run_as_root_with_argument(subject, None, globals)
 }
 
 /// Like [`run_as_root_if_needed`], for a command that has done a part of its work as the caller.
-/// `flag` is added to its arguments, to say so.
-pub fn run_as_root_with_flag(
+/// `argument` is added to its arguments, to say so.
+pub fn run_as_root_with_argument(
     subject: Subject<'_>,
-    flag: Option<&str>,
+    argument: Option<&str>,
     globals: &Globals,
 ) -> Result<()> {
     let config = paths::chosen(globals.config.as_deref());
@@ -70,7 +70,7 @@ pub fn run_as_root_with_flag(
     };
     let own = own_claim(name, globals);
     if is_name_roots(own, || Traces::find(config), || root_sandboxes::docker_has(name)) {
-        let obstacle = run_under_sudo(config, flag)?;
+        let obstacle = run_under_sudo(config, argument)?;
         bail!(
             "{name:?} is not one of your rootless sandboxes, and only root can reach root's; \
              {obstacle}"
@@ -154,12 +154,12 @@ fn is_name_roots(
 
 /// Becomes sudo, which keeps the working directory, the streams and the exit status. If that
 /// cannot work, it returns why, and what to do.
-fn run_under_sudo(config: Option<&Path>, flag: Option<&str>) -> Result<&'static str> {
+fn run_under_sudo(config: Option<&Path>, argument: Option<&str>) -> Result<&'static str> {
     const NO_SUDO: &str = "sudo is not installed, so run this as root";
     let mut again: Vec<OsString> =
         iter::once(env::current_exe()?.into()).chain(env::args_os().skip(1)).collect();
     let end_of_flags = again.iter().position(|it| it == "--").unwrap_or(again.len());
-    again.splice(end_of_flags..end_of_flags, flag.map(OsString::from));
+    again.splice(end_of_flags..end_of_flags, argument.map(OsString::from));
     let mut sudo = Command::new("sudo");
     sudo.arg("--user=root");
     if File::open("/dev/tty").is_ok() {

@@ -117,7 +117,7 @@ impl ChangeRecorder {
 
 /// Ends an optional segment that has met one of the log's limits. Otherwise returns `cause`.
 fn abandon(segment: &mut Option<OpenSegment>, cause: Errno) -> Result<()> {
-    let is_limit = matches!(cause, Errno::DQUOT | Errno::NOSPC | Errno::FBIG | Errno::NAMETOOLONG);
+    let is_limit = matches!(cause, Errno::DQUOT | Errno::NOSPC | Errno::FBIG);
     let open = segment.as_ref().filter(|it| is_limit && it.optional.is_some()).ok_or(cause)?;
     undo_log::abandon(&open.recorder.file())?;
     log::debug!(target: "files", "undo log: abandoning the segment: {cause}");

@@ -49,6 +49,14 @@ impl Refs {
         names.filter_map(|name| Some((name, self.resolve(name)?)))
     }
 
+    /// Whether it has a stash, or a tag that `base` lacks. No branch need hold their commits.
+    pub fn has_stash_or_new_tag(&self, base: &Self) -> bool {
+        let is_new_tag = |(name, id): (&String, &String)| {
+            name.starts_with("refs/tags/") && base.0.get(name) != Some(id)
+        };
+        self.0.contains_key(Self::STASH) || self.0.iter().any(is_new_tag)
+    }
+
     /// Whether both have the same branches and stash, and the same one checked out.
     pub fn has_same_tips(&self, other: &Self) -> bool {
         self.tips().eq(other.tips()) && self.follow(Self::HEAD) == other.follow(Self::HEAD)

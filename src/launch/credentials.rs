@@ -61,6 +61,14 @@ pub fn is_secret_setting(name: &str) -> bool {
     SETTINGS.iter().any(|it| name.ends_with(it))
 }
 
+/// Overwrites the sandbox's own keys, whatever they look like.
+pub fn mask_values(text: &mut [u8], keys: &[String]) {
+    for key in keys {
+        let starts: Vec<_> = memchr::memmem::find_iter(text, key).collect();
+        starts.into_iter().for_each(|start| text[start..start + key.len()].fill(b'*'));
+    }
+}
+
 /// Overwrites what looks like a well-known key. A transcript has one if the agent ever printed it.
 pub fn mask_keys(text: &mut [u8]) {
     let is_part = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-".contains(byte);

@@ -1,8 +1,10 @@
 //! Takes a launch's profile and secrets past the engine, to the runtime.
 //!
-//! `launch` mounts a private folder at [`DESTINATION`]. An image or an annotation cannot make a
-//! bind mount. The runtime takes the mount out of the spec, reads the profile from the folder, and
-//! connects to a socket there. `launch` answers once, with a descriptor that leads to its own
+//! `launch` mounts a private folder at [`DESTINATION`]. It does so read-only, which an image's
+//! `VOLUME` cannot. The runtime takes the mount out of the spec, reads the profile from the folder,
+//! and connects to a socket there.
+//!
+//! `launch` answers once, with a descriptor that leads to its own
 //! secret reader, so the keys go from the owner's process to the broker and nowhere else.
 //!
 //! This gives nobody a new right. A runtime that has a profile of its own refuses the mount, and
@@ -127,7 +129,12 @@ pub fn take(spec: &mut Spec, settings: &mut Settings) -> Result<Option<Handover>
         settings.profile.is_none(),
         "a runtime with a profile takes no other; remove the mount at {DESTINATION}"
     );
-    let path = mounts.remove(index).source().clone().unwrap_or_default();
+    let mount = mounts.remove(index);
+    ensure!(
+        mount.options().iter().flatten().any(|option| option == "ro" || option == "rro"),
+        "{DESTINATION} is reserved for `agentvm launch`; remove that mount, or the image's VOLUME"
+    );
+    let path = mount.source().clone().unwrap_or_default();
     let (folder, Stored { profile, roots, .. }) = read(&path).with_context(|| {
         format!(
             "{} is not from `agentvm launch`; remove the mount at {DESTINATION}",

@@ -36,6 +36,8 @@ pub enum ProjectMark {
     EachLine(String),
     /// In this field of each file's first line.
     FirstLine(String),
+    /// In this field of the first line that has it. A file with no such line is copied.
+    AnyLine(String),
     /// In the file of this name in each subfolder.
     File(String),
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::agent::Agent;
 use crate::atomic_file;
 use crate::policy::{Secret, SecretSource};
-use crate::profile::parse_secret;
+use crate::profile::{parse_secret, read_secret};
 
 /// The keys that the caller has, by the names of their variables.
 pub struct Keys {
@@ -84,6 +84,15 @@ impl Keys {
         (DirBuilder::new().recursive(true).mode(0o700).create(&self.folder))
             .and_then(|()| atomic_file::replace(&path, &path.with_extension("new"), 0o600, fill))
             .with_context(|| format!("write {}", path.display()))
+    }
+
+    /// The values that can be had without running a command.
+    pub fn values(&self, secrets: &[Secret]) -> Vec<String> {
+        let stored = secrets.iter().filter_map(|secret| match &secret.source {
+            SecretSource::File(file) => read_secret(file).ok(),
+            SecretSource::Env(_) | SecretSource::Command { .. } => None,
+        });
+        stored.chain(self.given.values().cloned()).collect()
     }
 
     /// Leaves the agent only its best key, and points the secrets whose keys are stored at their

@@ -135,7 +135,8 @@ impl Launch {
         let home = Path::new(&account.home);
         let current = std::env::current_dir().context("the current folder has gone; leave it")?;
         let project = project::find(&current, home);
-        project::check(&project, home, &[&config_dir, &state::root()?])?;
+        let config = paths::find_config(options.config)?;
+        project::check(&project, home, &[&config_dir, &state::root()?, &config])?;
 
         let asked_for = Agent::load(options.agent, &config_dir)?;
         let command = [&asked_for.command, options.arguments].concat();
@@ -181,6 +182,10 @@ impl Launch {
 
     pub fn name(&self) -> &str {
         &self.folder.name
+    }
+
+    pub fn engine(&self) -> EngineName {
+        self.engine.name
     }
 
     /// The engine's commands that make the sandbox and run the agent, and the sandbox's profile.
@@ -251,6 +256,12 @@ impl Launch {
                 self.hand_over(&["start".into(), found.id.clone()], profile).map(|_| found.id)?
             }
             None => {
+                if let Some(old) = &record.container {
+                    remark(&format!(
+                        "the container was removed, so this is a new one; if you had kept edits in \
+                         the old one, run `agentvm review {old:.12}`"
+                    ));
+                }
                 let image = record.image.clone();
                 let image =
                     image.map_or_else(|| image::ensure(self.engine.client, &self.agent), Ok)?;
@@ -296,8 +307,8 @@ impl Launch {
             secrets.iter().map(|it| (it.name.clone(), it.placeholder.clone())).collect();
         let (owner_home, sandbox_home) = (Path::new(&self.account.home), &self.folder.home());
         let project = &self.record.project;
-        let options =
-            HomeOptions { owner_home, sandbox_home, project, placeholders: &placeholders };
+        let (placeholders, keys) = (&placeholders[..], &self.keys.values(secrets)[..]);
+        let options = HomeOptions { owner_home, sandbox_home, project, placeholders, keys };
         home::prepare(&self.agent, &options)?;
 
         let offer = Offer::new(&self.folder.handover(), profile)?;

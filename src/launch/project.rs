@@ -23,7 +23,7 @@ pub fn find(current: &Path, home: &Path) -> PathBuf {
 }
 
 /// Refuses a project through which the guest could read the owner's keys, or write its own rules.
-/// `private` are the folders that hold those.
+/// `private` are the files and folders that hold those.
 pub fn check(project: &Path, home: &Path, private: &[&Path]) -> Result<()> {
     let name = project.to_str().with_context(|| format!("{project:?} is not UTF-8; rename it"))?;
     ensure!(
@@ -38,7 +38,7 @@ pub fn check(project: &Path, home: &Path, private: &[&Path]) -> Result<()> {
         !project.ancestors().any(git::is_git_dir),
         "{name} is part of a git repository's own folder; run this in the working tree"
     );
-    for folder in private.iter().map(|folder| resolved(folder)) {
+    for folder in private.iter().flat_map(|path| with_link_targets(path)) {
         if folder.starts_with(project) || project.starts_with(&folder) {
             bail!(
                 "{name} would show the agent your keys and rules in {}; run this in a project's folder",
@@ -47,6 +47,14 @@ pub fn check(project: &Path, home: &Path, private: &[&Path]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Where `path` really is, and its entries and theirs. A manager of dotfiles makes those links.
+fn with_link_targets(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries =
+        |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let below = entries(path).flat_map(move |entry| entries(&entry).chain([entry]));
+    [path.to_owned()].into_iter().chain(below.filter(|it| it.is_symlink())).map(|it| resolved(&it))
 }
 
 pub fn is_owned_by(project: &Path, uid: u32) -> bool {

@@ -12,10 +12,11 @@ use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::engine::EngineName;
+use super::project;
 use crate::container::FolderLock;
 use crate::engine::Client;
 use crate::host::paths;
@@ -68,6 +69,20 @@ pub fn project_of(name: &str) -> Result<Option<PathBuf>> {
     };
     let by_name = all.iter().find(|(folder, _)| folder.name == name);
     Ok(by_name.or(all.iter().find(|(_, it)| has_id(it))).map(|(_, it)| it.project.clone()))
+}
+
+/// The name of the sandbox whose project holds the current folder, if there is one.
+pub fn of_current_folder() -> Result<Option<String>> {
+    let current = std::env::current_dir().context("the current folder has gone; leave it")?;
+    let project = project::find(&current, &project::resolved(&paths::home()?));
+    let here = all()?.into_iter().filter(|(_, record)| record.project == project);
+    let mut names: Vec<_> = here.map(|(folder, _)| folder.name).collect();
+    ensure!(
+        names.len() < 2,
+        "this project has several sandboxes; name one of {}",
+        names.join(", ")
+    );
+    Ok(names.pop())
 }
 
 /// The names that a new sandbox could have, best first: `claude-app`, `claude-app-2` and so on.

@@ -12,6 +12,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("content-length", "0")
         self.end_headers()
 
+    def do_POST(self):
+        self.rfile.read(int(self.headers["content-length"]))
+        self.do_GET()
+
 
 with HTTPServer(("203.0.113.10", 8080), Handler) as server:
     Path("keys").touch()

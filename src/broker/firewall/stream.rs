@@ -62,7 +62,9 @@ pub async fn serve(
     }
 
     let may_pass = evaluator.evaluate(&unnamed).passes();
-    let time_limit = if may_pass { TIMEOUT } else { SHORT_TIMEOUT };
+    // A JVM on the emulator can take many seconds to begin its handshake.
+    let has_allowed_name = evaluator.evaluate(&evaluator.identify(TrafficKind::Tcp, peer)).passes();
+    let time_limit = if may_pass || has_allowed_name { TIMEOUT } else { SHORT_TIMEOUT };
     let protocol = timeout(time_limit, read_protocol(&mut guest, &mut first)).await;
     let protocol = protocol.ok().flatten();
     log::trace!(target: "network", "inspector {peer}: the first bytes show {protocol:?}");

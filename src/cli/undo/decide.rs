@@ -84,7 +84,7 @@ impl Review {
                 }),
                 Decision::Keep => {
                     return print(format_args!(
-                        "kept, and your folder is unchanged; to decide, run: agentvm review {name}"
+                        "kept in the sandbox; to decide later, run: agentvm review {name}"
                     ));
                 }
             };
@@ -116,7 +116,9 @@ impl Review {
                 if blocked.len() > MAX_HOSTS_SHOWN {
                     print(format_args!("to list all, run: agentvm audit --denied {name}"))?;
                 }
-                print(format_args!("to allow one, run: agentvm allow --save {name} RULE"))?;
+                if blocked.iter().any(|host| !host.suggestions.is_empty()) {
+                    print(format_args!("to allow one, run: agentvm allow --save {name} RULE"))?;
+                }
             }
             print(format_args!(
                 "{name} has changed{}",

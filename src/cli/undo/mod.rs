@@ -42,6 +42,13 @@ pub enum Command {
 }
 
 impl Command {
+    /// Has `undo` with no name mean the sandbox that `launch` made here, and returns that name.
+    pub fn imply_name(&mut self) -> Result<Option<String>> {
+        let Self::Undo(snapshots::Undo { name: name @ None, .. }) = self else { return Ok(None) };
+        *name = crate::launch::state::of_current_folder()?;
+        Ok(name.clone())
+    }
+
     /// What the command does, for its errors, and the container that it names.
     pub fn verb_and_name(&self) -> (&'static str, Option<&str>) {
         let (verb, name) = match self {

@@ -136,7 +136,7 @@ pub struct Undo {
     /// Print a JSON object
     #[arg(long)]
     json: bool,
-    /// The container's name or id [default: the only running one that has turn snapshots]
+    /// The container's name or id [default: this project's, or else the only running one with turns]
     pub name: Option<String>,
 }
 

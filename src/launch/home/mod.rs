@@ -12,7 +12,6 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 
 use super::agent::Agent;
-use super::credentials;
 use copier::{Copier, MAX_JSON_BYTES, Offer};
 use folder::GuestFolder;
 use settings::Settings;
@@ -28,13 +27,15 @@ pub struct HomeOptions<'a> {
     pub project: &'a Path,
     /// The name and the placeholder of each key that the sandbox has.
     pub placeholders: &'a [(String, String)],
+    /// Their values, which are masked in all that is copied.
+    pub keys: &'a [String],
 }
 
 /// Brings in what the owner has changed since the last call, and keeps what the guest has changed.
 ///
 /// A file that cannot be copied is only a warning, or a guest could lock its owner out.
 pub fn prepare(agent: &Agent, options: &HomeOptions<'_>) -> Result<()> {
-    let HomeOptions { owner_home, sandbox_home, project, placeholders } = *options;
+    let HomeOptions { owner_home, sandbox_home, project, placeholders, keys } = *options;
     let home = GuestFolder::create(sandbox_home);
     let home = home.with_context(|| format!("open {}", sandbox_home.display()))?;
     // Or the runtime would make the folders above the project's mount, and they would be root's.
@@ -42,7 +43,7 @@ pub fn prepare(agent: &Agent, options: &HomeOptions<'_>) -> Result<()> {
         warn_unless(place, home.make_folder(place).map_err(Into::into));
     }
     let mut copier = Copier::new(home);
-    let owner = OwnerHome { path: owner_home, project: &project.to_string_lossy() };
+    let owner = OwnerHome { path: owner_home, project: &project.to_string_lossy(), keys };
 
     for source in owner.sources(&agent.home) {
         let (path, stamp) = (&*source.path, source.stamp());
@@ -50,7 +51,7 @@ pub fn prepare(agent: &Agent, options: &HomeOptions<'_>) -> Result<()> {
         warn_unless(path, copier.file(offer, || owner.read(&source)));
     }
     for (path, rule) in &agent.home.settings {
-        let owners = (!rule.copy.is_empty()).then(|| read_settings(owner_home, path));
+        let owners = (!rule.copy.is_empty()).then(|| read_settings(&owner, path));
         let owners = owners.and_then(|it| warn_unless(path, it)).unwrap_or_default();
         let composed = settings::compose(rule, owners, owner.project, placeholders);
         warn_unless(path, copier.settings(path, composed));
@@ -68,12 +69,12 @@ fn warn_unless<T>(path: &str, result: Result<T>) -> Option<T> {
     result.inspect_err(|error| log::warn!("~/{path} is not updated in the sandbox: {error:#}")).ok()
 }
 
-fn read_settings(home: &Path, path: &str) -> Result<Settings> {
-    let mut bytes = match folder::read_bounded(&home.join(path), 4 * MAX_JSON_BYTES) {
+fn read_settings(home: &OwnerHome<'_>, path: &str) -> Result<Settings> {
+    let mut bytes = match folder::read_bounded(&home.path.join(path), 4 * MAX_JSON_BYTES) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Settings::new()),
         result => result?,
     };
-    credentials::mask_keys(&mut bytes);
+    home.mask(&mut bytes);
     settings::parse(path, &bytes)
 }
 

@@ -35,6 +35,8 @@ pub enum Kind<'a> {
 pub struct OwnerHome<'a> {
     pub path: &'a Path,
     pub project: &'a str,
+    /// The values of the sandbox's secrets.
+    pub keys: &'a [String],
 }
 
 impl OwnerHome<'_> {
@@ -116,8 +118,21 @@ impl OwnerHome<'_> {
             let lines = bytes.split_inclusive(|&byte| byte == b'\n');
             bytes = lines.filter(|line| is_ours(line, name)).collect::<Vec<_>>().concat();
         }
-        credentials::mask_keys(&mut bytes);
+        if let Kind::History(Some(ProjectMark::AnyLine(name))) = source.kind {
+            let folder = bytes.split(|&byte| byte == b'\n').find_map(|line| {
+                Some(PathBuf::from(field(&serde_json::from_slice(line).ok()?, name)?.as_str()?))
+            });
+            if folder.is_some_and(|folder| !folder.starts_with(self.project)) {
+                return Ok(None);
+            }
+        }
+        self.mask(&mut bytes);
         Ok(Some(bytes))
+    }
+
+    pub fn mask(&self, text: &mut [u8]) {
+        credentials::mask_values(text, self.keys);
+        credentials::mask_keys(text);
     }
 }
 

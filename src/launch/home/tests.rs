@@ -52,6 +52,7 @@ impl Homes {
             sandbox_home: &self.path("guest"),
             project: self.project.as_ref(),
             placeholders: &placeholders,
+            keys: &["gateway-token".into()],
         };
         prepare(&Agent::load(agent, self.root.path()).unwrap(), &options).unwrap();
     }
@@ -146,6 +147,20 @@ fn only_this_projects_history_arrives() {
         assert_eq!((ours.count(), homes.holding("THEIRS").len()), (files, 0), "{agent}");
         fs::remove_dir_all(homes.path("guest")).unwrap();
     }
+}
+
+#[test]
+fn a_transcript_loses_the_key_and_one_of_a_namesake_stays_behind() {
+    let homes = Homes::new();
+    let slug = homes.project.replace(['/', '.', '_'], "-");
+    for (name, folder) in [("OURS", &*homes.project), ("THEIRS", "/a/twin")] {
+        let line = json!({"cwd": folder, "text": "it is gateway-token"});
+        homes
+            .write(&format!("owner/.claude/projects/{slug}/{name}.jsonl"), format!("{{}}\n{line}"));
+    }
+    homes.prepare("claude", &[]);
+    assert_eq!(homes.holding("it is *************").len(), 1);
+    assert_eq!(homes.holding("gateway-token").len() + homes.holding("/a/twin").len(), 0);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::base::RepositoryBase;
 use super::blob::Blob;
 use super::plan::{Incoming, MergePlan};
 use super::scan::{Scan, Scanned};
-use super::{Change, Review, Side, UndoRecord};
+use super::{Change, Changes, Review, Side, UndoRecord};
 use crate::fs::TreePath;
 use crate::git::{GuestDir, Repository};
 
@@ -88,7 +88,8 @@ impl Review {
     /// Returns the conflicts, in which case nothing has changed.
     pub fn catch_up(&mut self) -> Result<Vec<TreePath>> {
         let changes = self.changes()?;
-        if changes.files.is_empty() && self.is_settled()? {
+        let has_history_to_lose = self.has_history_to_lose(&changes);
+        if changes.files.is_empty() && !has_history_to_lose {
             return self.restart().map(|()| Vec::new());
         }
         let plan = self.plan_refresh()?;
@@ -96,15 +97,27 @@ impl Review {
             return Ok(plan.conflicts);
         }
         let is_minor = |it: &Change| it.is_ignored || it.risk.is_some() || it.is_directory();
-        let has_no_commits = || {
-            self.new_commits(&changes).iter().all(|(_, it)| it.as_ref().is_ok_and(Vec::is_empty))
-        };
-        if changes.files.values().all(is_minor) && has_no_commits() {
+        if changes.files.values().all(is_minor) && !has_history_to_lose {
             self.start_afresh(None)?;
-        } else {
+        } else if changes.repositories.is_empty() {
             self.refresh(plan)?;
+        } else {
+            // The owner may have made a repository in the same place as the guest.
+            self.carry_out(plan, None).and_then(|_| self.save_base())?;
         }
         Ok(Vec::new())
+    }
+
+    /// Whether a repository of the guest's may hold something that `accept` has not taken.
+    fn has_history_to_lose(&self, changes: &Changes) -> bool {
+        let has_side_refs = |(path, base): (&TreePath, &RepositoryBase)| {
+            let reader = self.open_reader(path);
+            reader.map_or(true, |it| it.is_some_and(|it| it.refs.has_stash_or_new_tag(&base.refs)))
+        };
+        !changes.repositories.is_empty()
+            || !changes.unreadable.is_empty()
+            || self.base.repositories.iter().any(has_side_refs)
+            || self.new_commits(changes).iter().any(|(_, it)| !it.as_ref().is_ok_and(Vec::is_empty))
     }
 
     fn plan_for(&self, scan: &Scan, with_ignored: bool) -> Result<MergePlan> {
@@ -155,11 +168,14 @@ impl Review {
         self.find_obstructions(&mut plan).map(|()| plan)
     }
 
-    /// Whether the guest has moved a branch, or may have.
+    /// Whether the guest has moved a branch or made a tag, or may have.
     pub(super) fn has_own_history(&self, repository: &TreePath) -> bool {
         match (self.open_reader(repository), self.base.repositories.get(repository)) {
             (Ok(None), _) => false,
-            (Ok(Some(reader)), Some(base)) => !reader.refs.has_same_tips(&base.refs),
+            (Ok(Some(reader)), Some(base)) => {
+                !reader.refs.has_same_tips(&base.refs)
+                    || reader.refs.has_stash_or_new_tag(&base.refs)
+            }
             _ => true,
         }
     }

@@ -24,4 +24,9 @@ guest 'sed -n "1p;\$p" src/main.c' 2>/dev/null
 echo "-- and a conflict is named"
 sed -i 1s/.*/owner/ src/main.c
 guest 'head -n 1 src/main.c' 2>&1 | tidy
+echo "-- stashes and tags outlast an accept"
+agentvm discard shell-tree >/dev/null
+guest 'for n in 1 2; do echo $n >>mine; git stash -q; done; git tag mark' 2>/dev/null
+agentvm accept shell-tree &>/dev/null
+guest 'git stash list | wc -l; git tag' 2>/dev/null
 git -C ../project fsck --no-progress --no-dangling

@@ -19,6 +19,16 @@ refused launch -- true | cut -d ';' -f 1
 rm "$XDG_CONFIG_HOME/agentvm/launch.toml"
 echo "left: $(find "$XDG_DATA_HOME" -path '*/agentvm/launch/*' | wc -l)"
 
+echo "-- an image cannot bring a profile"
+engine commit --change "LABEL parity=$TAG" --change 'VOLUME /dev/agentvm-launch' taken "localhost/$TAG" &>/dev/null
+run "localhost/$TAG" true 2>&1 | grep -o 'is reserved for .agentvm launch.' | sort -u
+
+echo "-- settings that are links into the project"
+touch launch.toml
+ln -s "$PWD/launch.toml" "$XDG_CONFIG_HOME/agentvm/"
+refused launch -- true
+rm launch.toml "$XDG_CONFIG_HOME/agentvm/launch.toml"
+
 echo "-- a name belongs to one project and one image"
 launch -- true 2>&1
 refused agentvm launch shell --name shell-project --image "$DEV" -- true

@@ -1,0 +1,14 @@
+# In a project's folder, `undo` takes back the last turn of that project's sandbox, and not its home.
+# shellcheck source=tests/launch/lib.sh disable=SC2016
+. "$LAUNCH_LIB"
+
+(cd "$HERE" && exec python3 "$TOOLS/api.py" 2>/dev/null) &
+await test -e "$HERE/keys"
+echo 'allow = ["POST 203.0.113.10:8080/v1/*"]' >"$XDG_CONFIG_HOME/agentvm/launch.toml"
+
+guest 'turn() { wget -qO- --post-data "{}" http://203.0.113.10:8080/v1/messages; }
+    turn; echo good >good
+    turn; rm -rf src good; echo history >~/history
+    turn' 2>&1 | grep -E '^ (good|src)'
+agentvm undo | head -n 1
+guest 'cat good ~/history; wc -l <src/main.c' 2>/dev/null
