@@ -10,7 +10,7 @@ use super::change::PendingChange;
 use super::hide::HidePatterns;
 use super::path::TreePath;
 use super::placeholder::ReviewedMount;
-use super::undo_log::{self, Recorder, Scope};
+use super::undo_log::{Recorder, Scope, abandon};
 
 /// The optional features of a file server: hidden files, mounts under review and the undo log. Most
 /// sandboxes have none.
@@ -100,14 +100,14 @@ impl ChangeRecorder {
         let mut make = Some(make);
         let result = recorder.record_change(change, || make.take().ok_or(Errno::IO)?());
         match (result, make) {
-            (Err(errno), Some(make)) => abandon(&mut segment, errno).and_then(|()| make()),
+            (Err(errno), Some(make)) => give_up(&mut segment, errno).and_then(|()| make()),
             (result, _) => result,
         }
     }
 
     /// For a change that cannot even be described to the log. Succeeds if it may go ahead unlogged.
     pub(super) fn give_way(&self, cause: Errno) -> Result<()> {
-        abandon(&mut self.segment(), cause)
+        give_up(&mut self.segment(), cause)
     }
 
     fn segment(&self) -> MutexGuard<'_, Option<OpenSegment>> {
@@ -116,10 +116,10 @@ impl ChangeRecorder {
 }
 
 /// Ends an optional segment that has met one of the log's limits. Otherwise returns `cause`.
-fn abandon(segment: &mut Option<OpenSegment>, cause: Errno) -> Result<()> {
+fn give_up(segment: &mut Option<OpenSegment>, cause: Errno) -> Result<()> {
     let is_limit = matches!(cause, Errno::DQUOT | Errno::NOSPC | Errno::FBIG);
     let open = segment.as_ref().filter(|it| is_limit && it.optional.is_some()).ok_or(cause)?;
-    undo_log::abandon(&open.recorder.file())?;
+    abandon(&open.recorder.file())?;
     log::debug!(target: "files", "undo log: abandoning the segment: {cause}");
     *segment = None;
     Ok(())
