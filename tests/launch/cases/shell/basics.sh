@@ -15,7 +15,7 @@ ls
 has_stopped shell-project && echo stopped
 
 echo "-- the same sandbox, from another folder of the project"
-cd ..
+cd "$HERE/project"
 agentvm launch shell -- cat src/new /tmp/mark ~/mark 2>/dev/null
 [[ -e ~/mark ]] || echo "the owner's home is untouched"
 agentvm accept shell-project

@@ -37,7 +37,7 @@ engine inspect fetch-project >"$HERE/inspected"
 engine exec --user 0 fetch-project sh -c 'cat /proc/[0-9]*/environ 2>/dev/null; true' >"$HERE/guest-environment"
 grep -rl sk-from-env "$HERE"/{inspected,guest-environment,share/agentvm,config} || echo "it is in no file"
 grep -sl 'sk-from-en[v]' /proc/[0-9]*/cmdline || echo "it is in no argument"
-for environment in $(grep -sl 'sk-from-en[v]' /proc/[0-9]*/environ); do cat "${environment%/*}/comm"; done | sort -u
+grep -sl 'sk-from-en[v]' /proc/[0-9]*/environ | sed 's/environ$/comm/' | xargs cat | sort -u
 exec 3>&-
 wait $launched
 head -n 1 "$HERE/out"

@@ -7,6 +7,7 @@ mv "$HERE/project" "$HERE/app"
 cd "$HERE/app"
 
 (
+    # shellcheck disable=SC2317 # the block calls it
     agentvm() { command agentvm "$@" --dry-run | grep -o 'localhost/agentvm-[a-z]*'; }
     type_in docs/launch.md '^agentvm launch claude'
 )
