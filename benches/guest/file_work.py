@@ -51,6 +51,20 @@ def python() -> dict[str, float]:
     }
 
 
+def idle() -> dict[str, float]:
+    """Two turns of an agent, between which its model thinks."""
+    modules = "argparse, asyncio, json, logging, pathlib, subprocess, unittest"
+    turn = {
+        "status": STATUS,
+        "python": f"PYTHONHOME=/opt/python /opt/python/bin/python3 -c 'import {modules}'",
+    }
+    for script in turn.values():
+        timed(script)
+    timed("dd if=read-once of=/dev/null bs=1M status=none")
+    time.sleep(30)
+    return {title: timed(script) for title, script in turn.items()}
+
+
 def data() -> dict[str, float]:
     write = timed("dd if=/dev/zero of=big bs=1M count=1024 status=none")
     with open("big", "rb") as file:
@@ -63,6 +77,6 @@ def data() -> dict[str, float]:
 if __name__ == "__main__":
     os.chdir("/work")
     os.environ["PATH"] = "/usr/bin"
-    steps = {step.__name__: step for step in (git, tmpfs, sweep, unpack, python, data)}
+    steps = {step.__name__: step for step in (git, tmpfs, sweep, unpack, python, idle, data)}
     times = {title: value for name in sys.argv[1:] for title, value in steps[name]().items()}
     Path("times.json").write_text(json.dumps(times))

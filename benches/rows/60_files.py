@@ -49,6 +49,10 @@ class Workspace:
         )
         self.in_container("runc", "sh", "-c", f"cd /work/tree && {commit}")
 
+    def copy_python(self) -> None:
+        copy = "mkdir -p /opt/python/bin /opt/python/lib; cp /usr/bin/python3 /opt/python/bin"
+        self.in_container("runc", "sh", "-ec", f"{copy}; cp -a /usr/lib/python3.* /opt/python/lib")
+
     def in_container(self, runtime: str, *args: str) -> None:
         bundle = Bundle(*args)
         config = json.loads((bundle.path / "config.json").read_text())
@@ -149,11 +153,27 @@ def files_packages(_: Backend) -> Iterator[Row]:
     space = Workspace()
     prepared = output(BENCHES.parent / "tests/files/prepare", "packages").strip()
     shutil.copy(Path(prepared, "node_modules.tar"), space.work)
-    copy = "mkdir -p /opt/python/bin /opt/python/lib; cp /usr/bin/python3 /opt/python/bin"
-    space.in_container("runc", "sh", "-ec", f"{copy}; cp -a /usr/lib/python3.* /opt/python/lib")
+    space.copy_python()
     samples = space.compare("python", "unpack")
     yield Row("Unpacking and removing a `node_modules`", "ms", samples["unpack"], [Target(1, 0.5, PEER)])
     yield Row("Starting Python and importing 50 modules", "ms", samples["python"], [Target(0.8, 0.5, PEER)])
+
+
+@benchmark("kvm")
+def files_idle(_: Backend) -> Iterator[Row]:
+    space = Workspace()
+    output("mount", "-t", "tmpfs", "tmpfs", space.work)
+    weakref.finalize(space, output, "umount", "--lazy", space.work)
+    space.add_repository(2100)
+    space.copy_python()
+    (space.work / "read-once").write_bytes(bytes(32 << 20))
+    rounds = [{name: space.measure(name, "idle") for name in (SUBJECT, "runc")} for _ in range(3)]
+    for step, title, must in (
+        ("status", "`git status` on 2,100 files again, after reading 32 MiB and idling 30 s", 1.5),
+        ("python", "Python importing seven modules again, after that pause", 1.2),
+    ):
+        samples = {name: [times[name][step] for times in rounds] for name in rounds[0]}
+        yield Row(title, "ms", samples, [Target(must, 1, "runc")])
 
 
 @benchmark("kvm")

@@ -76,6 +76,11 @@ impl WorkloadCgroup {
         STATS.iter().filter_map(read).collect()
     }
 
+    /// All the CPU time that the workload has used.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        Ok(Duration::from_micros(counter(&File::open(file("cpu.stat"))?, "usage_usec")?))
+    }
+
     pub fn freeze(&self) -> Result<()> {
         let events = File::open(file("cgroup.events"))?;
         fs::write(file("cgroup.freeze"), "1")?;

@@ -14,6 +14,7 @@ mod files;
 mod kernel;
 mod kernel_log;
 mod network;
+mod page_cache;
 mod paths;
 mod process_list;
 mod program;

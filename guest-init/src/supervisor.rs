@@ -21,6 +21,7 @@ use crate::boot::Booted;
 use crate::cgroup::WorkloadCgroup;
 use crate::container::Container;
 use crate::network::Network;
+use crate::page_cache::PageCache;
 use crate::paths::HOST_TREE;
 use crate::services::Service;
 use crate::{drain, files, kernel};
@@ -32,6 +33,7 @@ pub struct Supervisor {
     signals: Signals,
     workload: WorkloadCgroup,
     network: Network,
+    page_cache: PageCache,
     /// The root of the host's tree, once there is a container.
     host_tree: Option<File>,
     container: Option<Container>,
@@ -47,6 +49,7 @@ impl Supervisor {
             signals: Signals::catch_all()?,
             workload,
             network,
+            page_cache: PageCache::watch().context("watch the page cache")?,
             host_tree: None,
             container: None,
             services: Vec::new(),
@@ -60,6 +63,9 @@ impl Supervisor {
         loop {
             while let Some(message) = self.relay.receive()? {
                 self.handle_message(message)?;
+            }
+            if self.page_cache.check(&self.workload)? && !self.is_quiesced {
+                self.relay.send(&GuestMessage::CacheIdle)?;
             }
             let waited = if self.is_quiesced { self.idle() } else { self.wait_for_events() };
             match waited {
@@ -75,7 +81,7 @@ impl Supervisor {
     }
 
     fn idle(&mut self) -> Result<()> {
-        Ok(self.relay.wait(&[], None).map(drop)?)
+        Ok(self.relay.wait(&[], self.page_cache.next_check()).map(drop)?)
     }
 
     /// Waits for the host or the container, and deals with whatever the container has done.
@@ -92,7 +98,13 @@ impl Supervisor {
             }
         }
         fds.extend(self.network.service().map(|service| PollFd::new(service, PollFlags::IN)));
-        let ready = self.relay.wait(&fds, deadline)?;
+        let growth_index = fds.len();
+        fds.extend(self.page_cache.growth());
+        let deadline = deadline.into_iter().chain(self.page_cache.next_check()).min();
+        let mut ready = self.relay.wait(&fds, deadline)?;
+        if ready.split_off(growth_index) == [true] {
+            self.page_cache.on_growth(&self.workload)?;
+        }
         if ready.get(2 + report_sockets.len()) == Some(&true) {
             self.network.on_broker_request()?;
         }
@@ -134,6 +146,7 @@ impl Supervisor {
             HostMessage::Attach(attach) => self.attach(&attach).context("attach"),
             HostMessage::Clock(now) => set_clock(now),
             HostMessage::Quiesce => self.quiesce().context("quiesce"),
+            HostMessage::DropCache => self.page_cache.drop_all(),
             HostMessage::Create(spec) => {
                 let begun = self.create(*spec);
                 self.report_failure(INIT, begun)
@@ -186,6 +199,7 @@ impl Supervisor {
     fn create(&mut self, spec: spec::Container) -> Result<()> {
         self.reports_timeline = spec.report_timeline;
         self.report_step("the spec arrived")?;
+        self.page_cache.set_timeout(spec.page_cache_timeout);
         let tree =
             mount::create("virtiofs", &[format!("source={FS_TAG}")], MountAttrFlags::empty())
                 .context("mount the host's tree")?;

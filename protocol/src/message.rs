@@ -31,6 +31,9 @@ pub enum HostMessage {
     Quiesce,
     /// The time since the Unix epoch. That of [`Attach`] grew stale while the guest was restored.
     Clock(Duration),
+    /// The host is short of memory. Sent only in answer to [`GuestMessage::CacheIdle`], so a guest
+    /// that an earlier release saved never gets it.
+    DropCache,
     /// Build the container, and leave its process waiting. The answer has the ticket [`INIT`].
     Create(Box<Container>),
     Start {
@@ -134,6 +137,8 @@ pub enum GuestMessage {
     },
     /// The kernel has killed a process of the workload for lack of memory.
     OutOfMemory,
+    /// The workload is idle, and the guest holds a page cache that it could do without.
+    CacheIdle,
     /// A step of the timeline that has just been reached. Sent only under `--debug`.
     Step(String),
 }

@@ -243,7 +243,8 @@ impl Relay {
         Ok(of_others.iter().map(|events| !events.is_empty()).collect())
     }
 
-    fn has_room(&self) -> bool {
+    /// Whether the peer is attached, and keeps up with what is sent to it.
+    pub fn has_room(&self) -> bool {
         !self.is_held && self.outbound.len() < HIGH_WATER
     }
 

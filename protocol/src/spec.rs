@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use agentvm_sys::hook::Hook;
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,9 @@ pub struct Container {
     pub start_hooks: Vec<Hook>,
     /// What those hooks read on their standard input.
     pub hook_state: String,
+    /// How long the guest keeps its page cache while it is idle.
+    #[serde(default)]
+    pub page_cache_timeout: Duration,
     pub report_timeline: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub additions: Vec<Addition>,

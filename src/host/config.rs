@@ -2,11 +2,12 @@
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use super::entry::Entry;
-use super::profiles::Profiles;
+use super::profiles::{Profiles, duration};
 use super::{paths, text, toml};
 use crate::jail::caller;
 use crate::plan::{BackendKind, Settings};
@@ -19,10 +20,11 @@ const SYSTEM_CACHE: &str = "/var/cache/agentvm";
 const SYSTEM_DATA: &str = "/var/lib/agentvm";
 const DEFAULT_SNAPSHOT_LIMIT_MIB: u32 = 32 << 10;
 const DEFAULT_MAX_VCPUS: u8 = 8;
+const DEFAULT_PAGE_CACHE_TIMEOUT: Duration = Duration::from_secs(300);
 const MOST_VCPUS: u8 = 64;
 const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
 const KEYS: &str = "version, backend, kernel, qemu, cache_dir, data_dir, snapshot_limit, \
-    templates, max_vcpus, default_memory and profiles";
+    templates, max_vcpus, default_memory, page_cache_timeout and profiles";
 
 /// What a file says. A key that it leaves out is `None`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,6 +38,7 @@ pub struct Config {
     pub templates: Option<bool>,
     pub max_vcpus: Option<u8>,
     pub default_memory_mib: Option<u32>,
+    pub page_cache_timeout: Option<Duration>,
     pub profiles: Profiles,
 }
 
@@ -119,6 +122,7 @@ impl Config {
             "templates" => self.templates = Some(entry.flag()?),
             "max_vcpus" => self.max_vcpus = Some(vcpus(entry)?),
             "default_memory" => self.default_memory_mib = Some(size_mib(entry)?),
+            "page_cache_timeout" => self.page_cache_timeout = Some(entry.string(duration)?),
             "profiles" => self.profiles = Profiles::parse(entry, folder)?,
             key => return Err(entry.error(format!("unknown key {key:?}; the keys are {KEYS}"))),
         }
@@ -137,6 +141,7 @@ impl Config {
             templates: self.templates.unwrap_or(true),
             max_vcpus: self.max_vcpus.unwrap_or(DEFAULT_MAX_VCPUS),
             default_memory_mib: self.default_memory_mib,
+            page_cache_timeout: self.page_cache_timeout.unwrap_or(DEFAULT_PAGE_CACHE_TIMEOUT),
             profile: None,
         })
     }
@@ -225,7 +230,7 @@ mod tests {
     fn every_key_is_read() {
         let text = "\u{feff}version = 1\r\nbackend = 'KVM' # why\r\nkernel = 'vmlinux'\r\n\
                     qemu = '/q'\r\ncache_dir = '/c'\r\ntemplates = false\r\nmax_vcpus = 3\r\n\
-                    default_memory = '1.5 GiB'";
+                    default_memory = '1.5 GiB'\r\npage_cache_timeout = '2m'";
         let expected = Config {
             backend: Some(BackendKind::Kvm),
             kernel: Some("/conf/vmlinux".into()),
@@ -234,6 +239,7 @@ mod tests {
             templates: Some(false),
             max_vcpus: Some(3),
             default_memory_mib: Some(1536),
+            page_cache_timeout: Some(Duration::from_secs(120)),
             ..Config::default()
         };
         assert_eq!(parse(text), Ok(expected));
@@ -256,6 +262,7 @@ mod tests {
             ("max_vcpus = 0", "line 1: max_vcpus must be"),
             ("default_memory = 2048", "line 1: default_memory must be"),
             ("default_memory = '1,5g'", "line 1: default_memory must be"),
+            ("page_cache_timeout = '300'", "line 1: page_cache_timeout: write a time"),
             ("kernel = ''", "line 1: kernel must be"),
         ] {
             let error = parse(text).unwrap_err();

@@ -8,7 +8,7 @@ use agentvm_protocol::StreamId;
 use agentvm_protocol::spec::Container;
 use agentvm_sys::signal::Signals;
 
-use super::{HostProcesses, OomTrigger, Streams, exec_proxy};
+use super::{HostMemory, HostProcesses, OomTrigger, Streams, exec_proxy};
 use crate::jail::Syscalls;
 
 /// Says how the monitor's container comes to exist: newly made, restored from a checkpoint, or
@@ -38,6 +38,7 @@ pub struct MonitorConfig {
     /// Takes each later guest's sockets to the broker.
     pub broker_reconnect: UnixStream,
     pub host_processes: HostProcesses,
+    pub host_memory: Option<HostMemory>,
     /// Present if our cgroup has a memory limit.
     pub oom_trigger: Option<OomTrigger>,
     /// After this, the container is killed.
@@ -60,6 +61,7 @@ impl MonitorConfig {
         let all =
             own.into_iter().chain(streams.as_fds()).chain(services).chain(host_processes.pidfds());
         let all = all.chain(self.oom_trigger.as_ref().and_then(OomTrigger::descriptor));
+        let all = all.chain(self.host_memory.as_ref().map(HostMemory::descriptor));
         all.map(|fd| fd.as_raw_fd()).collect()
     }
 }
@@ -70,7 +72,7 @@ pub fn syscalls() -> Syscalls {
     let window_size = libc::TIOCGWINSZ as u32;
     exec_proxy::syscalls()
         .allow(&[libc::SYS_accept4, libc::SYS_fcntl, libc::SYS_fstat, libc::SYS_setsockopt])
-        .allow(&[libc::SYS_shutdown, libc::SYS_wait4])
+        .allow(&[libc::SYS_pread64, libc::SYS_shutdown, libc::SYS_wait4])
         .allow(&[libc::SYS_pidfd_open, libc::SYS_pidfd_send_signal])
         .allow_when(libc::SYS_socketpair, 0, &[libc::AF_UNIX.cast_unsigned()])
         .allow_when(libc::SYS_ioctl, 1, &[window_size])

@@ -10,6 +10,7 @@ mod config;
 pub(crate) mod exec_proxy;
 mod failure;
 mod guest_processes;
+mod host_memory;
 mod host_processes;
 mod log_tail;
 mod machine_sockets;
@@ -21,6 +22,7 @@ mod timeline;
 
 pub(crate) use client::{Client, Reply, Request};
 pub(crate) use config::{MonitorConfig, StartMode, syscalls};
+pub(crate) use host_memory::HostMemory;
 pub(crate) use host_processes::HostProcesses;
 pub(crate) use machine_sockets::MachineSockets;
 pub(crate) use oom::{MemoryLimiter, OomTrigger};

@@ -140,6 +140,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
         personality: personality(linux)?,
         time_offsets: namespaces::time_offsets(linux)?,
         start_hooks: hooks.start_container.clone(),
+        page_cache_timeout: settings.page_cache_timeout,
         ..Container::default()
     };
     let mut plan = Plan {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +28,9 @@ pub struct Settings {
     pub max_vcpus: u8,
     /// RAM for a container that has no memory limit.
     pub default_memory_mib: Option<u32>,
+    /// How long a guest keeps its page cache while it is idle.
+    #[serde(default)]
+    pub page_cache_timeout: Duration,
     /// The one that the engine's runtime names. Without one, nothing is restricted.
     #[serde(default)]
     pub profile: Option<Profile>,

@@ -63,6 +63,7 @@ fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
         templates: true,
         max_vcpus: 8,
         default_memory_mib: None,
+        page_cache_timeout: std::time::Duration::ZERO,
         profile: None,
     };
     plan(&parse::json(spec.to_string().as_bytes())?, Path::new("/bundle"), &settings, &Laptop)

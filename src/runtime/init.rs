@@ -22,8 +22,8 @@ use crate::jail::namespaces::OpenNamespaces;
 use crate::jail::{self, LandlockPolicy, view};
 use crate::machine::{MachineSetup, PreparedMachine};
 use crate::monitor::{
-    self, HostProcesses, MemoryLimiter, MonitorConfig, OomTrigger, Reply, StartMode, Streams,
-    Terminal,
+    self, HostMemory, HostProcesses, MemoryLimiter, MonitorConfig, OomTrigger, Reply, StartMode,
+    Streams, Terminal,
 };
 use crate::plan::{Network, View};
 use crate::{broker, fs};
@@ -98,6 +98,7 @@ impl SandboxInit<'_> {
         // Opened while we have the host's ids.
         let limiter =
             self.memory_limit.map_or(Ok(None), |(_, cgroup)| MemoryLimiter::open(cgroup))?;
+        let host_memory = HostMemory::open();
         jail::stop_propagation()?;
         rustix::process::fchdir(
             view::build(self.view, self.id_mappings, self.owner).map_err(ContainerFault::from)?,
@@ -166,6 +167,7 @@ impl SandboxInit<'_> {
             services: vec![(StreamId::FILES, files), (StreamId::NETWORK, links)],
             broker_reconnect,
             host_processes,
+            host_memory,
             oom_trigger,
             lifetime,
         };

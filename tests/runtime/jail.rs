@@ -142,7 +142,7 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
     let server = [("view", 1), ("own-descriptors", 1), ("watcher", 1), ("timerfd", 1), ("pipe", 3)];
     let kinds: &[&[(&str, usize)]] = match (role, is_kvm) {
         (Role::Monitor, _) => &[
-            &[("null", 2), ("log", 1), ("pipe", 2), ("signalfd", 1), ("socket", 8)],
+            &[("null", 2), ("log", 1), ("pipe", 2), ("signalfd", 1), ("socket", 8), ("meminfo", 1)],
             &[("pidfd", if is_kvm { 2 } else { 3 })],
         ],
         (Role::Machine, true) => &[

@@ -4,10 +4,10 @@ use agentvm_protocol::{GuestMessage, HostMessage, INIT, Ticket, VERSION, wall_cl
 use anyhow::{Result, ensure};
 
 use super::Monitor;
-use crate::monitor::Reply;
 use crate::monitor::channel::Phase;
 use crate::monitor::failure::clip_reason;
 use crate::monitor::peers::Event;
+use crate::monitor::{HostMemory, Reply};
 
 impl Monitor {
     pub(super) fn on_guest_message(&mut self, message: GuestMessage) -> Result<()> {
@@ -38,11 +38,22 @@ impl Monitor {
                 self.has_run_out_of_memory = true;
                 self.peers.announce(Event::OutOfMemory);
             }
+            GuestMessage::CacheIdle => self.on_cache_idle()?,
             GuestMessage::Step(step) => {
                 if let Some(step) = self.steps.admit(&step) {
                     self.peers.reply(INIT, &Reply::Step(step, wall_clock()));
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// A guest that does not read its answers gets no more of them, and nor does a paused one.
+    fn on_cache_idle(&mut self) -> Result<()> {
+        let is_short = || self.host_memory.as_ref().is_some_and(HostMemory::is_short);
+        if self.channel.relay.has_room() && is_short() {
+            log::debug!(target: "monitor", "guest: to drop its cache, since the host is short of memory");
+            self.channel.send(HostMessage::DropCache)?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use super::failure::{BROKEN, KILLED};
 use super::guest_processes::GuestProcesses;
 use super::peers::{Event, Peers};
 use super::timeline::StepLimiter;
-use super::{HostProcesses, MachineSockets, MonitorConfig, Reply, StartMode, Streams};
+use super::{HostMemory, HostProcesses, MachineSockets, MonitorConfig, Reply, StartMode, Streams};
 
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
 const KILL_GRACE: Duration = Duration::from_secs(3);
@@ -33,6 +33,7 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
         channel: GuestChannel::new(relay),
         signals: config.signals,
         host_processes: config.host_processes,
+        host_memory: config.host_memory,
         peers: Peers::new(config.listener, config.creator),
         processes: GuestProcesses::default(),
         broker_reconnect: config.broker_reconnect,
@@ -64,6 +65,7 @@ struct Monitor {
     channel: GuestChannel,
     signals: Signals,
     host_processes: HostProcesses,
+    host_memory: Option<HostMemory>,
     peers: Peers,
     processes: GuestProcesses,
     broker_reconnect: UnixStream,

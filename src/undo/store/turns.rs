@@ -233,6 +233,7 @@ mod tests {
                 templates: false,
                 max_vcpus: 1,
                 default_memory_mib: None,
+                page_cache_timeout: std::time::Duration::ZERO,
                 profile: None,
             };
             Self {
