@@ -105,6 +105,15 @@ impl Globals {
         }
     }
 
+    /// Like [`Self::find`], for a command that needs it running. `advice` is for one that has stopped.
+    pub fn find_running(&self, name: &str, advice: &str) -> Result<Container> {
+        match self.find_even_if_gone(name) {
+            Ok((Some(container), _)) => Ok(container),
+            Ok((None, _)) => bail!("{name} has stopped; {advice}"),
+            Err(_) => self.find(name),
+        }
+    }
+
     /// The container that one of runc's commands names. Engines give an id in the state root, and
     /// get runc's error if it is not there. Without `--root`, a person's name for it will do too.
     pub fn open_by_id_or_name(&self, name: &str) -> Result<Container> {

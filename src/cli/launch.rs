@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
 
@@ -18,6 +18,9 @@ use crate::launch::{EngineName, Launch, LaunchOptions};
 pub struct LaunchArgs {
     /// claude, codex, gemini, shell, or an agent of your own
     agent: String,
+    /// Arguments that lack the `--` before them.
+    #[arg(hide = true)]
+    stray: Vec<String>,
     /// The engine to use [default: the first that knows agentvm]
     #[arg(long, value_name = "ENGINE")]
     engine: Option<EngineName>,
@@ -41,6 +44,12 @@ pub struct LaunchArgs {
 impl LaunchArgs {
     /// Returns the agent's exit status.
     pub fn run(self, globals: &Globals) -> Result<i32> {
+        ensure!(
+            self.stray.is_empty(),
+            "put the agent's arguments after --, as in: agentvm launch {} -- {}",
+            self.agent,
+            self.stray.join(" ")
+        );
         let launch = Launch::plan(&LaunchOptions {
             agent: &self.agent,
             arguments: &self.arguments,

@@ -67,7 +67,8 @@ impl ChangeRules {
             (Some(file), is_running)
         } else {
             sudo::run_as_root_if_needed(Subject::Named(&self.name), globals)?;
-            profile::change_rules(&globals.find(&self.name)?.lock()?, changes)?;
+            let advice = "start it first, or add --save if `agentvm launch` made it";
+            profile::change_rules(&globals.find_running(&self.name, advice)?.lock()?, changes)?;
             (None, true)
         };
         let report = serde_json::json!({"effect": effect, "rules": rules, "applied": is_applied, "file": file});

@@ -20,7 +20,7 @@ pub struct Top {
 
 impl Top {
     pub fn run(self, globals: &Globals) -> Result<()> {
-        let list = globals.find(&self.name)?.processes();
+        let list = globals.find_running(&self.name, "start it first")?.processes();
         let list = list.with_context(|| format!("cannot list the processes of {}", self.name))?;
         if self.json {
             return print_value(&list);

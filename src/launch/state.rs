@@ -72,11 +72,16 @@ pub fn project_of(name: &str) -> Result<Option<PathBuf>> {
 }
 
 /// The name of the sandbox whose project holds the current folder, if there is one.
+/// One that a launch is using comes first.
 pub fn of_current_folder() -> Result<Option<String>> {
     let current = std::env::current_dir().context("the current folder has gone; leave it")?;
     let project = project::find(&current, &project::resolved(&paths::home()?));
     let here = all()?.into_iter().filter(|(_, record)| record.project == project);
-    let mut names: Vec<_> = here.map(|(folder, _)| folder.name).collect();
+    let mut here: Vec<_> = here.map(|(folder, _)| folder).collect();
+    if here.iter().any(SandboxFolder::is_in_use) {
+        here.retain(SandboxFolder::is_in_use);
+    }
+    let mut names: Vec<_> = here.into_iter().map(|folder| folder.name).collect();
     ensure!(
         names.len() < 2,
         "this project has several sandboxes; name one of {}",
@@ -134,6 +139,10 @@ impl SandboxFolder {
 
     pub fn authority_key(&self) -> PathBuf {
         self.path.join("authority.1.key")
+    }
+
+    fn is_in_use(&self) -> bool {
+        File::open(self.in_use_lock()).is_ok_and(|file| file.try_lock().is_err())
     }
 
     pub fn in_use_lock(&self) -> PathBuf {

@@ -76,12 +76,10 @@ impl Review {
         let has_terminal = io::stdin().is_terminal() && io::stderr().is_terminal();
         loop {
             let decision = if has_terminal { Decision::ask()? } else { Decision::Keep };
-            let outcome = match decision {
-                Decision::Accept => Accept::of(name, false).run(globals),
-                Decision::ReviewEach => Accept::of(name, true).run(globals),
-                Decision::Discard => Discard::of(name).run(globals).map(|()| {
-                    remark(format_args!("to take this back, run: agentvm discard --undo {name}"));
-                }),
+            let (command, outcome) = match decision {
+                Decision::Accept => ("accept", Accept::of(name, false).run(globals)),
+                Decision::ReviewEach => ("accept", Accept::of(name, true).run(globals)),
+                Decision::Discard => ("discard", Discard::of(name).run(globals)),
                 Decision::Keep => {
                     return print(format_args!(
                         "kept in the sandbox; to decide later, run: agentvm review {name}"
@@ -89,7 +87,13 @@ impl Review {
                 }
             };
             match outcome {
-                Ok(()) => return Ok(()),
+                // Perhaps no file was chosen, and an undo would take back an earlier accept.
+                Ok(()) if decision == Decision::ReviewEach => return Ok(()),
+                Ok(()) => {
+                    return print(format_args!(
+                        "to take this back, run: agentvm {command} --undo {name}"
+                    ));
+                }
                 Err(error) => remark(format_args!("agentvm: {}", one_line(&error))),
             }
         }
@@ -127,9 +131,16 @@ impl Review {
             let mut out = Pager::open(false);
             write_commits(&commits, name, &mut out).and_then(|()| write_stat(&files, &mut out))?;
             out.finish()?;
+            if let untracked @ [first, others @ ..] = &diff.removed_untracked()[..] {
+                let more = if others.is_empty() { "" } else { ", ..." };
+                let files = counted(untracked.len(), "file");
+                print(format_args!(
+                    "WARNING: removes {files} that git has no copy of: {first}{more}"
+                ))?;
+            }
             if ignored > 0 {
                 let files = counted(ignored, "file");
-                print(format_args!("not counted: {files} that git ignores, kept in the sandbox"))?;
+                print(format_args!("left in the sandbox: changes to {files} that git ignores"))?;
             }
         }
         remark_on(&diff.left_out());

@@ -52,6 +52,8 @@ impl Command {
     /// What the command does, for its errors, and the container that it names.
     pub fn verb_and_name(&self) -> (&'static str, Option<&str>) {
         let (verb, name) = match self {
+            Self::Accept(it) if it.undo => ("undo the last accept of", &it.selection.name),
+            Self::Discard(it) if it.undo => ("undo the last discard of", &it.selection.name),
             Self::Accept(it) => ("accept the edits of", &it.selection.name),
             Self::Diff(it) => ("show the edits of", &it.selection.name),
             Self::Discard(it) => ("discard the edits of", &it.selection.name),

@@ -52,7 +52,7 @@ pub struct Accept {
     patch: bool,
     /// Take back the last accept
     #[arg(long, conflicts_with_all = ["branch", "flagged", "ignored", "patch", "paths"])]
-    undo: bool,
+    pub(super) undo: bool,
     /// Print a JSON object
     #[arg(long, conflicts_with = "patch")]
     json: bool,
@@ -208,7 +208,7 @@ fn ask(question: &str) -> Result<Option<bool>> {
 pub struct Discard {
     /// Take back the last discard
     #[arg(long, conflicts_with = "paths")]
-    undo: bool,
+    pub(super) undo: bool,
     /// Print a JSON object
     #[arg(long)]
     json: bool,

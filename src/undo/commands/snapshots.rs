@@ -6,6 +6,7 @@ use crate::container::Status;
 use crate::fs::TreePath;
 use crate::sandboxes::{self, Sandbox};
 use crate::undo::named::{NamedContainer, Search};
+use crate::undo::review::ReviewStore;
 use crate::undo::rewind::{self, RewindOptions, Rewound};
 use crate::undo::snapshots::{self, Comparison};
 use crate::undo::store::{Snapshot, SnapshotStore};
@@ -80,7 +81,15 @@ pub fn rewind_mounts(named: &NamedContainer, options: RewindOptions<'_>) -> Resu
 /// Takes the project's files back by one turn. A guest that runs goes on with them.
 pub fn undo(named: &NamedContainer, options: RewindOptions<'_>) -> Result<Rewound> {
     let mut rewound = rewind::undo(&named.data, named.live(), options)?;
-    rewound.warnings.extend(turn_warnings(&SnapshotStore::open(named.data.path())?));
+    let store = SnapshotStore::open(named.data.path())?;
+    rewound.warnings.extend(turn_warnings(&store));
+    let taken = store.find(&rewound.label).ok().and_then(|it| it.log.as_ref().map(|log| log.time));
+    if ReviewStore(&named.data).last_accept().zip(taken).is_some_and(|(it, taken)| it > taken) {
+        rewound.warnings.push(format!(
+            "what you have accepted since stays in your folder; `agentvm accept --undo {}` takes that back",
+            named.info.name
+        ));
+    }
     Ok(rewound)
 }
 

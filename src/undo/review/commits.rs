@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
 
+use super::changes::Change;
 use super::{Changes, CommittedPath, Review, UndoRecord};
 use crate::fs::TreePath;
 use crate::git::{Commit, DOT_GIT, Import, ObjectId, Reader, Refs, Repository};
@@ -71,6 +72,22 @@ impl Review {
             .get(repository)
             .and_then(|base| base.is_sha256.then_some(gix_hash::Kind::Sha256));
         Reader::open(git_dir.handle, hash.unwrap_or(gix_hash::Kind::Sha1)).map(Some)
+    }
+
+    /// The owner's files that the guest has removed, and that git neither tracks nor ignores.
+    pub fn removed_untracked<'a>(&self, changes: &'a Changes) -> Vec<&'a TreePath> {
+        let is_removed = |it: &Change| it.guest.is_none() && !it.is_ignored && !it.is_directory();
+        let mut removed: Vec<_> =
+            changes.files.iter().filter(|(_, it)| is_removed(it)).map(|(path, _)| path).collect();
+        for top in self.base.repositories.keys() {
+            if removed.is_empty() {
+                break;
+            }
+            let tracked = self.open_repository(top).and_then(|it| it.tracked()).unwrap_or_default();
+            let tracked: HashSet<_> = tracked.into_iter().map(|(path, _)| path).collect();
+            removed.retain(|path| path.below(top).is_none_or(|it| !tracked.contains(&it)));
+        }
+        removed
     }
 
     pub(super) fn open_repository(&self, path: &TreePath) -> Result<Repository> {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::overlay::overlay_options;
-use super::{Description, Review, remove, rewind_base, tree_in};
+use super::{Action, Description, Review, remove, rewind_base, tree_in};
 use crate::container::{Container, ContainerData, Locked, enter, remove_folder};
 use crate::fs::{HidePatterns, NewSegment, ShareOptions, TreePath};
 use crate::git;
@@ -54,6 +54,13 @@ pub struct ReviewStore<'a>(pub &'a Locked<ContainerData>);
 impl ReviewStore<'_> {
     pub fn has_undo_record(&self) -> bool {
         review_folders(self.0).iter().any(|folder| Review::has_undo_record(folder))
+    }
+
+    /// When the last `accept` was, if it can still be undone.
+    pub fn last_accept(&self) -> Option<i64> {
+        let folders = review_folders(self.0);
+        let records = folders.iter().filter_map(|it| Review::undo_record_in(it).ok()?);
+        records.filter(|it| it.action == Action::Accept).map(|it| it.time).max()
     }
 
     fn settled_mark(&self) -> PathBuf {

@@ -91,7 +91,11 @@ impl Review {
     }
 
     pub fn undo_record(&self) -> Result<Option<UndoRecord>> {
-        stored::read_compact(&self.folder.join(FOLDER).join(RECORD), VERSION)
+        Self::undo_record_in(&self.folder)
+    }
+
+    pub(super) fn undo_record_in(folder: &Path) -> Result<Option<UndoRecord>> {
+        stored::read_compact(&folder.join(FOLDER).join(RECORD), VERSION)
     }
 
     /// A command that finishes one that was cut off adds to its record.

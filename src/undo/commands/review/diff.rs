@@ -108,6 +108,15 @@ impl Diff {
         self.reviews.parts.iter().map(count).sum()
     }
 
+    /// The removed files of which git has no copy.
+    pub fn removed_untracked(&self) -> Vec<TreePath> {
+        let of_part = |Part { review, changes, .. }: &Part| {
+            let paths = review.removed_untracked(changes).into_iter();
+            paths.map(|path| shown(&self.reviews.top, &review.in_view(path))).collect::<Vec<_>>()
+        };
+        self.reviews.parts.iter().flat_map(of_part).collect()
+    }
+
     pub fn left_out(&self) -> Vec<LeftOut> {
         self.reviews.left_out()
     }
