@@ -97,7 +97,10 @@ fn a_default_is_shown_made_and_taken_back_exactly() {
     let (backend, kernel) = (home.known_good.backend, &home.known_good.kernel);
     let settings = format!("backend = '{backend}'\nkernel = {kernel:?}\ndefault_memory = '256m'");
     let secret = "file = '/absent'\nhosts = ['a.test']\nheader = 'x-key'";
-    home.write(CONFIG, &format!("{settings}\n[profiles.ci.secrets.KEY]\n{secret}\n"));
+    home.write(
+        CONFIG,
+        &format!("{settings}\n[profiles.ci]\n[profiles.ci.secrets.KEY]\n{secret}\n"),
+    );
     let docker = "\u{feff}{\"default-runtime\": \"crun\",\r\n \"runtimes\": {\"crun\": {}}}";
     home.write(DOCKER, docker);
     let run = |arguments: &[&str]| {
