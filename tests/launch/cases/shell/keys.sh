@@ -37,7 +37,8 @@ engine inspect fetch-project >"$HERE/inspected"
 engine exec --user 0 fetch-project sh -c 'cat /proc/[0-9]*/environ 2>/dev/null; true' >"$HERE/guest-environment"
 grep -rl sk-from-env "$HERE"/{inspected,guest-environment,share/agentvm,config} || echo "it is in no file"
 grep -sl 'sk-from-en[v]' /proc/[0-9]*/cmdline || echo "it is in no argument"
-grep -sl 'sk-from-en[v]' /proc/[0-9]*/environ | sed 's/environ$/comm/' | xargs cat | sort -u
+grep -sl 'sk-from-en[v]' /proc/[0-9]*/environ | sed 's/environ$/comm/' | xargs cat |
+    grep -vx -e agentvm -e agentvm-secrets || echo "it is in no environment but that of launch and its secret reader"
 exec 3>&-
 wait $launched
 head -n 1 "$HERE/out"
