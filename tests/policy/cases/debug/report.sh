@@ -31,3 +31,9 @@ agentvm doctor | grep -c private-token
 status agentvm doctor --report >broken.txt
 grep -E '^(config|FAIL|status)' broken.txt
 grep private- broken.txt || echo "nothing private"
+
+# A mistake outside the profiles spoils the whole file.
+sed -i '1i private-setting = 1' config.toml
+status agentvm doctor --report >broken.txt
+grep -E '^(config|FAIL|status)' broken.txt
+grep private- broken.txt || echo "nothing private"
