@@ -83,8 +83,9 @@ pub fn undo(named: &NamedContainer, options: RewindOptions<'_>) -> Result<Rewoun
     let mut rewound = rewind::undo(&named.data, named.live(), options)?;
     let store = SnapshotStore::open(named.data.path())?;
     rewound.warnings.extend(turn_warnings(&store));
-    let taken = store.find(&rewound.label).ok().and_then(|it| it.log.as_ref().map(|log| log.time));
-    if ReviewStore(&named.data).last_accept().zip(taken).is_some_and(|(it, taken)| it > taken) {
+    let turn = store.find(&rewound.label).ok();
+    let taken = turn.and_then(|turn| humantime::parse_rfc3339(&turn.created).ok());
+    if taken.is_some() && ReviewStore(&named.data).last_accept() >= taken {
         rewound.warnings.push(format!(
             "what you have accepted since stays in your folder; `agentvm accept --undo {}` takes that back",
             named.info.name

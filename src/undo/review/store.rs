@@ -5,6 +5,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 
@@ -57,10 +58,11 @@ impl ReviewStore<'_> {
     }
 
     /// When the last `accept` was, if it can still be undone.
-    pub fn last_accept(&self) -> Option<i64> {
+    pub fn last_accept(&self) -> Option<SystemTime> {
         let folders = review_folders(self.0);
         let records = folders.iter().filter_map(|it| Review::undo_record_in(it).ok()?);
-        records.filter(|it| it.action == Action::Accept).map(|it| it.time).max()
+        let time = records.filter(|it| it.action == Action::Accept).map(|it| it.time).max()?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_nanos(time.try_into().ok()?))
     }
 
     fn settled_mark(&self) -> PathBuf {
