@@ -66,7 +66,11 @@ fn exchange(
             socket.set_nonblocking(true).unwrap();
             servers.push(Server { socket, heard: Vec::new(), has_answered: false });
         }
-        servers.retain_mut(|server| is_open(server.socket.read_to_end(&mut server.heard)));
+        // The guest's half-close can arrive together with its request, which is still answered.
+        servers.retain_mut(|server| {
+            is_open(server.socket.read_to_end(&mut server.heard))
+                || !server.has_answered && !server.heard.is_empty() && !is_http2(request)
+        });
         if is_quiet || !is_http2(request) {
             let due = |it: &&mut Server| !it.has_answered && !it.heard.is_empty();
             let answered = servers.iter_mut().filter(due).map(|it| it.answer(response)).count();
