@@ -47,6 +47,8 @@ pub fn boot() -> Result<Booted> {
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("set {name}"))?;
     }
+    // It stays open for as long as the guest lives.
+    std::mem::forget(kernel::prepare_bpf_compiler().context("prepare the BPF compiler")?);
     Ok(Booted {
         workload: WorkloadCgroup::create().context("make the workload's cgroup")?,
         network: Network::create().context("make the network namespace")?,
@@ -56,7 +58,13 @@ pub fn boot() -> Result<Booted> {
 
 /// pivot_root(2) refuses to leave the initramfs, so we first move onto a tmpfs.
 fn mount_own_root() -> Result<()> {
-    let new = |kind| mount::create(kind, &[format!("source={kind}")], MountAttrFlags::empty());
+    let new = |kind| {
+        let source = format!("source={kind}");
+        // A container that may write to its cgroup can then make groups, but not raise its limits.
+        let options = [&source, "nsdelegate"];
+        let count = if kind == "cgroup2" { 2 } else { 1 };
+        mount::create(kind, &options[..count], MountAttrFlags::empty())
+    };
     let root = new("tmpfs")?;
     mount::attach(&root, mount::locate("/")?)?;
     rustix::process::fchdir(&root)?;

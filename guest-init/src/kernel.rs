@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 
 use agentvm_protocol::spec::{Rlimit, Scheduler, SeccompFilter};
 use agentvm_sys::check;
@@ -115,6 +116,21 @@ pub fn attach_device_filter(cgroup: BorrowedFd<'_>, instructions: &[u64]) -> io:
         libc::syscall(libc::SYS_bpf, PROG_ATTACH, attach.as_ptr(), size_of_val(&attach))
     })
     .map(drop)
+}
+
+/// Has the BPF compiler set aside its memory, for as long as the returned socket is open. It fills
+/// 2 MiB when it first runs, which a clone would otherwise do at its start and then own.
+pub fn prepare_bpf_compiler() -> io::Result<UnixDatagram> {
+    /// `BPF_RET | BPF_K`: drop the packet.
+    const RETURN: u16 = 6;
+    let socket = UnixDatagram::unbound()?;
+    let mut instruction = libc::sock_filter { code: RETURN, jt: 0, jf: 0, k: 0 };
+    let program = libc::sock_fprog { len: 1, filter: &raw mut instruction };
+    let len = size_of_val(&program).try_into().map_err(io::Error::other)?;
+    let (fd, value) = (socket.as_raw_fd(), (&raw const program).cast());
+    // SAFETY: `value` is a `sock_fprog` of `len` bytes. It and its instruction outlive the call.
+    check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, len) })?;
+    Ok(socket)
 }
 
 pub fn set_rlimit(limit: Rlimit) -> io::Result<()> {

@@ -29,12 +29,12 @@ const GUEST_KINDS: [&str; 10] = [
     "sysfs",
 ];
 /// Engines bind these from the host where they may not mount them, but mean the container's kernel.
-const KERNEL_PATHS: [(&str, &str); 4] = [
-    ("/dev/mqueue", "mqueue"),
-    ("/proc", "proc"),
-    ("/sys", "sysfs"),
-    ("/sys/fs/cgroup", "cgroup2"),
-];
+const KERNEL_PATHS: [(&str, &str); 4] =
+    [("/dev/mqueue", "mqueue"), ("/proc", "proc"), ("/sys", "sysfs"), (CGROUPS, "cgroup2")];
+
+const CGROUPS: &str = "/sys/fs/cgroup";
+/// The hierarchy that systemd keeps for itself on a host with cgroup v1.
+const SYSTEMD_CGROUPS: &str = "/sys/fs/cgroup/systemd";
 
 /// The tree of mounts that the host builds for a container, and that the file server serves.
 #[derive(Debug)]
@@ -100,7 +100,18 @@ pub fn translate(
             continue;
         }
         let options = Options::parse(mount.options().as_deref().unwrap_or_default());
-        let (attributes, propagation) = (options.attributes, options.propagation);
+        let (mut attributes, propagation) = (options.attributes, options.propagation);
+        if destination == Path::new(SYSTEMD_CGROUPS) && is_bound_in_place(mount, destination) {
+            // The guest has one hierarchy, so that is the one in which systemd may make groups.
+            let is_cgroups = |it: &&mut Mount| it.destination == Path::new(CGROUPS);
+            if let Some(cgroups) = guest.iter_mut().rfind(is_cgroups) {
+                cgroups.attributes &= attributes | !libc::MOUNT_ATTR_RDONLY;
+                continue;
+            }
+        }
+        if binds_writable_hierarchies(mount, destination, &options, context.host) {
+            attributes &= !libc::MOUNT_ATTR_RDONLY;
+        }
         let sources = sources(mount, index.try_into()?, destination, options, context)
             .with_context(|| format!("mount {destination:?}"))?;
         let Some((on_host, source)) = sources else { continue };
@@ -114,6 +125,25 @@ pub fn translate(
         guest.push(Mount { destination: destination.clone(), source, attributes, propagation });
     }
     Ok((view, guest))
+}
+
+fn is_bound_in_place(mount: &oci::Mount, destination: &Path) -> bool {
+    mount.source().as_deref() == Some(destination)
+}
+
+/// With cgroup v1, the host's folder is a tmpfs, and `ro` does not reach the hierarchies below it.
+/// Images that run systemd rely on that.
+fn binds_writable_hierarchies(
+    mount: &oci::Mount,
+    destination: &Path,
+    options: &Options,
+    host: &impl Host,
+) -> bool {
+    destination == Path::new(CGROUPS)
+        && is_bound_in_place(mount, destination)
+        && options.bind == Some(true)
+        && options.recursive_attributes & libc::MOUNT_ATTR_RDONLY == 0
+        && matches!(host.inspect(destination), Source::Tmpfs { .. })
 }
 
 /// What each side mounts, or `None` for a device of the host's that `--privileged` brought along.

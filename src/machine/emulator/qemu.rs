@@ -64,7 +64,9 @@ pub fn kernel_parameters(tsc_khz: u32) -> String {
     let rates = format!("tsc_early_khz={tsc_khz} lpj={loops_per_jiffy} lapic_timer_khz=1000000");
     // QEMU drops translated code when the guest writes over it, but never sees the file server's
     // writes. Unless cleared first, a page that once held a program would go on running that one.
-    format!("{rates} init_on_alloc=1")
+    let memory = "init_on_alloc=1";
+    // A vCPU that spins takes QEMU's global lock on each turn, and so holds up the one it waits for.
+    format!("{rates} {memory} mutex.spin=0 rwsem.spin=0")
 }
 
 pub fn arguments(
