@@ -28,6 +28,7 @@ pub mod snapshot;
 mod monitor;
 
 pub mod broker;
+pub mod sockets;
 
 pub mod audit;
 

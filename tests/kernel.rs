@@ -11,7 +11,7 @@ use std::process::{Command, Output};
 
 use agentvm::broker::frame::{self, Header, PortMessage};
 use agentvm::fs::wire::{self, LockOut, Notice, NoticesIn, feature, hint, notice, opcode};
-use agentvm_sys::guest_ioctl;
+use agentvm_sys::guest_ioctl::{self, RelayAnswer, RelayRequest};
 
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -155,6 +155,16 @@ fn guest_init_agrees_with_the_kernel() {
     c.expect("FUSE_IOC_AGENTVM_CATCH_UP", guest_ioctl::CATCH_UP);
     c.expect("SIOCAGENTVMATTACH", guest_ioctl::ATTACH);
     c.expect("SIOCAGENTVMDRAIN", guest_ioctl::DRAIN);
+    c.expect("SIOCAGENTVMUNIX", guest_ioctl::RELAY_UNIX_SOCKETS);
+    c.expect("UNIX_RELAY_CONNECT", RelayRequest::CONNECT);
+    c.expect("UNIX_RELAY_BIND", RelayRequest::BIND);
+    c.expect("UNIX_RELAY_CLOSE", RelayRequest::CLOSE);
+    expect_layout! { c, "struct relay_request {", RelayRequest {
+        id: id, socket: socket, operation: operation, kind: type, uid: uid, gid: gid
+    } }
+    expect_layout! { c, "struct relay_answer {", RelayAnswer { id: id, error: error, fd: fd } }
+    let prefix = guest_ioctl::RELAY_PREFIX.escape_ascii();
+    assert!(c.source.contains(&format!("UNIX_RELAY_PREFIX\t\"\\0{prefix}\"")));
     c.check();
 }
 

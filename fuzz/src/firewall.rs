@@ -63,6 +63,7 @@ pub fn config(servers: Vec<SocketAddr>) -> (FirewallConfig, Resources) {
         commands,
         secret_reader: Some(theirs),
         snapshotter: None,
+        socket_relay: None,
     };
     (config, Resources { _folder: folder, _sockets: [ours, command] })
 }

@@ -14,7 +14,6 @@ use rustix::io::Errno;
 use rustix::mount::MountAttrFlags;
 
 use crate::files::storage;
-use crate::network;
 use crate::paths::{CONTAINER_ROOT, HOST_TREE, path_of};
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -96,17 +95,13 @@ fn add_mount(
     let waits = attributes.contains(MountAttrFlags::MOUNT_ATTR_RDONLY)
         && matches!(&spec.source, MountSource::Guest { kind, .. } if kind == "tmpfs");
     let (mounted, target) = match &spec.source {
-        MountSource::Host => {
+        MountSource::Host | MountSource::HostSocket { .. } => {
             let mounted = mount::clone(host.find(&spec.destination)?, "", false)?;
             let clear = libc::MOUNT_ATTR__ATIME;
             Attributes { set: spec.attributes, clear, ..Attributes::default() }.apply(&mounted)?;
             let mounted = storage::disk_for(container, spec, &mounted)?.unwrap_or(mounted);
             let target = tree.make(&spec.destination, mount::is_directory(&mounted)?)?;
             (mounted, target)
-        }
-        &MountSource::HostSocket { number } => {
-            let mounted = mount::clone(CWD, network::unix_socket_path(number), false)?;
-            (mounted, tree.make(&spec.destination, false)?)
         }
         MountSource::Guest { kind, options, copy_up } => {
             let hidden = tree.find(&spec.destination).ok();

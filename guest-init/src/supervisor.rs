@@ -38,6 +38,7 @@ pub struct Supervisor {
     host_tree: Option<File>,
     container: Option<Container>,
     services: Vec<Service>,
+    relays_sockets: bool,
     is_quiesced: bool,
     reports_timeline: bool,
 }
@@ -53,6 +54,7 @@ impl Supervisor {
             host_tree: None,
             container: None,
             services: Vec::new(),
+            relays_sockets: false,
             is_quiesced: false,
             reports_timeline: false,
         })
@@ -98,12 +100,18 @@ impl Supervisor {
             }
         }
         fds.extend(self.network.service().map(|service| PollFd::new(service, PollFlags::IN)));
+        let sockets_index = fds.len();
+        let socket_requests = self.network.socket_requests();
+        fds.extend(socket_requests.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
         let growth_index = fds.len();
         fds.extend(self.page_cache.growth());
         let deadline = deadline.into_iter().chain(self.page_cache.next_check()).min();
         let mut ready = self.relay.wait(&fds, deadline)?;
         if ready.split_off(growth_index) == [true] {
             self.page_cache.on_growth(&self.workload)?;
+        }
+        if ready.split_off(sockets_index) == [true] {
+            self.network.on_socket_request();
         }
         if ready.get(2 + report_sockets.len()) == Some(&true) {
             self.network.on_broker_request()?;
@@ -212,7 +220,7 @@ impl Supervisor {
             kernel::attach_device_filter(self.workload.directory(), &spec.device_filter)
                 .context("apply the device rules")?;
         }
-        self.network.relay_unix_sockets(&spec.mounts)?;
+        self.relays_sockets = spec.relays_sockets;
         self.container = Some(Container::create(spec, self.network.namespace(), &self.workload)?);
         self.start_services()?;
         self.report_step("the first process is forked")
@@ -224,6 +232,9 @@ impl Supervisor {
         let serve = |stream| files::serve(stream, tree);
         self.services.push(Service::start(&mut self.relay, StreamId::FILES, &[tree], serve)?);
         self.network.connect_broker(&mut self.relay)?;
+        if self.relays_sockets {
+            self.network.relay_unix_sockets(tree)?;
+        }
         Ok(())
     }
 

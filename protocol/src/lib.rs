@@ -10,6 +10,7 @@ mod message;
 pub mod network;
 pub mod processes;
 mod relay;
+pub mod sockets;
 pub mod spec;
 mod stream;
 

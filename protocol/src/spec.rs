@@ -37,6 +37,9 @@ pub struct Container {
     #[serde(default)]
     pub page_cache_timeout: Duration,
     pub report_timeline: bool,
+    /// Whether the host has a [relay](crate::sockets) for Unix sockets.
+    #[serde(default)]
+    pub relays_sockets: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub additions: Vec<Addition>,
 }
@@ -91,7 +94,7 @@ pub struct Mount {
 pub enum MountSource {
     /// What the host has mounted at the same path of the tree that it serves.
     Host,
-    /// Likewise, but a Unix socket, which the broker knows by this number.
+    /// Likewise, but a Unix socket, which the host knows by this number.
     HostSocket { number: u16 },
     /// A file system of the guest's own.
     Guest {

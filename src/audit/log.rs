@@ -45,6 +45,8 @@ pub enum TrafficKind {
     Http,
     Udp,
     Ping,
+    /// A Unix socket, whose path on the host is the entry's `host`.
+    Unix,
 }
 
 /// One line of the audit log: what the guest tried to reach, and what the firewall decided.

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
@@ -56,12 +55,12 @@ struct Stack {
 
 impl Broker {
     /// A broker for the calling thread's network namespace. The sockets are those of
-    /// `BrokerConfig`; the directory `unix_sockets` has the mounted ones, by number.
+    /// `BrokerConfig`.
     pub fn new(
         frames: UnixStream,
         service: UnixStream,
         commands: UnixListener,
-        unix_sockets: PathBuf,
+        socket_relay: Option<UnixStream>,
         limits: Limits,
     ) -> Result<Self> {
         let cx = Context::new()?;
@@ -75,7 +74,7 @@ impl Broker {
             stack: Stack {
                 cx,
                 fragments: Reassembler::default(),
-                tcp: Tcp::new(limits, unix_sockets),
+                tcp: Tcp::new(limits, socket_relay),
                 datagrams: Datagrams::new(limits),
                 claims: HashMap::new(),
                 max_claims: limits.claims,

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 /// A network interface, by its index in the container's namespace.
 pub type Link = u32;
 
-/// The guest's way to mounted Unix sockets, which the container cannot see.
+/// The guest's way to the socket relay, which the container cannot see.
 pub const UNIX_SOCKETS: Link = 0;
 pub const LOOPBACK: Link = 1;
 /// The netlink kind of the guest's links that stand for the host's.

@@ -1,18 +1,14 @@
 //! Forks the broker's process and puts it in its jail.
 
-use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use agentvm_sys::mount::{self, Attributes, Tree};
 use agentvm_sys::process::Child;
 use agentvm_sys::socket;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use libc::c_long;
 use nix::unistd::Gid;
-use rustix::fs::FileType;
-use rustix::mount::MountAttrFlags;
 use rustix::process::Resource;
 use rustix::thread::CapabilitySet;
 
@@ -54,7 +50,8 @@ pub struct BrokerConfig<'a> {
     pub commands: UnixListener,
     /// The container's. The broker keeps only those that sockets need.
     pub capabilities: CapabilitySet,
-    pub view: &'a Path,
+    /// Takes the guest's links to the socket relay, if there is one. It does not block.
+    pub socket_relay: Option<UnixStream>,
     pub plan: &'a Network,
     /// Present under a profile.
     pub firewall: Option<FirewallConfig>,
@@ -71,8 +68,16 @@ pub fn spawn(config: BrokerConfig<'_>) -> Result<Child> {
 }
 
 fn serve(config: BrokerConfig<'_>) -> Result<()> {
-    let BrokerConfig { frames, service, reconnect, commands, capabilities, view, plan, firewall } =
-        config;
+    let BrokerConfig {
+        frames,
+        service,
+        reconnect,
+        commands,
+        capabilities,
+        socket_relay,
+        plan,
+        firewall,
+    } = config;
     rustix::thread::set_name(c"agentvm-broker")?;
     agentvm_sys::heap::retain(RETAINED_HEAP);
     let descriptors = rustix::process::getrlimit(Resource::Nofile).current;
@@ -83,18 +88,16 @@ fn serve(config: BrokerConfig<'_>) -> Result<()> {
     }
     join_ping_group();
 
-    let mut capabilities =
-        capabilities & (CapabilitySet::NET_BIND_SERVICE | CapabilitySet::NET_RAW);
-    let mut families = vec![libc::AF_INET.cast_unsigned(), libc::AF_INET6.cast_unsigned()];
-    if !plan.unix_sockets.is_empty() {
-        // The guest checks who may connect, and our root holds nothing else to use this on.
-        capabilities |= CapabilitySet::DAC_OVERRIDE;
-        families.push(libc::AF_UNIX.cast_unsigned());
-    }
-    enter_root(view, &plan.unix_sockets).context("make the broker's root")?;
-    let mut broker = Broker::new(frames, service, commands, "/".into(), limits)?;
+    let capabilities = capabilities & (CapabilitySet::NET_BIND_SERVICE | CapabilitySet::NET_RAW);
+    let families = [libc::AF_INET, libc::AF_INET6].map(i32::cast_unsigned);
+    jail::enter_empty_root().context("make the broker's root")?;
+    let relay = socket_relay.as_ref().map(AsRawFd::as_raw_fd);
+    let mut broker = Broker::new(frames, service, commands, socket_relay, limits)?;
     let syscalls = Syscalls::basic().allow(SYSCALLS).allow_when(libc::SYS_socket, 0, &families);
-    let descriptors = [broker.descriptors(), vec![reconnect.as_raw_fd()]].concat();
+    let pairs = Vec::from_iter(relay.map(|_| libc::AF_UNIX.cast_unsigned()));
+    let syscalls = syscalls.allow_when(libc::SYS_socketpair, 0, &pairs);
+    let descriptors =
+        [broker.descriptors(), vec![reconnect.as_raw_fd()], Vec::from_iter(relay)].concat();
     match firewall {
         None => jail::seal(&descriptors, capabilities, LandlockPolicy::Closed, syscalls)?,
         Some(firewall) => {
@@ -123,21 +126,4 @@ fn join_ping_group() {
         // A user namespace may forbid this. Pings then need CAP_NET_RAW.
         let _ = nix::unistd::setgroups(&[Gid::from_raw(first)]);
     }
-}
-
-/// Pivots into a read-only root that holds only the mounted sockets, named by their numbers.
-fn enter_root(view: &Path, unix_sockets: &[(u16, PathBuf)]) -> Result<()> {
-    jail::enter_mount_namespace()?;
-    let mut mounts = Vec::new();
-    for (number, path) in unix_sockets {
-        let socket = Tree::new(mount::locate(view)?.as_fd()).find(path)?;
-        let kind = FileType::from_raw_mode(rustix::fs::fstat(&socket)?.st_mode);
-        ensure!(kind == FileType::Socket, "{path:?} is no longer a socket");
-        mounts.push((number, mount::clone(socket, "", false)?));
-    }
-    jail::pivot_into(mount::create("tmpfs", &["mode=755"], MountAttrFlags::MOUNT_ATTR_NOEXEC)?)?;
-    for (number, socket) in mounts {
-        mount::attach(socket, File::create(format!("/{number}"))?)?;
-    }
-    Ok(Attributes { recursive: true, ..Attributes::read_only() }.apply(mount::locate("/")?)?)
 }

@@ -2,13 +2,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rustix::io::{Errno, Result};
-use rustix::net::{
-    AddressFamily, Protocol, SocketAddrAny, SocketAddrUnix, SocketFlags, SocketType, sockopt,
-};
+use rustix::net::{AddressFamily, Protocol, SocketAddrAny, SocketFlags, SocketType, sockopt};
 
 use super::frame::{Link, PortMessage};
 use super::packet::Flow;
@@ -41,10 +39,13 @@ pub fn dial(flow: Flow) -> Result<OwnedFd> {
     }
 }
 
-pub fn dial_unix(path: &Path) -> Result<OwnedFd> {
-    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
-    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
-    Ok(socket)
+/// A new connection to the socket relay, which is told the port that the guest has dialled.
+pub fn dial_relay(relay: &UnixStream, port: u16) -> Result<OwnedFd> {
+    let (ours, theirs) =
+        rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+    agentvm_sys::socket::send_with(relay, &port, &[theirs.as_fd()])
+        .map_err(|_| Errno::CONNREFUSED)?;
+    Ok(ours)
 }
 
 /// Binds to as much of `address` as can be had. The port may be taken, and the address may exist

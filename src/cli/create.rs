@@ -1,4 +1,4 @@
-//! `create` and `run`: make a container from a bundle.
+//! `create`, `start` and `run`: make a container from a bundle, and run it.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use clap::Args;
 use super::{Globals, Target};
 use crate::container::{Io, NotFound};
 use crate::launch::handover;
-use crate::runtime::{self, CreateOptions, Created};
+use crate::runtime::{self, CreateOptions, Created, Notifier};
 
 /// The flags that tie a new process to the caller.
 #[derive(Debug, Args)]
@@ -84,6 +84,15 @@ impl Create {
     }
 }
 
+/// `agentvm start`.
+pub fn start(target: &Target, globals: &Globals) -> Result<()> {
+    let mut container = target.lock(globals)?;
+    let notifier = Notifier::open(&container)?;
+    runtime::start(&mut container)?;
+    drop(container);
+    notifier.map_or(Ok(()), |it| it.wait_until_ready(false))
+}
+
 /// How many descriptors systemd has passed us.
 fn activated_sockets() -> u32 {
     let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
@@ -115,18 +124,29 @@ impl Run {
     pub fn run_from(self, globals: &Globals, checkpoint: Option<&Path>) -> Result<i32> {
         let Created { mut container, monitor, client } =
             self.create.create(globals, self.detach, checkpoint)?;
-        if checkpoint.is_none()
-            && let Err(error) = runtime::start(&mut container)
-        {
-            runtime::delete_after_error(container);
-            return Err(error);
-        }
-        if self.detach {
-            return Ok(0);
-        }
+        let started = Notifier::open(&container).and_then(|notifier| {
+            if checkpoint.is_none() {
+                runtime::start(&mut container)?;
+            }
+            Ok(notifier)
+        });
+        let notifier = match started {
+            Ok(notifier) => notifier,
+            Err(error) => {
+                runtime::delete_after_error(container);
+                return Err(error);
+            }
+        };
         let (id, identity) = (container.record.id.clone(), container.record.monitor);
         drop(container);
+        // A restored container said that it was ready before it was saved.
+        let is_ready = checkpoint.is_some();
+        if self.detach {
+            return notifier.map_or(Ok(()), |it| it.wait_until_ready(is_ready)).map(|()| 0);
+        }
+        let forwarder = notifier.map(|it| std::thread::spawn(move || it.forward_all(is_ready)));
         let code = monitor.wait()?;
+        let _ = forwarder.map(std::thread::JoinHandle::join);
         client.finish_timeline();
         log::debug!(target: "timeline", "the sandbox has ended");
 

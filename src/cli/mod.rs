@@ -297,7 +297,7 @@ fn dispatch(mut command: Command, globals: &Globals) -> Result<i32> {
         Command::Rules(rules) => rules.run(globals),
         Command::Setup(setup) => setup.run(globals),
         Command::Spec(spec) => spec.run(),
-        Command::Start(target) => runtime::start(&mut target.lock(globals)?),
+        Command::Start(target) => create::start(&target, globals),
         Command::State(target) => {
             print_json(&serde_json::to_string_pretty(&target.find(globals)?.state())?)
         }

@@ -81,7 +81,7 @@ impl Drop for DebugListener {
     }
 }
 
-/// Turns the log on in the monitor, the machine and the broker.
+/// Turns the log on in the monitor, the machine, the socket relay and the broker.
 pub fn start_log(container: &Container, subscription: &Subscription) -> Result<()> {
     let is_stopped = || container.status() == Status::Stopped;
     ensure!(!is_stopped(), "the sandbox is not running; use `agentvm debug --next` and start it");
@@ -92,6 +92,11 @@ pub fn start_log(container: &Container, subscription: &Subscription) -> Result<(
     // After a rewind that was cut off there is no machine, and the next one asks for itself.
     if let Ok(mut machine) = container.machine() {
         machine.start_debug_log(subscription)?;
+    }
+    if let Ok(relay) = container.connect(Socket::Relay) {
+        relay.set_read_timeout(Some(TIMEOUT))?;
+        crate::sockets::start_debug_log(&relay, subscription)
+            .context("turn on the socket relay's log")?;
     }
     BrokerClient::start_debug_log(&container.socket_path(Socket::Broker), subscription)
         .context("turn on the broker's log")

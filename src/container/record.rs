@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::id::Id;
 use super::procfs;
+use crate::fs::NamedPath;
 use crate::jail::cgroup::Cgroup;
 use crate::plan::confinement::Reach;
 use crate::plan::{Hooks, OCI_VERSION, Plan, Settings, Shape};
@@ -44,6 +45,18 @@ pub struct Record {
     pub process: Process,
     /// A mounted engine socket hands the host to the guest.
     pub has_engine_socket: bool,
+    /// Whether it has `NET_ADMIN`, and is not privileged.
+    #[serde(default)]
+    pub may_set_firewall: bool,
+    /// The inode of a network namespace that it may share with other containers.
+    #[serde(default)]
+    pub joined_network: Option<u64>,
+    /// For a pod's infra container: the container of the pod that has had `NET_ADMIN`.
+    #[serde(default)]
+    pub firewall_of: Option<String>,
+    /// What the rules for Unix sockets name inside its writable mounts.
+    #[serde(default)]
+    pub named_sockets: Vec<NamedPath>,
     #[serde(default)]
     pub hostname: String,
     /// The folders of its mounts under review.
@@ -170,6 +183,10 @@ impl Record {
             hooks: plan.hooks.clone(),
             process: plan.guest.process.clone(),
             has_engine_socket: plan.network.has_engine_socket,
+            may_set_firewall: plan.network.may_set_firewall,
+            joined_network: None,
+            firewall_of: None,
+            named_sockets: Vec::new(),
             hostname: plan.guest.hostname.clone(),
             reviewed: Vec::new(),
             starts_from_snapshot: false,

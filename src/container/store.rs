@@ -21,6 +21,7 @@ use crate::monitor::Client;
 const RECORD: &str = "agentvm.json";
 const NEXT_RECORD: &str = "agentvm.json.new";
 const PUBLIC: &str = "agentvm-lent";
+const NOTIFY: &str = "agentvm-notify";
 const MAX_RECORD_LEN: u64 = 64 << 20;
 
 /// The sockets on which a sandbox's processes take commands.
@@ -30,10 +31,12 @@ pub enum Socket {
     Machine,
     Broker,
     Firewall,
+    Relay,
 }
 
 impl Socket {
-    const ALL: [Self; 4] = [Self::Monitor, Self::Machine, Self::Broker, Self::Firewall];
+    const ALL: [Self; 5] =
+        [Self::Monitor, Self::Machine, Self::Broker, Self::Firewall, Self::Relay];
 
     fn name(self) -> &'static str {
         match self {
@@ -41,6 +44,7 @@ impl Socket {
             Self::Machine => "agentvm-machine.sock",
             Self::Broker => "agentvm-broker.sock",
             Self::Firewall => "agentvm-gate.sock",
+            Self::Relay => "agentvm-relay.sock",
         }
     }
 }
@@ -90,6 +94,11 @@ impl Store {
             }
         };
         Ok(ids.iter().filter_map(|id| self.open(id).inspect_err(complain).ok()).collect())
+    }
+
+    /// Where a container's folder for `NOTIFY_SOCKET` is, if it has one.
+    pub fn notify_folder(&self, id: &Id) -> Result<PathBuf> {
+        Ok(std::path::absolute(self.root.join(id.as_str()).join(NOTIFY))?)
     }
 
     /// Only [`Store::claim`] settles it.
@@ -160,7 +169,9 @@ impl Directory {
     }
 
     fn remove(&self) -> Result<()> {
-        let _ = fs::remove_dir_all(self.entry(PUBLIC));
+        for folder in [PUBLIC, NOTIFY] {
+            let _ = fs::remove_dir_all(self.entry(folder));
+        }
         // The record goes last: it says what else there is to remove.
         for name in Socket::ALL.map(Socket::name).into_iter().chain([NEXT_RECORD, RECORD]) {
             let _ = fs::remove_file(self.entry(name));
@@ -226,6 +237,11 @@ impl Container {
         self.directory.entry(socket.name())
     }
 
+    /// [`Store::notify_folder`], by a path that is short enough for a socket.
+    pub fn notify_folder(&self) -> PathBuf {
+        self.directory.entry(NOTIFY)
+    }
+
     pub fn connect(&self, socket: Socket) -> Result<UnixStream> {
         UnixStream::connect(self.directory.entry(socket.name())).context("container not running")
     }
@@ -241,7 +257,15 @@ impl Container {
 impl Locked<Container> {
     /// A folder for files of ours that every user in the guest may read.
     pub fn make_public_folder(&self) -> Result<PathBuf> {
-        let path = self.directory.path.join(PUBLIC);
+        self.make_folder_for_guest(PUBLIC)
+    }
+
+    pub fn make_notify_folder(&self) -> Result<()> {
+        self.make_folder_for_guest(NOTIFY).map(drop)
+    }
+
+    fn make_folder_for_guest(&self, name: &str) -> Result<PathBuf> {
+        let path = self.directory.path.join(name);
         fs::create_dir(&path)
             .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o755)))
             .with_context(|| format!("make {}", path.display()))?;

@@ -10,6 +10,7 @@ use super::change::PendingChange;
 use super::hide::HidePatterns;
 use super::path::TreePath;
 use super::placeholder::ReviewedMount;
+use super::sockets::SocketOptions;
 use super::undo_log::{Recorder, Scope, abandon};
 
 /// The optional features of a file server: hidden files, mounts under review and the undo log. Most
@@ -19,6 +20,7 @@ pub struct ShareOptions {
     pub hidden: HidePatterns,
     pub reviewed: Vec<ReviewedMount>,
     pub undo_log: Option<NewSegment>,
+    pub sockets: SocketOptions,
 }
 
 /// A segment of the undo log that a file server is to write.
@@ -44,7 +46,12 @@ impl ShareOptions {
     pub fn descriptors(&self) -> Vec<RawFd> {
         let of_mount = |it: &ReviewedMount| [it.source.as_raw_fd(), it.journal.0.as_raw_fd()];
         let log = self.undo_log.iter().map(|it| it.file.as_raw_fd());
-        self.reviewed.iter().flat_map(of_mount).chain(log).collect()
+        self.reviewed
+            .iter()
+            .flat_map(of_mount)
+            .chain(log)
+            .chain(self.sockets.descriptor())
+            .collect()
     }
 }
 

@@ -28,6 +28,8 @@ pub mod copy;
 mod hide;
 mod journal;
 mod meta;
+mod sockets;
+
 mod path;
 
 mod pending;
@@ -66,6 +68,7 @@ pub use pending::PendingRequests;
 pub use placeholder::{CopyRecord, ReviewedMount};
 pub use pool::{Pool, Queue};
 pub use server::Server;
+pub use sockets::{NamedPath, RelayCommand, SocketOptions};
 pub use state::State;
 pub use status::FileStatus;
 

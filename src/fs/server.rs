@@ -52,7 +52,8 @@ pub struct Server {
 impl Server {
     /// The process must have been through [`prepare_process`](super::prepare_process).
     pub fn new(share: Share) -> io::Result<Self> {
-        let ShareOptions { hidden, reviewed, undo_log } = share.share_options;
+        let ShareOptions { hidden, reviewed, undo_log, sockets } = share.share_options;
+        let sockets = sockets.locate(share.root.as_fd())?;
         let locate = |mount| ReviewSource::locate(share.root.as_fd(), mount);
         let reviewed = reviewed.into_iter().map(locate).collect::<Result<_>>()?;
         let recorder = ChangeRecorder::default();
@@ -64,6 +65,7 @@ impl Server {
                 own_descriptors: Arc::new(share.own_descriptors),
                 hidden,
                 reviewed,
+                sockets,
             }),
             recorder,
             events: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),

@@ -9,7 +9,7 @@ use landlock::{
     ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope,
 };
 
-/// Later versions also govern connections to Unix sockets by path, which the broker makes.
+/// Later versions also govern connections to Unix sockets by path, which the socket relay makes.
 const VERSION: ABI = ABI::V6;
 
 /// The files and signals that Landlock leaves to a jailed process.
@@ -25,6 +25,8 @@ pub enum LandlockPolicy<'a> {
     /// It signals no other process. Landlock's rules for files are left off: they can refuse a
     /// rename or a link between folders, and a file that the host has moved while it was open.
     FileServer,
+    /// It makes sockets and removes files below its root, opens none, and signals no other process.
+    Sockets,
     /// It reads what is below its root, and signals no other process.
     ReadOnly,
     /// It reads what is below its root, writes only this file, and signals no other process.
@@ -45,6 +47,10 @@ impl LandlockPolicy<'_> {
         if matches!(self, Self::ReadOnly | Self::ReadOnlyBut(_)) {
             let reading = AccessFs::from_read(VERSION);
             ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new("/")?, reading))?;
+        }
+        if matches!(self, Self::Sockets) {
+            let binding = AccessFs::MakeSock | AccessFs::RemoveFile;
+            ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new("/")?, binding))?;
         }
         if let Self::ReadOnlyBut(file) = self {
             let writing = AccessFs::WriteFile | AccessFs::Truncate;
@@ -82,6 +88,7 @@ mod tests {
 
         for (policy, reads, writes_ram, changes_others, signals) in [
             (LandlockPolicy::Closed, false, false, false, false),
+            (LandlockPolicy::Sockets, false, false, false, false),
             (LandlockPolicy::Supervisor, false, false, false, true),
             (LandlockPolicy::ReadOnly, true, false, false, false),
             (LandlockPolicy::ReadOnlyBut(&ram), true, true, false, false),

@@ -70,6 +70,12 @@ pub fn stop_propagation() -> Result<()> {
         .context("keep our mounts from the host")
 }
 
+/// Pivots into a root with nothing in it, in a mount namespace of our own.
+pub fn enter_empty_root() -> Result<()> {
+    enter_mount_namespace()?;
+    pivot_into(empty_directory()?)
+}
+
 /// An unattached, read-only file system with nothing in it.
 fn empty_directory() -> Result<OwnedFd> {
     let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC;

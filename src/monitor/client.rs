@@ -55,6 +55,8 @@ pub enum Request {
     KernelLog(u64),
     /// Asks for the workload's processes. The reply is a [`Reply::Stats`].
     Processes,
+    /// Comes with two datagram sockets. What arrives on the first is sent on the second.
+    ForwardNotifications,
 }
 
 impl Request {
@@ -71,6 +73,7 @@ impl Request {
             Self::DebugLog(_) => "debug log",
             Self::KernelLog(_) => "kernel log",
             Self::Stats => "stats",
+            Self::ForwardNotifications => "forward notifications",
             Self::Processes => "list processes",
             Self::AwaitOutOfMemory => "await out of memory",
             Self::Execs => "list execs",
@@ -127,6 +130,12 @@ impl Client {
         process.descriptors = streams.descriptors();
         socket::send_with(&self.socket, &Request::Exec(Box::new(process)), &streams.as_fds())
             .context("cannot exec in a stopped container")?;
+        self.wait_until_done()
+    }
+
+    /// Leaves it to the monitor to pass the container's `sd_notify` messages to the service manager.
+    pub fn forward_notifications(&self, from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> Result<()> {
+        socket::send_with(&self.socket, &Request::ForwardNotifications, &[from, to])?;
         self.wait_until_done()
     }
 

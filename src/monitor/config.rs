@@ -1,6 +1,6 @@
 //! Defines what a monitor is started with, and what its jail must let it keep.
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ pub struct MonitorConfig {
     pub services: Vec<(StreamId, UnixStream)>,
     /// Takes each later guest's sockets to the broker.
     pub broker_reconnect: UnixStream,
+    /// A pipe with the socket relay's lines for the container's log.
+    pub notices: Option<OwnedFd>,
     pub host_processes: HostProcesses,
     pub host_memory: Option<HostMemory>,
     /// Present if our cgroup has a memory limit.
@@ -62,6 +64,7 @@ impl MonitorConfig {
             own.into_iter().chain(streams.as_fds()).chain(services).chain(host_processes.pidfds());
         let all = all.chain(self.oom_trigger.as_ref().and_then(OomTrigger::descriptor));
         let all = all.chain(self.host_memory.as_ref().map(HostMemory::descriptor));
+        let all = all.chain(self.notices.as_ref().map(AsFd::as_fd));
         all.map(|fd| fd.as_raw_fd()).collect()
     }
 }

@@ -37,6 +37,7 @@ pub struct HostInputs {
     /// What a `startContainer` hook reads.
     pub hook_state: String,
     pub reports_timeline: bool,
+    pub relays_sockets: bool,
 }
 
 impl Deref for Draft {
@@ -75,6 +76,7 @@ impl Draft {
         guest.seccomp = inputs.seccomp;
         guest.hook_state = inputs.hook_state;
         guest.report_timeline = inputs.reports_timeline;
+        guest.relays_sockets = inputs.relays_sockets;
         Ok(plan)
     }
 }

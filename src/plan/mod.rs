@@ -34,7 +34,7 @@ pub use hooks::Hooks;
 pub use mount_options::names as mount_option_names;
 pub use mounts::{View, ViewMount, ViewSource};
 pub use namespaces::{IdMaps, Namespace, Namespaces};
-pub use network::Network;
+pub use network::{Network, is_engine_socket};
 pub use path::normal_part;
 pub use profile::{Profile, SnapshotMode};
 pub use review::{ENGINE_FILES, Reviewed, SourceKind};
@@ -145,7 +145,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
     };
     let mut plan = Plan {
         shape,
-        network: network::translate(&guest, &view_mounts, &namespaces),
+        network: network::translate(&guest, &view_mounts, &namespaces, is_privileged),
         view: View {
             root: host.resolve_rootfs(bundle.join(root.path()))?,
             read_only: read_only_root,

@@ -1,10 +1,11 @@
-//! What the broker is told of the spec.
+//! What the broker and the socket relay are told of the spec.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use agentvm_protocol::spec::{Container, MountSource};
 use agentvm_sys::process::CloneFlags;
+use rustix::thread::CapabilitySet;
 
 use super::{Namespaces, ViewMount, ViewSource};
 
@@ -22,7 +23,7 @@ const ENGINE_SOCKETS: [&str; 6] = [
     "podman.sock",
 ];
 
-/// The spec's network settings and mounted Unix sockets, which the broker serves.
+/// The spec's network settings and mounted Unix sockets.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
     /// To set in the namespace as well as in the guest.
@@ -31,9 +32,17 @@ pub struct Network {
     pub unix_sockets: Vec<(u16, PathBuf)>,
     /// Whether one of those is named as a container engine's is.
     pub has_engine_socket: bool,
+    /// Whether the container was given `NET_ADMIN`. A privileged one, such as Docker-in-Docker,
+    /// does not count, since it is taken to need that for its own containers.
+    pub may_set_firewall: bool,
 }
 
-pub fn translate(guest: &Container, view: &[ViewMount], namespaces: &Namespaces) -> Network {
+pub fn translate(
+    guest: &Container,
+    view: &[ViewMount],
+    namespaces: &Namespaces,
+    is_privileged: bool,
+) -> Network {
     // That is how engines name the namespace of another container, or of the host.
     let is_borrowed = namespaces
         .joined
@@ -49,15 +58,25 @@ pub fn translate(guest: &Container, view: &[ViewMount], namespaces: &Namespaces)
         })
         .collect();
     let has_engine_socket = engine_socket(view, &unix_sockets).is_some();
-    Network { sysctls, unix_sockets, has_engine_socket }
+    let has_net_admin = guest.process.capabilities.bounding & CapabilitySet::NET_ADMIN.bits() != 0;
+    Network {
+        sysctls,
+        unix_sockets,
+        has_engine_socket,
+        may_set_firewall: has_net_admin && !is_privileged,
+    }
+}
+
+/// Whether a socket is named as a container engine's is.
+pub fn is_engine_socket(path: &Path) -> bool {
+    ENGINE_SOCKETS.iter().any(|name| path.ends_with(name))
 }
 
 /// The host's path of a mounted socket that is named as a container engine's is.
 pub fn engine_socket<'a>(view: &'a [ViewMount], sockets: &[(u16, PathBuf)]) -> Option<&'a Path> {
     view.iter().find_map(|ViewMount { destination, source }| {
         let ViewSource::Bind { path, .. } = source else { return None };
-        let is_named = |name: &&str| path.ends_with(name) || destination.ends_with(name);
         let is_socket = sockets.iter().any(|(_, socket)| socket == destination);
-        (is_socket && ENGINE_SOCKETS.iter().any(is_named)).then_some(&**path)
+        (is_socket && (is_engine_socket(path) || is_engine_socket(destination))).then_some(&**path)
     })
 }

@@ -31,6 +31,12 @@ pub struct Settings {
     /// How long a guest keeps its page cache while it is idle.
     #[serde(default)]
     pub page_cache_timeout: Duration,
+    /// Whether a container with `NET_ADMIN` may share a network, though its rules hold only for itself.
+    #[serde(default)]
+    pub separate_network_stacks: bool,
+    /// The host's sockets, and folders of them, that may be reached through a mounted folder.
+    #[serde(default)]
+    pub sockets: Vec<PathBuf>,
     /// The one that the engine's runtime names. Without one, nothing is restricted.
     #[serde(default)]
     pub profile: Option<Profile>,

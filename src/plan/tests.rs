@@ -63,6 +63,8 @@ fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
         templates: true,
         max_vcpus: 8,
         default_memory_mib: None,
+        separate_network_stacks: false,
+        sockets: Vec::new(),
         page_cache_timeout: std::time::Duration::ZERO,
         profile: None,
     };
@@ -263,7 +265,7 @@ proptest! {
 }
 
 #[test]
-fn mounted_sockets_go_to_the_broker_and_an_engines_is_flagged() {
+fn mounted_sockets_are_numbered_and_an_engines_is_flagged() {
     let network = |source| {
         let mounts = json!([bind("/data", "/data"), bind(source, "/socket")]);
         plan_with(&[("mounts", mounts)]).unwrap().network

@@ -41,6 +41,8 @@ pub struct Policy {
     pub ca_file: Option<PathBuf>,
     pub proxy: Option<Proxy>,
     pub no_proxy: RuleSet,
+    /// The host's Unix sockets that may be reached, and folders of them.
+    pub sockets: Vec<PathBuf>,
     pub allow_engine_socket: bool,
     pub secrets: Vec<Secret>,
 }

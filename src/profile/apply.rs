@@ -106,6 +106,7 @@ fn prepare(
         commands: container.listen(Socket::Firewall)?,
         secret_reader,
         snapshotter: None,
+        socket_relay: None,
     });
     Ok(applied)
 }

@@ -13,6 +13,8 @@ use oci_spec::runtime::Spec;
 use super::bundle::Bundle;
 use super::delete::delete_after_error;
 use super::init::{self, SandboxInit};
+use super::socket_plan::SocketPlan;
+use super::{neighbours, notify};
 use crate::container::{
     Attached, Container, ContainerData, Id, Io, Locked, ProcessId, Record, Socket, Status, Store,
     debug,
@@ -58,6 +60,9 @@ struct Prepared {
     /// `None` if the guest comes from a snapshot when the container is started.
     boot: Option<BootSource>,
     startup: Startup,
+    sockets: SocketPlan,
+    /// Whether we have added a mount for `NOTIFY_SOCKET`.
+    notifies: bool,
 }
 
 /// On failure, nothing is left behind.
@@ -65,7 +70,7 @@ pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
     // What is kept under a running container's id must not be touched.
     store.check_free(&options.id)?;
     let data = ContainerData::new(&options.settings.data_dir, &options.id);
-    let (record, prepared) = prepare(options).inspect_err(|_| {
+    let (record, prepared) = prepare(store, options).inspect_err(|_| {
         // Another state root may have the same id.
         if data.live_container().is_none() {
             undo::after_exit(&data);
@@ -86,9 +91,12 @@ pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
     }
 }
 
-fn prepare(options: &CreateOptions<'_>) -> Result<(Record, Prepared)> {
+fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepared)> {
     let CreateOptions { id, settings, .. } = options;
-    let bundle = Bundle::plan(options.bundle, &options.spec, settings)?;
+    let notify_folder = store.notify_folder(id)?;
+    let with_notify = notify::add_to(&options.spec, &notify_folder);
+    let spec = with_notify.as_ref().unwrap_or(&options.spec);
+    let bundle = Bundle::plan(options.bundle, spec, settings)?;
     let draft = &bundle.draft;
     log::debug!(target: "timeline", "planned");
     settings.profile.iter().try_for_each(|it| profile::check_mounts(it, &draft.view))?;
@@ -117,21 +125,32 @@ fn prepare(options: &CreateOptions<'_>) -> Result<(Record, Prepared)> {
     record.shape = shape;
     record.reviewed = startup.reviewed.clone();
     record.starts_from_snapshot = boot.is_none();
-    Ok((record, Prepared { bundle, boot, startup }))
+    let reviewed: Vec<_> = startup.replaced_mounts.iter().map(|(index, _)| *index).collect();
+    // Podman keeps its own socket in the bundle.
+    let notify_folders = [notify_folder, bundle.path.join("notify")];
+    let sockets = SocketPlan::new(draft, &reviewed, settings, &notify_folders);
+    record.named_sockets = sockets.named.clone();
+    record.has_engine_socket |= sockets.opens_engine_socket();
+    Ok((record, Prepared { bundle, boot, startup, sockets, notifies: with_notify.is_some() }))
 }
 
 fn launch(
     store: &Store,
     container: &mut Locked<Container>,
-    Prepared { bundle, boot, startup }: Prepared,
+    Prepared { bundle, boot, startup, sockets, notifies }: Prepared,
     options: &CreateOptions<'_>,
 ) -> Result<(Attached, Client)> {
+    neighbours::check(store, container, &bundle.draft)?;
     let draft = bundle.draft.with_mounts(&startup.replaced_mounts);
     let is_continued = options.checkpoint.is_some() || boot.is_none();
     let mut applied = profile::apply(container, &draft, is_continued, options.handover.as_ref())?;
     if let Some(firewall) = &mut applied.firewall {
         firewall.snapshotter = undo::spawn_snapshotter(store, container)?;
     }
+    if notifies {
+        container.make_notify_folder()?;
+    }
+    let socket_relay = sockets.prepare_relay(container, applied.firewall.as_mut())?;
     let record = &container.record;
     let (streams, terminal) = options.io.open(bundle.terminal)?;
     let plan = draft.finish(HostInputs {
@@ -144,6 +163,7 @@ fn launch(
         listen_fds: options.io.listen_fds,
         hook_state: record.hook_state(Status::Created, Some(1))?,
         reports_timeline: log::log_enabled!(log::Level::Debug),
+        relays_sockets: socket_relay.is_some(),
     })?;
     let is_booting = matches!(boot, Some(BootSource::Boot));
     let prepare_machine = |boot| {
@@ -183,6 +203,7 @@ fn launch(
         broker_listener: container.listen(Socket::Broker)?,
         network: &plan.network,
         firewall: applied.firewall,
+        socket_relay,
         memory_limit: memory_limit.zip(record.cgroup.directory("memory")),
     };
 

@@ -26,7 +26,7 @@ use crate::monitor::{
     Streams, Terminal,
 };
 use crate::plan::{Network, View};
-use crate::{broker, fs};
+use crate::{broker, fs, sockets};
 
 /// All that the first process needs to build a sandbox.
 pub struct SandboxInit<'a> {
@@ -51,6 +51,7 @@ pub struct SandboxInit<'a> {
     pub broker_listener: UnixListener,
     pub network: &'a Network,
     pub firewall: Option<broker::firewall::FirewallConfig>,
+    pub socket_relay: Option<sockets::RelayConfig>,
     /// With the folder of the cgroup that has it.
     pub memory_limit: Option<(u64, &'a Path)>,
 }
@@ -125,6 +126,14 @@ impl SandboxInit<'_> {
         let (files, file_service) = UnixStream::pair()?;
         let (frames, network) = UnixStream::pair()?;
         let mut host_processes = HostProcesses::new(log.into());
+        let (mut socket_relay, mut notices) = (None, None);
+        if let Some(config) = self.socket_relay {
+            let ((ours, links), (reader, writer)) = (UnixStream::pair()?, std::io::pipe()?);
+            ours.set_nonblocking(true)?;
+            let relay = sockets::spawn(config, ".".as_ref(), links, writer)?;
+            host_processes.add("the socket relay", [relay]);
+            (socket_relay, notices) = (Some(ours), Some(reader.into()));
+        }
         if let Some((machine, share_options)) = self.machine {
             let wiring = MachineSetup {
                 control: machine_control,
@@ -147,7 +156,7 @@ impl SandboxInit<'_> {
             reconnect: for_broker,
             commands: self.broker_listener,
             capabilities: self.capabilities,
-            view: ".".as_ref(),
+            socket_relay,
             plan: self.network,
             firewall: self.firewall,
         };
@@ -166,6 +175,7 @@ impl SandboxInit<'_> {
             streams: self.streams,
             services: vec![(StreamId::FILES, files), (StreamId::NETWORK, links)],
             broker_reconnect,
+            notices,
             host_processes,
             host_memory,
             oom_trigger,

@@ -8,6 +8,9 @@ mod start;
 
 mod delete;
 mod init;
+mod neighbours;
+mod notify;
+mod socket_plan;
 
 mod bundle;
 
@@ -15,4 +18,5 @@ pub use bundle::{default_shape, read_spec};
 pub use checkpoint::checkpoint;
 pub use create::{CreateOptions, Created, create};
 pub use delete::{delete, delete_after_error};
+pub use notify::Notifier;
 pub use start::start;

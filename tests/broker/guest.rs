@@ -50,8 +50,9 @@ impl Packet {
 pub struct Guest {
     pub nic: UnixStream,
     pub broker: JoinHandle<anyhow::Result<()>>,
-    /// Holds the mounted Unix sockets.
-    pub directory: TempDir,
+    directory: TempDir,
+    /// Where the socket relay would get its links.
+    pub relay: UnixStream,
     batches: Receiver<Vec<u8>>,
 }
 
@@ -70,9 +71,9 @@ impl Guest {
         let (nic, frames) = UnixStream::pair().unwrap();
         let (mut agent, service) = UnixStream::pair().unwrap();
         nic.set_read_timeout(Some(patience())).unwrap();
-        let sockets = directory.path().to_owned();
+        let (relay, sockets) = UnixStream::pair().unwrap();
         let broker = thread::spawn(move || {
-            let mut broker = Broker::new(frames, service, commands, sockets, limits)?;
+            let mut broker = Broker::new(frames, service, commands, Some(sockets), limits)?;
             config.map_or(Ok(()), |config| broker.start_firewall(config))?;
             broker.run()
         });
@@ -85,7 +86,7 @@ impl Guest {
                 agent.write_all(&[0; 4])?;
             }
         });
-        let guest = Self { nic, broker, directory, batches };
+        let guest = Self { nic, broker, directory, relay, batches };
         guest.sync();
         guest
     }

@@ -38,6 +38,7 @@ fn config(folder: &TempDir, allow: &[&str]) -> FirewallConfig {
         commands: UnixListener::bind(folder.path().join("orders")).unwrap(),
         secret_reader: None,
         snapshotter: None,
+        socket_relay: None,
     }
 }
 

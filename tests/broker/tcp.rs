@@ -1,10 +1,9 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use agentvm::broker::frame::{LOOPBACK, UNIX_SOCKETS};
-use agentvm_protocol::network::unix_socket_address;
 use rustix::net::sockopt;
 use smoltcp::wire::{IpProtocol, TcpControl};
 
@@ -209,16 +208,20 @@ fn the_guests_keep_alive_finds_a_peer_that_has_vanished() {
 }
 
 #[test]
-fn only_mounted_unix_sockets_answer() {
+fn the_link_for_unix_sockets_leads_only_to_the_relay() {
     let _namespaces = Namespaces::empty();
     let guest = Guest::start();
-    let server = UnixListener::bind(guest.directory.path().join("3")).unwrap();
-    let connect = |number| {
-        let address = unix_socket_address(number).into();
-        Stream::connect(&guest, UNIX_SOCKETS, at("127.0.0.1", 2000), address)
-    };
-    let _on_the_same_port = TcpListener::bind(unix_socket_address(4)).unwrap();
-    assert!(connect(4).is_none());
-    connect(3).unwrap().send(TcpControl::Fin, b"hello");
-    assert_eq!(read_all(server.accept().unwrap().0), b"hello");
+    let address = at("127.0.0.1", 4);
+    let on_the_same_port = TcpListener::bind(address).unwrap();
+    on_the_same_port.set_nonblocking(true).unwrap();
+    let connect = |port| Stream::connect(&guest, UNIX_SOCKETS, at("127.0.0.1", port), address);
+    connect(2000).unwrap().send(TcpControl::Fin, b"hello");
+    let (port, mut fds) = agentvm_sys::socket::receive_with::<u16>(&guest.relay).unwrap().unwrap();
+    let link = UnixStream::from(fds.remove(0));
+    link.set_nonblocking(false).unwrap();
+    assert_eq!((port, read_all(link)), (4, b"hello".to_vec()));
+
+    guest.relay.shutdown(Shutdown::Both).unwrap();
+    assert!(connect(2001).is_none());
+    assert_eq!(on_the_same_port.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
 }

@@ -36,7 +36,11 @@ fn reviewed(script: &str) -> Guest {
         Review::create(&folder, description.clone()).unwrap();
         run("mount --bind ../review/tree w", view);
         let reviewed = vec![description.for_server(&folder).unwrap()];
-        ShareOptions { hidden: HidePatterns::parse(&hide).unwrap(), reviewed, undo_log: None }
+        ShareOptions {
+            hidden: HidePatterns::parse(&hide).unwrap(),
+            reviewed,
+            ..ShareOptions::default()
+        }
     })
 }
 

@@ -37,3 +37,46 @@ tcp.accept()')
     echo "UDP from the host" >&3
     head -n 1 <&3
 }
+
+# attempt LABEL OPTION...: says whether such a container runs, or what is not supported.
+attempt() {
+    if run "${@:2}" "$BUSYBOX" true 2>errors; then
+        echo "$1: runs"
+    else
+        echo "$1: $(grep -o -m 1 'sharing [^:]* is not supported' errors || cat errors)"
+    fi
+}
+
+# configure LINE: puts it at the top of the configuration, until the case ends.
+configure() {
+    [[ -e original.toml ]] || cp "$AGENTVM_CONFIG" original.toml
+    trap 'cat original.toml >"$AGENTVM_CONFIG"' EXIT
+    { echo "$1" && cat original.toml; } >"$AGENTVM_CONFIG"
+}
+
+# DIAL is a Python program that prints what the server at each of its arguments says, or the error.
+export DIAL='
+import socket, sys
+for path in sys.argv[1:]:
+    try:
+        client = socket.socket(socket.AF_UNIX)
+        client.connect(path)
+        print(f"{path}:", client.recv(99).decode())
+    except OSError as error:
+        print(f"{path}:", type(error).__name__)'
+
+# GREET is one that listens at each of its arguments, and logs each caller and tells it the socket's name.
+export GREET='
+import os, select, socket, sys
+servers = {socket.create_server(it, family=socket.AF_UNIX): os.path.basename(it) for it in sys.argv[1:]}
+print("ready", flush=True)
+while True:
+    for server in select.select(servers, [], [])[0]:
+        print("called", servers[server], flush=True)
+        server.accept()[0].sendall(b"this is " + servers[server].encode())'
+
+# greet PATH...: runs GREET on the host, with its log in ./calls.
+greet() {
+    python3 -c "$GREET" "$@" >calls &
+    await grep -q ready calls
+}

@@ -19,6 +19,7 @@ enum Role {
     Machine,
     Qemu,
     Broker,
+    SocketRelay,
     ExecProxy,
 }
 
@@ -67,6 +68,7 @@ fn roles(bundle: &Bundle) -> Vec<(Role, i32)> {
     let role = |pid| match field(&format!("/proc/{pid}/status"), "Name").as_str() {
         _ if pid == pids[0] => Role::Monitor,
         "agentvm-broker" => Role::Broker,
+        "agentvm-sockets" => Role::SocketRelay,
         name if name.starts_with("qemu") => Role::Qemu,
         _ => Role::Machine,
     };
@@ -137,24 +139,33 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
             (words(["etc", "firmware", "lib", "lib64", "ram", "usr", top]), "/ram", Set::empty())
         }
         Role::Broker => (String::new(), "", Set::NET_BIND_SERVICE),
+        Role::SocketRelay => (
+            "the view".into(),
+            "/ /work",
+            Set::DAC_OVERRIDE | Set::FOWNER | Set::SETGID | Set::SETUID,
+        ),
         Role::ExecProxy => (String::new(), "", Set::empty()),
     };
     let server = [("view", 1), ("own-descriptors", 1), ("watcher", 1), ("timerfd", 1), ("pipe", 3)];
     let kinds: &[&[(&str, usize)]] = match (role, is_kvm) {
         (Role::Monitor, _) => &[
-            &[("null", 2), ("log", 1), ("pipe", 2), ("signalfd", 1), ("socket", 8), ("meminfo", 1)],
-            &[("pidfd", if is_kvm { 2 } else { 3 })],
+            &[("null", 2), ("log", 1), ("pipe", 3), ("signalfd", 1), ("socket", 8), ("meminfo", 1)],
+            &[("pidfd", if is_kvm { 3 } else { 4 })],
         ],
         (Role::Machine, true) => &[
             &server,
             &[("kvm-vm", 1), ("kvm-vcpu", 1), ("pagemap", 1), ("clear_refs", 1)],
-            &[("eventfd", 5), ("eventpoll", 2), ("socket", 4)],
+            &[("eventfd", 5), ("eventpoll", 2), ("socket", 5)],
         ],
         (Role::Machine, false) => {
-            &[&server, &[("ram", 2), ("eventfd", 5), ("eventpoll", 3), ("socket", 4)]]
+            &[&server, &[("ram", 2), ("eventfd", 5), ("eventpoll", 3), ("socket", 5)]]
         }
         (Role::Qemu, _) => &[&[("ram", 1), ("wake-up", 1), ("pipe", 5), ("socket", 4)]],
-        (Role::Broker, _) => &[&[("null", 2), ("pipe", 1), ("eventpoll", 1), ("socket", 6)]],
+        (Role::Broker, _) => &[&[("null", 2), ("pipe", 1), ("eventpoll", 1), ("socket", 7)]],
+        (Role::SocketRelay, _) => &[
+            &[("null", 2), ("pipe", 2), ("own-descriptors", 1), ("agentvm-sockets.lock", 2)],
+            &[("eventfd", 1), ("eventpoll", 2), ("socket", 3)],
+        ],
         (Role::ExecProxy, _) => &[&[("null", 3), ("signalfd", 1), ("socket", 1)]],
     };
     let mut descriptors = BTreeMap::new();
@@ -171,14 +182,14 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
     }
 }
 
-/// `holder` has `more` descriptors than in a plain sandbox.
+/// Each role in `more` has those descriptors besides a plain sandbox's.
 #[track_caller]
-fn assert_jailed(bundle: &Bundle, holder: Role, more: &[(&str, usize)]) {
+fn assert_jailed(bundle: &Bundle, more: &[(Role, &[(&str, usize)])]) {
     let config: toml_edit::DocumentMut =
         fs::read_to_string(&bundle.config).unwrap().parse().unwrap();
     let is_kvm = config["backend"].as_str() == Some("kvm");
     let all = roles(bundle);
-    let mut roles = vec![Role::Monitor, Role::Machine, Role::Qemu, Role::Broker];
+    let mut roles = vec![Role::Monitor, Role::Machine, Role::Qemu, Role::Broker, Role::SocketRelay];
     roles.retain(|&role| role != Role::Qemu || !is_kvm);
     assert_eq!(all.iter().map(|it| it.0).collect::<Vec<_>>(), roles);
 
@@ -187,7 +198,8 @@ fn assert_jailed(bundle: &Bundle, holder: Role, more: &[(&str, usize)]) {
         assert_eq!(distinct.len(), if kind == "mnt" { all.len() } else { 1 }, "{kind}");
     }
     let wanted = |&(role, pid): &_| {
-        (role, expected(role, pid, is_kvm, if role == holder { more } else { &[] }))
+        let more = more.iter().find(|it| it.0 == role).map_or(&[][..], |it| it.1);
+        (role, expected(role, pid, is_kvm, more))
     };
     // A command's connection is closed a moment after the command has ended.
     eventually_is(&all.iter().map(wanted).collect::<Vec<_>>(), || {
@@ -200,7 +212,7 @@ fn every_host_process_is_jailed() {
     let bundle = Bundle::idle();
     let stray = fs::File::open(bundle.path("config.json")).unwrap();
     rustix::io::fcntl_setfd(&stray, rustix::io::FdFlags::empty()).unwrap();
-    assert_jailed(bundle.start(), Role::Monitor, &[]);
+    assert_jailed(bundle.start(), &[]);
 
     let mut exec = bundle.exec("--detach --pid-file pid", "exec sleep 86400");
     assert!(exec.stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap().success());
@@ -218,7 +230,7 @@ fn a_rewind_brings_a_machine_in_the_same_jail() {
     succeed(&mut bundle.exec("", "mkdir /work/new; mv /work/old /work/new"));
     succeed(&mut bundle.command("rewind"));
     assert_eq!(words(names_in(bundle.work(""))), "old");
-    assert_jailed(&bundle, Role::Machine, &[("undo-log", 1)]);
+    assert_jailed(&bundle, &[(Role::Machine, &[("undo-log", 1)])]);
 }
 
 #[test]
@@ -233,8 +245,8 @@ fn a_profile_gives_the_broker_its_logs_and_no_more() {
     );
     bundle.detach("--profile keyed run --detach");
     let more =
-        [("audit-log", 4), ("traffic.1", 1), ("eventfd", 2), ("eventpoll", 2), ("socket", 2)];
-    assert_jailed(&bundle, Role::Broker, &more);
+        [("audit-log", 4), ("traffic.1", 1), ("eventfd", 2), ("eventpoll", 2), ("socket", 3)];
+    assert_jailed(&bundle, &[(Role::Broker, &more), (Role::SocketRelay, &[("socket", 1)])]);
 }
 
 #[test]

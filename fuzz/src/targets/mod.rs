@@ -21,6 +21,7 @@ mod packets;
 mod plan;
 mod rules;
 mod snapshots;
+mod sockets;
 mod undo;
 mod virtio;
 
@@ -30,5 +31,6 @@ macro_rules! targets {
     };
 }
 
-pub static TARGETS: &[Target] =
-    targets![control, dns, files, git, http, packets, plan, rules, snapshots, undo, virtio];
+pub static TARGETS: &[Target] = targets![
+    control, dns, files, git, http, packets, plan, rules, snapshots, sockets, undo, virtio
+];

@@ -5,7 +5,7 @@
 //! That is a system call now and then, so the supervisor makes it, and no process is spent on it.
 
 mod orphans;
-mod unix_sockets;
+mod sockets;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -13,7 +13,6 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use agentvm_protocol::network::MAX_BATCH_LEN;
-use agentvm_protocol::spec::Mount;
 use agentvm_protocol::{Endpoint, Relay, StreamId};
 use agentvm_sys::guest_ioctl::{ATTACH, DRAIN};
 use anyhow::{Context, Result, ensure};
@@ -21,8 +20,7 @@ use nix::sched::CloneFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use self::unix_sockets::UnixSockets;
-pub use self::unix_sockets::path as unix_socket_path;
+use self::sockets::UnixSockets;
 
 /// What a request gets when the kernel has done the same unasked, as with an address's own route.
 const HARMLESS_ERRORS: [Errno; 4] = [Errno::EXIST, Errno::SRCH, Errno::NODEV, Errno::ADDRNOTAVAIL];
@@ -80,10 +78,23 @@ impl Network {
         Ok(())
     }
 
-    /// Makes the sockets that stand for the host's, at [`unix_socket_path`].
-    pub fn relay_unix_sockets(&mut self, mounts: &[Mount]) -> Result<()> {
-        self.unix_sockets = UnixSockets::start(mounts).context("relay mounted sockets")?;
+    /// Begins to relay the Unix sockets in the host's `tree`, for a host that knows none of them.
+    pub fn relay_unix_sockets(&mut self, tree: BorrowedFd<'_>) -> Result<()> {
+        let mut sockets = UnixSockets::open(tree)?;
+        self.unix_sockets.take().into_iter().for_each(UnixSockets::abandon);
+        sockets.rebind().context("bind the container's sockets on the host")?;
+        self.unix_sockets = Some(sockets);
         Ok(())
+    }
+
+    /// When this is readable, call [`Network::on_socket_request`].
+    pub fn socket_requests(&self) -> Option<BorrowedFd<'_>> {
+        self.unix_sockets.as_ref()?.first_request()
+    }
+
+    pub fn on_socket_request(&mut self) {
+        // If this fails, so do the container's calls, since the kernel has nobody left to ask.
+        self.unix_sockets.take_if(|sockets| sockets.start().is_err());
     }
 
     /// When this is readable, call [`Network::on_broker_request`].

@@ -46,6 +46,8 @@ pub struct FirewallConfig {
     pub secret_reader: Option<UnixStream>,
     /// Where to ask for a snapshot, if the profile wants one at each turn.
     pub snapshotter: Option<UnixStream>,
+    /// Brings the socket relay's entries for the audit log, if there is a relay.
+    pub socket_relay: Option<UnixStream>,
 }
 
 impl FirewallConfig {
@@ -61,6 +63,7 @@ impl FirewallConfig {
             self.log.descriptors().chain(self.secret_reader.as_ref().map(AsRawFd::as_raw_fd)),
         );
         descriptors.extend(self.snapshotter.as_ref().map(AsRawFd::as_raw_fd));
+        descriptors.extend(self.socket_relay.as_ref().map(AsRawFd::as_raw_fd));
         // A core dump would hold the secrets.
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         #[expect(clippy::cast_possible_truncation, reason = "a request's number has 32 bits")]

@@ -236,7 +236,7 @@ impl RuleEvaluator {
         self.append(verdict.into_entry(TrafficKind::Dns, name))
     }
 
-    fn append(&self, entry: Entry) -> Result<()> {
+    pub fn append(&self, entry: Entry) -> Result<()> {
         // The path is left out, since some services put a key there.
         log::debug!(
             target: "network",

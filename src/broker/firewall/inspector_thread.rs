@@ -49,6 +49,7 @@ pub struct InspectorConfig {
     pub commands: blocking::UnixListener,
     pub secret_reader: Option<blocking::UnixStream>,
     pub snapshotter: Option<blocking::UnixStream>,
+    pub socket_relay: Option<blocking::UnixStream>,
     pub inbox: mpsc::UnboundedReceiver<Job>,
 }
 
@@ -78,6 +79,7 @@ async fn serve(
         commands,
         secret_reader,
         snapshotter,
+        socket_relay,
         mut inbox,
     } = config;
     let resolver = Arc::new(resolver);
@@ -108,6 +110,10 @@ async fn serve(
             // Nobody would tell us that a key has been withdrawn.
             inspector.secret_store.withdraw_all();
         });
+    }
+    if let Some(relay) = socket_relay {
+        relay.set_nonblocking(true)?;
+        tokio::spawn(record_sockets(Arc::clone(&inspector), UnixStream::from_std(relay)?));
     }
     commands.set_nonblocking(true)?;
     tokio::spawn(serve_commands(Arc::clone(&inspector), UnixListener::from_std(commands)?));
@@ -182,6 +188,14 @@ async fn receive_secret(inspector: &Inspector, secret_reader: &mut UnixStream) -
         SecretMessage::Authority(key) => drop(inspector.authority.set(Authority::from_key(&key)?)),
     }
     Ok(())
+}
+
+/// Logs the socket relay's verdicts, and tells it whether each one is in the log.
+async fn record_sockets(inspector: Arc<Inspector>, mut relay: UnixStream) -> Result<()> {
+    loop {
+        let is_logged = inspector.evaluator.append(control::receive(&mut relay).await?).is_ok();
+        control::send(&mut relay, &is_logged).await?;
+    }
 }
 
 async fn serve_commands(inspector: Arc<Inspector>, commands: UnixListener) {

@@ -84,6 +84,7 @@ impl Firewall {
             commands,
             secret_reader,
             snapshotter,
+            socket_relay,
         } = config;
         let has_turns = snapshotter.is_some();
         let evaluator = Arc::new(RuleEvaluator::new(profile, policy, log, counters));
@@ -107,6 +108,7 @@ impl Firewall {
             commands,
             secret_reader,
             snapshotter,
+            socket_relay,
             inbox,
         };
         inspector_thread::spawn(config, answer)?;

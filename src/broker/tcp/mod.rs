@@ -11,9 +11,8 @@ mod upstream;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::os::unix::net::UnixStream;
 
-use agentvm_protocol::network::unix_socket_number;
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{SocketType, sockopt};
@@ -55,21 +54,21 @@ pub struct Tcp {
     allowed: HashMap<Id, AllowedConnection>,
     /// Acknowledgments wait for the end of the loop's round, to be merged or to ride on data.
     owing_acks: Vec<Id>,
-    unix_sockets: PathBuf,
+    socket_relay: Option<UnixStream>,
     max_connections: usize,
     upstream_budget: Budget,
     downstream_budget: Budget,
 }
 
 impl Tcp {
-    pub fn new(limits: Limits, unix_sockets: PathBuf) -> Self {
+    pub fn new(limits: Limits, socket_relay: Option<UnixStream>) -> Self {
         Self {
             listeners: HashMap::new(),
             connections: HashMap::new(),
             by_flow: HashMap::new(),
             allowed: HashMap::new(),
             owing_acks: Vec::new(),
-            unix_sockets,
+            socket_relay,
             max_connections: limits.connections,
             upstream_budget: Budget::new(limits.buffered_bytes),
             downstream_budget: Budget::new(limits.buffered_bytes),
@@ -160,8 +159,8 @@ impl Tcp {
             return Err(Errno::CONNREFUSED);
         }
         let (socket, allowed) = if flow.link == UNIX_SOCKETS {
-            let number = unix_socket_number(flow.peer.port()).ok_or(Errno::CONNREFUSED)?;
-            (sockets::dial_unix(&self.unix_sockets.join(number.to_string()))?, None)
+            let relay = self.socket_relay.as_ref().ok_or(Errno::CONNREFUSED)?;
+            (sockets::dial_relay(relay, flow.peer.port())?, None)
         } else if let Some(firewall) = &cx.firewall {
             firewall.dial(flow, cx.topology.link_of(flow.peer.ip()).is_some())?
         } else {

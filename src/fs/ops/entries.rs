@@ -80,7 +80,11 @@ impl Session<'_> {
 
     pub fn make_node(&mut self, caller: &InHeader, node: MknodIn, name: &Name) -> Result<EntryOut> {
         let kind = FileType::from_raw_mode(node.mode);
+        let binder = self.tree.socket_binder(caller, &node, name);
         self.make_named(caller, name, (kind, node.mode, node.umask), |directory, mode| {
+            if binder.as_ref().is_some_and(|bind| bind(mode.bits())) {
+                return Ok(());
+            }
             rustix::fs::mknodat(directory, name.as_c_str(), kind, mode, node.rdev.into())
         })?;
         self.existing_entry(caller.node, name)
@@ -163,6 +167,7 @@ impl Session<'_> {
     pub fn link(&mut self, id: NodeId, parent: NodeId, name: &Name) -> Result<EntryOut> {
         self.tree.check_same_worker(id, parent)?;
         self.tree.check_visible(id)?;
+        self.tree.check_socket_move(id, parent, name, false)?;
         self.prepare_link(id, parent, name)?;
         let (file, directory) = (self.tree.path(id)?, self.tree.path(parent)?);
         let link = |session: &mut Self, _: &FileStatus| {
@@ -190,6 +195,12 @@ impl Session<'_> {
         let flags = RenameFlags::from_bits(to.flags).ok_or(Errno::INVAL)?;
         self.tree.check_same_worker(parent, to.new_parent)?;
         let id = self.tree.locate(parent, old)?.ok_or(Errno::STALE)?;
+        self.tree.check_socket_move(
+            id,
+            to.new_parent,
+            new,
+            flags.contains(RenameFlags::EXCHANGE),
+        )?;
         let places = [(parent, old), (to.new_parent, new)];
         let flags = self.prepare_rename(id, places, flags)?;
         let source = self.tree.path(parent)?;

@@ -10,6 +10,7 @@ mod moving;
 mod paths;
 mod placeholders;
 mod remote;
+mod sockets;
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
@@ -26,6 +27,7 @@ use super::name::Name;
 use super::nodes::{Node, NodeId, Nodes};
 use super::placeholder::ReviewSource;
 use super::retries::{Retries, ThreadId};
+use super::sockets::SocketOptions;
 use super::status::{FileIdentity, FileStatus, MountId};
 use super::watch::Watches;
 use super::wire::ROOT;
@@ -39,6 +41,7 @@ pub struct TreeConfig {
     pub own_descriptors: Descriptor,
     pub hidden: HidePatterns,
     pub reviewed: Vec<ReviewSource>,
+    pub sockets: SocketOptions,
 }
 
 /// Resolves the guest's nodes to open files on the host, with the [`Tables`] locked.

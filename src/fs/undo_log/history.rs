@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::FileType;
 
 use super::log::{self, FileKey, Log, PathEntry, Payload, Record, VersionSlot};
 use super::ranges::RangeSet;
@@ -250,6 +251,9 @@ impl History {
 
     /// Whether someone else has changed a path since the snapshot.
     pub fn is_foreign(&self, path_history: &PathHistory, now: Option<&Found>) -> bool {
+        if self.is_guests_socket(path_history, now) {
+            return false;
+        }
         let is_newer = |file: &OldFile| file.changed.min(file.meta.modified) > self.since;
         let is_rewritten = |found: &Found| {
             self.was_changed_by_others(VersionSlot::of(&found.handle, &found.status))
@@ -259,6 +263,18 @@ impl History {
             || path_history.left.is_some_and(|left| left != self.resolve(PathEntry::found(now)))
             || now.is_some_and(is_rewritten)
             || matches!(path_history.original, OriginalEntry::File(id) if is_newer(&self.files[id]))
+    }
+
+    /// A socket's file holds nothing to lose, and each restore gives the guest's sockets new ones.
+    fn is_guests_socket(&self, path_history: &PathHistory, now: Option<&Found>) -> bool {
+        let is_socket = now.map(|found| found.status.kind() == FileType::Socket);
+        match path_history.original {
+            OriginalEntry::File(id) => {
+                self.files[id].meta.kind() == FileType::Socket && is_socket != Some(false)
+            }
+            OriginalEntry::Nothing => path_history.is_written && is_socket == Some(true),
+            OriginalEntry::Directory(_) => false,
+        }
     }
 
     /// Adds a name that one of the files has had all along.

@@ -19,7 +19,7 @@ use crate::policy::{Mode, Policy, Proxy, Rule, RuleSet, Rules, SecretSource};
 /// Of a file that has a profile's keys at its top level.
 pub(super) const VERSION: i64 = 1;
 const KEYS: &str = "extends, allow, deny, mode, lifetime, dns, ca_file, proxy, no_proxy, \
-                    allow_engine_socket, secrets, review, direct, hide and snapshots";
+                    sockets, allow_engine_socket, secrets, review, direct, hide and snapshots";
 
 /// A profile's keys as one table gives them, before `extends` and the defaults are applied.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -34,6 +34,7 @@ pub struct Layer {
     ca_file: Option<PathBuf>,
     proxy: Option<Proxy>,
     no_proxy: Vec<Rule>,
+    sockets: Vec<PathBuf>,
     allow_engine_socket: Option<bool>,
     /// `review = false`, which drops the `review` and `direct` of earlier layers.
     ends_review: bool,
@@ -116,6 +117,7 @@ impl Layer {
             "ca_file" => self.ca_file = Some(entry.string(|it| values::path(it, origin.folder))?),
             "proxy" => self.proxy = Some(entry.string(values::proxy)?),
             "no_proxy" => self.no_proxy = entry.list(str::parse)?,
+            "sockets" => self.sockets = entry.list(|it| values::socket_path(it, origin.folder))?,
             "allow_engine_socket" => self.allow_engine_socket = Some(entry.flag()?),
             "secrets" => {
                 let secrets = entry.entries()?.map(|table| PartialSecret::parse(&table, origin));
@@ -153,6 +155,7 @@ impl Layer {
         self.deny.extend(later.deny);
         self.dns.extend(later.dns);
         self.no_proxy.extend(later.no_proxy);
+        self.sockets.extend(later.sockets);
         self.review.retain(|path| !later.review.contains(path));
         self.review.extend(later.review);
         self.direct.extend(later.direct);
@@ -188,6 +191,7 @@ impl Layer {
             ca_file: self.ca_file,
             proxy: self.proxy,
             no_proxy: distinct(self.no_proxy),
+            sockets: self.sockets,
             allow_engine_socket: self.allow_engine_socket.unwrap_or_default(),
             secrets,
         };

@@ -37,7 +37,7 @@ pub use layer::Layer;
 pub use named::{Profiles, Stack};
 pub use presets::{PRESETS, Preset};
 pub use saved::{SavedRules, project_layer};
-pub(super) use values::duration;
+pub(super) use values::{duration, socket_path};
 pub use write::{from_toml, to_masked_toml, to_toml};
 
 #[cfg(test)]

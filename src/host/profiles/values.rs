@@ -29,6 +29,16 @@ pub fn path(text: &str, folder: Option<&Path>) -> Result<PathBuf> {
     paths::resolve(text, folder)
 }
 
+/// The host's path of a Unix socket, or of a folder of them.
+pub fn socket_path(text: &str, folder: Option<&Path>) -> Result<PathBuf> {
+    let text = text.trim();
+    ensure!(
+        !text.is_empty() && !text.contains('*') && text.split('/').all(|it| it != ".."),
+        "{text:?} is not the path of a socket or of its folder; write it like \"/run/postgresql\""
+    );
+    path(text, folder)
+}
+
 pub fn mount_point(path: &str) -> Result<String> {
     let path = path.trim();
     ensure!(

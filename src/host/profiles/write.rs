@@ -56,6 +56,7 @@ fn document(profile: &Profile, is_masked: bool) -> DocumentMut {
         ("ca_file", policy.ca_file.as_ref().and_then(|path| text(path.display()))),
         ("proxy", policy.proxy.as_ref().and_then(|proxy| text(url(proxy, is_masked)))),
         ("no_proxy", list(policy.no_proxy.iter())),
+        ("sockets", list(policy.sockets.iter().map(|path| path.display()))),
         ("allow_engine_socket", policy.allow_engine_socket.then(|| value(true))),
         ("review", (*review == ["/"]).then(|| value(true)).or_else(|| list(review))),
         ("direct", list(direct)),

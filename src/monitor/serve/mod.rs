@@ -4,7 +4,7 @@ mod guest;
 mod requests;
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::channel::{GuestChannel, Phase};
 use super::failure::{BROKEN, KILLED};
+use super::forwarding::Forwarding;
 use super::guest_processes::GuestProcesses;
 use super::peers::{Event, Peers};
 use super::timeline::StepLimiter;
@@ -22,6 +23,7 @@ use super::{HostMemory, HostProcesses, MachineSockets, MonitorConfig, Reply, Sta
 
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
 const KILL_GRACE: Duration = Duration::from_secs(3);
+const MAX_LAST_FORWARDS: usize = 64;
 
 /// Runs until the container has ended, and returns its exit code.
 pub fn serve(config: MonitorConfig) -> Result<u8> {
@@ -37,6 +39,7 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
         peers: Peers::new(config.listener, config.creator),
         processes: GuestProcesses::default(),
         broker_reconnect: config.broker_reconnect,
+        forwarding: Forwarding { notices: config.notices, notifications: None },
         machine_sockets: None,
         adopting_peer: None,
         kill_deadline: None,
@@ -49,6 +52,8 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
         Ok(code) => code,
         Err(error) => return Ok(monitor.report_failure(&error)),
     };
+    // Its last words, such as `STOPPING=1`.
+    let _ = (0..MAX_LAST_FORWARDS).all(|_| monitor.forward());
     log::debug!(target: "monitor", "the container ended with code {code}");
     if code == KILLED
         && monitor.has_run_out_of_memory
@@ -69,6 +74,7 @@ struct Monitor {
     peers: Peers,
     processes: GuestProcesses,
     broker_reconnect: UnixStream,
+    forwarding: Forwarding,
     /// Present while there is no machine.
     machine_sockets: Option<MachineSockets>,
     /// The command whose machine has yet to show that its guest runs.
@@ -167,7 +173,8 @@ impl Monitor {
     fn wait(&mut self) -> Result<()> {
         let (tickets, sockets): (Vec<_>, Vec<_>) = self.peers.sockets().unzip();
         let own = [self.signals.as_fd(), self.peers.listener(), self.host_processes.log.as_fd()];
-        let fds = own.into_iter().chain(sockets).chain(self.host_processes.pidfds());
+        let fds = own.into_iter().chain(sockets).chain(self.forwarding.sources());
+        let fds = fds.chain(self.host_processes.pidfds());
         let fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let mut ready =
             self.channel.relay.wait(&fds, self.kill_deadline.or(self.expiry))?.into_iter();
@@ -175,7 +182,11 @@ impl Monitor {
         let [is_signalled, has_caller, has_logged] = [(); 3].map(|()| ready.next() == Some(true));
         let readable: Vec<Ticket> =
             tickets.into_iter().filter(|_| ready.next() == Some(true)).collect();
+        let to_forward = self.forwarding.sources().filter(|_| ready.next() == Some(true)).count();
         ensure!(!ready.any(|has_ended| has_ended), "the machine or the network broker ended");
+        if to_forward > 0 {
+            self.forward();
+        }
         if is_signalled {
             self.forward_signals()?;
         }
@@ -190,6 +201,11 @@ impl Monitor {
             self.on_peer_request(peer);
         }
         Ok(())
+    }
+
+    /// Returns whether there was anything to pass on.
+    fn forward(&mut self) -> bool {
+        self.forwarding.forward(container_log(&self.channel.relay))
     }
 
     fn forward_signals(&mut self) -> Result<()> {
@@ -253,12 +269,16 @@ impl Monitor {
 
     fn write_end_reason(&self, reason: &str) {
         log::debug!(target: "monitor", "the sandbox ended: {reason}");
-        let output = |slot| self.channel.relay.descriptors(StreamId { owner: INIT, slot }).last();
-        if let Some(stderr) = (0..3).rev().find_map(output) {
+        if let Some(stderr) = container_log(&self.channel.relay) {
             let _ = rustix::io::write(
                 stderr,
                 format!("agentvm: the sandbox ended: {reason}\n").as_bytes(),
             );
         }
     }
+}
+
+/// The first process's standard error, or else what stands for it.
+fn container_log(relay: &Relay) -> Option<BorrowedFd<'_>> {
+    (0..3).rev().find_map(|slot| relay.descriptors(StreamId { owner: INIT, slot }).last())
 }

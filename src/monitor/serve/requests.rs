@@ -97,6 +97,10 @@ impl Monitor {
                 Subscription::received(filter, fds)?.start();
                 self.peers.reply(peer, &Reply::Done);
             }
+            Request::ForwardNotifications => {
+                self.forwarding.notifications = fds.try_into().ok();
+                self.peers.reply(peer, &Reply::Done);
+            }
             Request::Execs => self.peers.reply(peer, &Reply::Execs(self.processes.running_execs())),
             Request::EndMachine(kept_execs) => {
                 self.end_machine(&kept_execs)?;

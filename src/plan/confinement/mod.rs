@@ -84,6 +84,7 @@ impl Reach {
         grants.extend((policy.mode == Mode::Audit).then(|| "audit only".into()));
         grants.extend((policy.mode == Mode::Ask).then(|| "ask".into()));
         grants.extend(policy.allow_engine_socket.then(|| "engine socket".into()));
+        grants.extend(policy.sockets.iter().map(|it| format!("socket {}", it.display())));
         let mut restrictions: BTreeSet<_> =
             policy.rules.deny.iter().map(|it| format!("deny {it}")).collect();
         restrictions.extend(policy.lifetime.map(|it| format!("lifetime {}", it.as_secs())));

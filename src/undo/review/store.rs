@@ -11,8 +11,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::overlay::overlay_options;
 use super::{Action, Description, Review, remove, rewind_base, tree_in};
-use crate::container::{Container, ContainerData, Locked, enter, remove_folder};
-use crate::fs::{HidePatterns, NewSegment, ShareOptions, TreePath};
+use crate::container::{Container, ContainerData, Locked, Socket, enter, remove_folder};
+use crate::fs::{HidePatterns, NewSegment, ShareOptions, SocketOptions, TreePath};
 use crate::git;
 use crate::plan::{Plan, Profile, SourceKind, ViewSource};
 use crate::undo::store::SnapshotStore;
@@ -308,10 +308,12 @@ pub fn reviewed_mounts(container: &Container) -> Result<Vec<PathBuf>> {
 
 /// What a file server for this container is to enforce.
 pub fn share_options(container: &Container, undo_log: Option<NewSegment>) -> Result<ShareOptions> {
+    let relay = container.connect(Socket::Relay).ok();
+    let sockets = SocketOptions::new(relay, container.record.named_sockets.clone());
     let Some(profile) = &container.record.settings.profile else {
-        return Ok(ShareOptions { undo_log, ..ShareOptions::default() });
+        return Ok(ShareOptions { undo_log, sockets, ..ShareOptions::default() });
     };
     let copies = mounted_reviews(container)?.into_iter().filter(|(_, it)| !it.is_overlay);
     let reviewed = copies.map(|(folder, it)| it.for_server(&folder)).collect::<Result<_>>()?;
-    Ok(ShareOptions { hidden: HidePatterns::parse(&profile.hide)?, reviewed, undo_log })
+    Ok(ShareOptions { hidden: HidePatterns::parse(&profile.hide)?, reviewed, undo_log, sockets })
 }

@@ -233,6 +233,8 @@ mod tests {
                 templates: false,
                 max_vcpus: 1,
                 default_memory_mib: None,
+                separate_network_stacks: false,
+                sockets: Vec::new(),
                 page_cache_timeout: std::time::Duration::ZERO,
                 profile: None,
             };

@@ -1,4 +1,4 @@
-# The broker has a root with only the mounted sockets, and no capability that the container lacks.
+# The broker has an empty root, and no capability that the container lacks.
 . "${0%/*}/../../lib.sh"
 describe() {
     local pid
