@@ -13,6 +13,8 @@ mod runtime;
 
 pub mod undo;
 
+mod private;
+
 mod profile;
 mod sandboxes;
 mod usage;
@@ -49,3 +51,4 @@ mod debug_log;
 mod atomic_file;
 mod parallel;
 mod progress;
+mod stalls;

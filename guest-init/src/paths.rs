@@ -7,6 +7,8 @@ use std::path::PathBuf;
 pub const HOST_TREE: &str = "/host";
 /// Where the container's root is put together.
 pub const CONTAINER_ROOT: &str = "/container";
+/// Where disks are mounted until the container has them.
+pub const DISKS: &str = "/disks";
 
 pub fn path_of(fd: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()

@@ -1,9 +1,7 @@
 //! Puts the container's root together from the host's tree and the guest's own file systems.
 
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::Path;
 
 use agentvm_protocol::spec::{Container, Device, Mount, MountSource};
@@ -13,7 +11,8 @@ use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, Uid};
 use rustix::io::Errno;
 use rustix::mount::MountAttrFlags;
 
-use crate::files::storage;
+use crate::files::copy::copy_tree;
+use crate::files::disks;
 use crate::paths::{CONTAINER_ROOT, HOST_TREE, path_of};
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -41,11 +40,12 @@ pub fn enter(container: &Container) -> Result<WritableRoot<'_>> {
     let tree = Tree::new(root.as_fd());
 
     let mut read_only_later = Vec::new();
-    for spec in &container.mounts {
-        let mounted = add_mount(container, spec, Tree::new(host.as_fd()), tree)
+    for (index, spec) in container.mounts.iter().enumerate() {
+        let mounted = add_mount(index, spec, Tree::new(host.as_fd()), tree)
             .with_context(|| format!("error mounting {:?} in the guest", spec.destination))?;
         read_only_later.extend(mounted);
     }
+    disks::mount_private_folders(container, tree)?;
     let is_hosts_dev =
         |spec: &Mount| spec.source == MountSource::Host && spec.destination == Path::new("/dev");
     if !container.mounts.iter().any(is_hosts_dev) {
@@ -86,7 +86,7 @@ impl WritableRoot<'_> {
 
 /// Returns the mount if it has yet to be made read-only.
 fn add_mount(
-    container: &Container,
+    index: usize,
     spec: &Mount,
     host: Tree<'_>,
     tree: Tree<'_>,
@@ -96,10 +96,11 @@ fn add_mount(
         && matches!(&spec.source, MountSource::Guest { kind, .. } if kind == "tmpfs");
     let (mounted, target) = match &spec.source {
         MountSource::Host | MountSource::HostSocket { .. } => {
-            let mounted = mount::clone(host.find(&spec.destination)?, "", false)?;
+            let source =
+                disks::engine_storage(index).map_or_else(|| host.find(&spec.destination), Ok)?;
+            let mounted = mount::clone(source, "", false)?;
             let clear = libc::MOUNT_ATTR__ATIME;
             Attributes { set: spec.attributes, clear, ..Attributes::default() }.apply(&mounted)?;
-            let mounted = storage::disk_for(container, spec, &mounted)?.unwrap_or(mounted);
             let target = tree.make(&spec.destination, mount::is_directory(&mounted)?)?;
             (mounted, target)
         }
@@ -129,27 +130,6 @@ fn add_mount(
 fn propagate(mounted: &OwnedFd, flags: u64) -> io::Result<()> {
     let (propagation, recursive) = (flags & !libc::MS_REC, flags & libc::MS_REC != 0);
     Attributes { propagation, recursive, ..Attributes::default() }.apply(mounted)
-}
-
-fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        let (source, copy, metadata) =
-            (entry.path(), to.join(entry.file_name()), entry.metadata()?);
-        match FileType::from_raw_mode(metadata.mode()) {
-            FileType::Directory => {
-                fs::create_dir(&copy).and_then(|()| copy_tree(&source, &copy))?
-            }
-            FileType::RegularFile => drop(fs::copy(&source, &copy)?),
-            FileType::Symlink => symlink(fs::read_link(&source)?, &copy)?,
-            kind => rustix::fs::mknodat(CWD, &copy, kind, Mode::empty(), metadata.rdev())?,
-        }
-        lchown(&copy, Some(metadata.uid()), Some(metadata.gid()))?;
-        if !metadata.is_symlink() {
-            fs::set_permissions(&copy, metadata.permissions())?;
-        }
-    }
-    Ok(())
 }
 
 fn make_device(device: &Device, tree: Tree<'_>) -> Result<()> {

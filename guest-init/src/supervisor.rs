@@ -20,6 +20,7 @@ use rustix::time::ClockId;
 use crate::boot::Booted;
 use crate::cgroup::WorkloadCgroup;
 use crate::container::Container;
+use crate::files::disks::Disks;
 use crate::network::Network;
 use crate::page_cache::PageCache;
 use crate::paths::HOST_TREE;
@@ -36,6 +37,7 @@ pub struct Supervisor {
     page_cache: PageCache,
     /// The root of the host's tree, once there is a container.
     host_tree: Option<File>,
+    disks: Disks,
     container: Option<Container>,
     services: Vec<Service>,
     relays_sockets: bool,
@@ -52,6 +54,7 @@ impl Supervisor {
             network,
             page_cache: PageCache::watch().context("watch the page cache")?,
             host_tree: None,
+            disks: Disks::default(),
             container: None,
             services: Vec::new(),
             relays_sockets: false,
@@ -141,6 +144,9 @@ impl Supervisor {
             if status.exited() && self.container.as_ref().is_some_and(|it| it.is_init(pid)) {
                 self.network.drain()?;
             }
+            if self.container.as_ref().is_some_and(|it| it.is_init(pid)) {
+                self.disks.close();
+            }
             self.container
                 .as_mut()
                 .map_or(Ok(()), |container| container.reaped(pid, code, &mut self.relay))?;
@@ -212,7 +218,8 @@ impl Supervisor {
             mount::create("virtiofs", &[format!("source={FS_TAG}")], MountAttrFlags::empty())
                 .context("mount the host's tree")?;
         mount::attach(tree, mount::locate(HOST_TREE)?)?;
-        self.host_tree = Some(File::open(HOST_TREE)?);
+        let host_tree = self.host_tree.insert(File::open(HOST_TREE)?);
+        self.disks = Disks::mount(&spec, mount::Tree::new(File::as_fd(host_tree)))?;
         self.report_step("the host's tree is mounted")?;
 
         self.workload.apply(&spec.limits)?;

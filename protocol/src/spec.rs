@@ -42,6 +42,33 @@ pub struct Container {
     pub relays_sockets: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub additions: Vec<Addition>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub private_disks: Vec<PrivateDisk>,
+}
+
+/// The file in a volume that holds a nested engine's storage. Its name has the format's version.
+pub const ENGINE_DISK: &str = "agentvm-disk-v1.ext4";
+
+/// A file of the host's that holds an ext4, with folders of the container on it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PrivateDisk {
+    /// In the host's tree. It is formatted if it is empty.
+    pub file: PathBuf,
+    pub folders: Vec<PrivateFolder>,
+}
+
+/// One folder on a [`PrivateDisk`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PrivateFolder {
+    pub destination: PathBuf,
+    /// Where it is on the disk.
+    pub path: PathBuf,
+    /// `MOUNT_ATTR_*` bits.
+    pub attributes: u64,
+    /// A new folder starts as a copy of what it hides.
+    pub copy_up: bool,
+    /// Otherwise the folder is left out if the one that is to hold it is missing.
+    pub makes_parents: bool,
 }
 
 /// Files that the container sees in one directory, though they are not in its image.

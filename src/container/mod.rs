@@ -25,6 +25,6 @@ pub use exec::Exec;
 pub use id::Id;
 pub use io::{Attached, Io};
 pub use lock::{FolderLock, Locked};
-pub use record::{ProcessId, ProfileState, Record, State, Status};
+pub use record::{PrivateDisk, ProcessId, ProfileState, Record, State, Status};
 pub use spec::{read_json, terminal};
 pub use store::{Container, NotFound, Socket, Store};

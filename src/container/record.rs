@@ -62,6 +62,8 @@ pub struct Record {
     /// The folders of its mounts under review.
     #[serde(default)]
     pub reviewed: Vec<PathBuf>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub private_disks: Vec<PrivateDisk>,
     /// Whether it gets its machine only when it is started, from a snapshot.
     #[serde(default)]
     pub starts_from_snapshot: bool,
@@ -71,6 +73,19 @@ pub struct Record {
     /// Present under a profile.
     #[serde(default, rename = "guard")]
     pub profile_state: Option<ProfileState>,
+}
+
+/// One of a container's disks for private folders.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PrivateDisk {
+    /// In the view.
+    pub name: String,
+    /// On the host.
+    pub file: PathBuf,
+    /// Where the container has the folders on it.
+    pub folders: Vec<PathBuf>,
+    /// See [`Plan::mount_points`].
+    pub mount_points: Vec<(PathBuf, PathBuf)>,
 }
 
 /// What later commands need to know of a container that runs under a profile.
@@ -189,6 +204,7 @@ impl Record {
             named_sockets: Vec::new(),
             hostname: plan.guest.hostname.clone(),
             reviewed: Vec::new(),
+            private_disks: Vec::new(),
             starts_from_snapshot: false,
             updated_limits: serde_json::Value::Null,
             profile_state: None,

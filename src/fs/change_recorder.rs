@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, RawFd};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::{Errno, Result};
@@ -19,6 +20,8 @@ use super::undo_log::{Recorder, Scope, abandon};
 pub struct ShareOptions {
     pub hidden: HidePatterns,
     pub reviewed: Vec<ReviewedMount>,
+    /// Each private folder in a mount, with the folder of the view that holds its mount point.
+    pub mount_points: Vec<(PathBuf, PathBuf)>,
     pub undo_log: Option<NewSegment>,
     pub sockets: SocketOptions,
 }

@@ -44,6 +44,9 @@ pub struct LocatedChange {
 impl LocatedChange {
     /// Returns nothing for a change that is hidden from the guest.
     pub fn of(tree: &mut Tree<'_>, change: WatchEvent) -> Option<Self> {
+        if change.name.as_ref().is_some_and(|it| tree.is_mount_point(change.node, it.as_bytes())) {
+            return None;
+        }
         let mut events = change.events;
         if let Some(name) = change.name.as_ref().filter(|name| !tree.shows(change.node, name)) {
             if !tree.forget_shown(change.node, name) {

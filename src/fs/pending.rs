@@ -45,10 +45,7 @@ impl PendingRequests {
         let last = list.count;
         while let Some((&(deadline, _), subject)) = list.subjects.iter().find(|it| it.0.1 <= last) {
             let Some(left) = deadline.checked_duration_since(Instant::now()) else {
-                return Err(io::Error::other(format!(
-                    "the host's file system does not answer a request for {subject}; \
-                     try again when it does"
-                )));
+                return Err(io::Error::other(crate::stalls::message(subject)));
             };
             list = has_shrunk.wait_timeout(list, left).unwrap_or_else(PoisonError::into_inner).0;
         }

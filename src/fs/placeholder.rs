@@ -47,15 +47,20 @@ pub fn is_marked(file: impl AsFd) -> bool {
     rustix::fs::getxattr(path_of(file), PLACEHOLDER_MARK, &mut [0u8; 0]).is_ok()
 }
 
+/// The way from `root` to a file, with no link in it.
+pub fn real_path(root: BorrowedFd<'_>, file: BorrowedFd<'_>) -> Result<TreePath> {
+    let whole = |file: BorrowedFd<'_>| {
+        let path = rustix::fs::readlinkat(CWD, path_of(file), Vec::new())?;
+        TreePath::try_from(path.as_bytes().get(1..).unwrap_or_default().to_vec())
+    };
+    whole(file)?.below(&whole(root)?).ok_or(Errno::XDEV)
+}
+
 /// Each `path` is from the mount's root.
 impl ReviewSource {
     pub fn locate(root: BorrowedFd<'_>, mount: ReviewedMount) -> Result<Self> {
-        let real_path = |file: BorrowedFd<'_>| {
-            let path = rustix::fs::readlinkat(CWD, path_of(file), Vec::new())?;
-            TreePath::try_from(path.as_bytes().get(1..).unwrap_or_default().to_vec())
-        };
         let found = mount::Tree::new(root).find(&mount.destination)?;
-        let path = real_path(found.as_fd())?.below(&real_path(root)?).ok_or(Errno::XDEV)?;
+        let path = real_path(root, found.as_fd())?;
         Ok(Self { mount_id: FileStatus::of(found)?.identity().mount, path, mount })
     }
 

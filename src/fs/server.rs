@@ -18,7 +18,7 @@ use super::pending::PendingRequests;
 use super::placeholder::ReviewSource;
 use super::request_log::LoggedRequest;
 use super::state::State;
-use super::tree::{Tables, TreeConfig};
+use super::tree::{MountPoint, Tables, TreeConfig};
 use super::watch::Watches;
 use super::wire::{self, Additions, InHeader, InitIn, InitOut, feature, opcode};
 use super::{ChangeRecorder, Share, ShareOptions};
@@ -52,10 +52,13 @@ pub struct Server {
 impl Server {
     /// The process must have been through [`prepare_process`](super::prepare_process).
     pub fn new(share: Share) -> io::Result<Self> {
-        let ShareOptions { hidden, reviewed, undo_log, sockets } = share.share_options;
+        let ShareOptions { hidden, reviewed, mount_points, undo_log, sockets } =
+            share.share_options;
         let sockets = sockets.locate(share.root.as_fd())?;
         let locate = |mount| ReviewSource::locate(share.root.as_fd(), mount);
         let reviewed = reviewed.into_iter().map(locate).collect::<Result<_>>()?;
+        let locate = |paths| MountPoint::locate(share.root.as_fd(), paths);
+        let mount_points = mount_points.into_iter().map(locate).collect::<Result<_>>()?;
         let recorder = ChangeRecorder::default();
         recorder.record(undo_log)?;
         let root = Arc::new(share.root);
@@ -66,6 +69,7 @@ impl Server {
                 hidden,
                 reviewed,
                 sockets,
+                mount_points,
             }),
             recorder,
             events: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),

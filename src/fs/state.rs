@@ -177,7 +177,8 @@ fn restore_node(tree: &mut Tree<'_>, saved: SavedNode) -> io::Result<()> {
     };
     let kind = FileType::from_raw_mode(saved.kind);
     // A checkpoint may be restored onto a new copy of a mount under review.
-    let directory = tree.fill(place.parent).and_then(|()| tree.path(place.parent)).ok();
+    let directory =
+        tree.fill(place.parent).and_then(|()| tree.directory_of(place.parent, &place.name)).ok();
     let found = match (&saved.copy, directory) {
         (Some(copy), _) if kind == FileType::Directory => {
             let ancestors: Vec<_> = tree.nodes.lineage(place.parent).collect();

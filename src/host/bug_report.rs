@@ -121,7 +121,9 @@ fn configuration(config: &Config, settings: &Settings) -> Vec<Row> {
 }
 
 /// Rules are only counted, since one may name an internal host or have a token in its path.
-fn describe_profile(Profile { name, policy, review, direct, hide, .. }: &Profile) -> String {
+fn describe_profile(
+    Profile { name, policy, review, direct, hide, private, .. }: &Profile,
+) -> String {
     let secrets = |is_from: fn(&SecretSource) -> bool| {
         policy.secrets.iter().filter(|it| is_from(&it.source)).count()
     };
@@ -136,6 +138,7 @@ fn describe_profile(Profile { name, policy, review, direct, hide, .. }: &Profile
         ("review", review.len()),
         ("direct", direct.len()),
         ("hide", hide.len()),
+        ("private", private.len()),
     ];
     let flags = [
         ("lifetime", policy.lifetime.is_some()),

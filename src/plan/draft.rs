@@ -7,6 +7,7 @@ use agentvm_protocol::spec::{Addition, Descriptor, SeccompFilter};
 use anyhow::Result;
 use oci_spec::runtime::LinuxResources;
 
+use super::private::Disk;
 use super::{BackendKind, Plan, Shape, ViewSource, egress, resources};
 
 /// The plan as far as `config.json` and the settings decide it. `create` reads it to prepare the
@@ -29,6 +30,8 @@ pub struct HostInputs {
     pub trust_folder: Option<PathBuf>,
     /// Where else the guest shows that folder's files.
     pub additions: Vec<Addition>,
+    /// The disks for private folders, each with the host's file that holds it.
+    pub private_disks: Vec<(Disk, PathBuf)>,
     /// The profile's, which replace the image's.
     pub variables: Vec<(String, String)>,
     pub descriptors: Vec<Descriptor>,
@@ -66,6 +69,7 @@ impl Draft {
         if let Some(folder) = inputs.trust_folder {
             plan.mount_trust_folder(folder);
         }
+        inputs.private_disks.into_iter().for_each(|(disk, file)| plan.add_private_disk(disk, file));
         let (guest, count) = (&mut plan.guest, inputs.listen_fds);
         egress::set_variables(&mut guest.process.env, &inputs.variables);
         if count > 0 {

@@ -39,10 +39,13 @@ impl Plan {
     /// Where the guest finds the profile's CA. In its own `/dev`, a mount point leaves no trace in
     /// the image.
     pub fn trust_folder(&self) -> &'static Path {
-        let has_own_dev = self.view.mounts.iter().any(|ViewMount { destination, source }| {
+        Path::new(if self.has_own_dev() { "/dev/agentvm" } else { "/.agentvm" })
+    }
+
+    pub(super) fn has_own_dev(&self) -> bool {
+        self.view.mounts.iter().any(|ViewMount { destination, source }| {
             destination == Path::new("/dev") && *source == ViewSource::Blank { copy_up: false }
-        });
-        Path::new(if has_own_dev { "/dev/agentvm" } else { "/.agentvm" })
+        })
     }
 
     pub(super) fn mount_trust_folder(&mut self, folder: PathBuf) {

@@ -15,6 +15,7 @@ mod network;
 mod nodes;
 pub mod parse;
 mod path;
+pub mod private;
 pub mod process;
 mod profile;
 pub mod resources;

@@ -18,6 +18,9 @@ pub struct Profile {
     pub direct: Vec<String>,
     /// Patterns for the files that the container does not see.
     pub hide: Vec<String>,
+    /// The folders that live on a disk in the guest: from the project, from `~/` or from `/`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub private: Vec<String>,
     #[serde(default)]
     pub snapshots: SnapshotMode,
 }

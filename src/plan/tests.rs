@@ -43,7 +43,7 @@ impl Host for Laptop {
 }
 
 /// Plans a minimal spec, with a value put at each dotted path.
-fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
+pub(super) fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
     let mut spec = json!({
         "ociVersion": "1.0.2",
         "root": {"path": "rootfs"},
@@ -72,7 +72,7 @@ fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
         .map(|draft| draft.plan)
 }
 
-fn bind(source: &str, destination: &str) -> Value {
+pub(super) fn bind(source: &str, destination: &str) -> Value {
     json!({"source": source, "destination": destination, "options": ["rbind", "rprivate"]})
 }
 

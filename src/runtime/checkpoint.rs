@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use super::delete::delete;
 use crate::container::{Container, Locked, Status};
-use crate::snapshot;
+use crate::{private, snapshot};
 
 /// Without `leave_running`, success also deletes the container.
 pub fn checkpoint(
@@ -33,5 +33,7 @@ fn save_paused(container: &Container, directory: &Path) -> Result<()> {
     // Pausing goes ahead without the guest, but a new monitor must find it between frames.
     container.quiesce().context("the guest did not quiesce")?;
     let record = &container.record;
-    snapshot::save(&mut container.machine()?, directory, &record.settings, record.shape)
+    private::checkpoint::save(container, directory, || {
+        snapshot::save(&mut container.machine()?, directory, &record.settings, record.shape)
+    })
 }

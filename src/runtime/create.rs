@@ -25,7 +25,9 @@ use crate::jail::namespaces::OpenNamespaces;
 use crate::jail::{users, view};
 use crate::machine::{self, BootSource};
 use crate::monitor::{Client, StartMode};
+use crate::plan::private::Disk;
 use crate::plan::{HostInputs, IdMaps, Settings};
+use crate::private::{self, Start};
 use crate::profile::Handover;
 use crate::undo::{self, Startup};
 use crate::{profile, sandboxes, snapshot};
@@ -60,6 +62,7 @@ struct Prepared {
     /// `None` if the guest comes from a snapshot when the container is started.
     boot: Option<BootSource>,
     startup: Startup,
+    private_disks: Vec<Disk>,
     sockets: SocketPlan,
     /// Whether we have added a mount for `NOTIFY_SOCKET`.
     notifies: bool,
@@ -101,7 +104,9 @@ fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepar
     log::debug!(target: "timeline", "planned");
     settings.profile.iter().try_for_each(|it| profile::check_mounts(it, &draft.view))?;
     let handover = options.handover.as_ref().filter(|handover| handover.is_attended());
-    let startup = Startup::prepare(id, &bundle.path, draft, settings, handover.is_some())?;
+    let private_disks = private::layout(draft, settings.profile.as_ref())?;
+    let startup =
+        Startup::prepare(id, &bundle.path, (draft, &private_disks), settings, handover.is_some())?;
     if let Some((handover, path)) = handover.zip(startup.conflicts.first()) {
         handover.tell(&format!(
             "the sandbox does not have your newer work, since its kept edits conflict with yours in {path}"
@@ -131,18 +136,33 @@ fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepar
     let sockets = SocketPlan::new(draft, &reviewed, settings, &notify_folders);
     record.named_sockets = sockets.named.clone();
     record.has_engine_socket |= sockets.opens_engine_socket();
-    Ok((record, Prepared { bundle, boot, startup, sockets, notifies: with_notify.is_some() }))
+    Ok((
+        record,
+        Prepared { bundle, boot, startup, private_disks, sockets, notifies: with_notify.is_some() },
+    ))
 }
 
 fn launch(
     store: &Store,
     container: &mut Locked<Container>,
-    Prepared { bundle, boot, startup, sockets, notifies }: Prepared,
+    Prepared { bundle, boot, startup, private_disks, sockets, notifies }: Prepared,
     options: &CreateOptions<'_>,
 ) -> Result<(Attached, Client)> {
     neighbours::check(store, container, &bundle.draft)?;
     let draft = bundle.draft.with_mounts(&startup.replaced_mounts);
     let is_continued = options.checkpoint.is_some() || boot.is_none();
+    let start = match options.checkpoint {
+        Some(folder) => Start::Checkpoint(folder),
+        None if is_continued => Start::Snapshot,
+        None => Start::Afresh,
+    };
+    let private_disks = private::claim(
+        (container, store.root()),
+        (&draft, private_disks),
+        start,
+        undo::has_saved_guest,
+    )
+    .context("cannot get a disk for the private folders")?;
     let mut applied = profile::apply(container, &draft, is_continued, options.handover.as_ref())?;
     if let Some(firewall) = &mut applied.firewall {
         firewall.snapshotter = undo::spawn_snapshotter(store, container)?;
@@ -158,6 +178,7 @@ fn launch(
         seccomp: bundle.seccomp,
         trust_folder: applied.trust_folder,
         additions: applied.additions,
+        private_disks,
         variables: applied.variables,
         descriptors: streams.descriptors(),
         listen_fds: options.io.listen_fds,

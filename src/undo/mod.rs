@@ -21,5 +21,5 @@ pub mod review;
 pub mod store;
 
 pub(crate) use named::{NamedContainer, Search};
-pub(crate) use startup::{Startup, after_exit, is_suspended, with_work};
+pub(crate) use startup::{Startup, after_exit, has_saved_guest, is_suspended, with_work};
 pub(crate) use turns::spawn_snapshotter;

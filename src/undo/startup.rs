@@ -12,6 +12,7 @@ use super::store::SnapshotStore;
 use crate::container::{Container, ContainerData, ContainerInfo, Id, Locked};
 use crate::engine::{self, Presence};
 use crate::fs::{ShareOptions, TreePath};
+use crate::plan::private::Disk;
 use crate::plan::{Plan, Settings, Shape, ViewSource};
 
 /// What a container that is being created takes over from its earlier runs, and its mounts under
@@ -35,7 +36,7 @@ impl Startup {
     pub fn prepare(
         id: &Id,
         bundle: &Path,
-        plan: &Plan,
+        (plan, disks): (&Plan, &[Disk]),
         settings: &Settings,
         refreshes: bool,
     ) -> Result<Self> {
@@ -54,7 +55,8 @@ impl Startup {
             store.pending().map(|it| load(&it.label)).transpose()?.map(|(shape, _)| shape);
         // A saved guest goes on with the files that it had.
         let refreshes = refreshes && pending_shape.is_none();
-        let prepare = |profile| ReviewStore(&data).prepare_mounts(plan, profile, refreshes);
+        let prepare =
+            |profile| ReviewStore(&data).prepare_mounts((plan, disks), profile, refreshes);
         let mut startup = Self { pending_shape, ..Self::default() };
         for mount in reviewing.map(prepare).transpose()?.into_iter().flatten() {
             startup.reviewed.push(mount.folder);
@@ -87,6 +89,11 @@ pub fn after_exit(data: &ContainerData) {
 /// Whether the folder holds snapshots or edits that its owner could go on with.
 pub fn has_work(data: &ContainerData) -> bool {
     SnapshotStore::exists_in(data) || review::has_edits(data)
+}
+
+/// Whether the folder has snapshots that cover the container's private folders, or may have.
+pub fn has_saved_guest(data: &ContainerData) -> bool {
+    SnapshotStore::exists_in(data) && !SnapshotStore::has_only_turns(data)
 }
 
 /// Whether the container's next start resumes the guest that `suspend` saved.

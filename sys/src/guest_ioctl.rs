@@ -1,4 +1,4 @@
-//! The ioctls that agentvm's patches add to the guest kernel, for guest-init to call.
+//! The ioctls and flags that agentvm's patches add to the guest kernel, for guest-init to call.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -12,6 +12,10 @@ pub const ATTACH: libc::Ioctl = 0x89ee;
 
 /// On a socket: waits until the broker has what closed sockets still hold, or for two seconds.
 pub const DRAIN: libc::Ioctl = 0x89ef;
+
+/// For mount_setattr(2): while the mount is empty, `rmdir` and `mkdir` of its mount point succeed,
+/// and leave it in place.
+pub const MOUNT_ATTR_KEEP: u64 = 0x4000_0000;
 
 /// On a Unix socket, with a descriptor in the host's tree. Returns a new channel, which carries
 /// [`RelayRequest`]s and [`RelayAnswer`]s. It replaces the last, and asks to bind each socket again.

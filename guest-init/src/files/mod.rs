@@ -1,8 +1,14 @@
 //! Makes the host's changes to files visible in the guest. Our kernel patch does the work; this
 //! says when.
 
+pub mod disks;
+
+mod private;
+mod storage;
+
+pub mod copy;
+mod disk;
 mod ext4;
-pub mod storage;
 
 use std::fs::File;
 use std::io::{self, Read};

@@ -1,21 +1,20 @@
 //! Provides a disk for a container engine that runs inside the sandbox.
 //!
 //! overlayfs cannot keep upper layers on virtio-fs. So a mount at an engine's storage path holds
-//! one sparse file, and the container sees the ext4 inside it. Freed blocks become holes again.
+//! one sparse file, and the container sees the ext4 inside it.
 
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use agentvm_protocol::spec::{Container, Mount};
-use agentvm_sys::{check, mount};
+use agentvm_protocol::spec::{Container, ENGINE_DISK as DISK, Mount, MountSource};
+use agentvm_sys::mount::{self, Tree};
 use anyhow::{Context, Result, bail};
-use rustix::fs::{AtFlags, Dir, FlockOperation, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, FlockOperation, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
-use rustix::mount::MountAttrFlags;
 use rustix::thread::CapabilitySet;
 
+use super::disk::{self, GROUPS};
 use super::ext4::{self, DiskState};
 
 const STORAGE_PATHS: [&str; 6] = [
@@ -26,50 +25,53 @@ const STORAGE_PATHS: [&str; 6] = [
     "/var/lib/docker",
     "/var/lib/rancher/k3s",
 ];
-/// Its name carries the version of the arrangement.
-const DISK: &str = "agentvm-disk-v1.ext4";
-/// 256 GiB, of which the host stores only what is in use.
-const DISK_GROUPS: u32 = 2048;
+/// Those of rootless engines, in any home.
+const ROOTLESS_PATHS: [&str; 5] = [
+    ".local/share/buildkit",
+    ".local/share/containerd",
+    ".local/share/containers",
+    ".local/share/containers/storage",
+    ".local/share/docker",
+];
 
-const LOOP_CONFIGURE: libc::Ioctl = 0x4c0a;
-const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;
-const LOOP_AUTOCLEAR: u32 = 4;
-/// Keeps the disk's blocks from being cached twice in the guest.
-const LOOP_DIRECT_IO: u32 = 16;
-
-/// Linux's `loop_config`, which attaches a file to a loop device.
-#[repr(C)]
-struct LoopConfig {
-    file: i32,
-    block_size: u32,
-    before_flags: [u32; 13],
-    flags: u32,
-    after_flags: [u64; 30],
-}
-
-/// The mount to put in the place of `directory`, the host's, if an engine is to keep storage there.
-pub fn disk_for(
-    container: &Container,
-    spec: &Mount,
-    directory: &OwnedFd,
-) -> Result<Option<OwnedFd>> {
-    let attributes = MountAttrFlags::from_bits_retain(spec.attributes.try_into()?);
-    let is_wanted = STORAGE_PATHS.iter().any(|path| spec.destination == Path::new(path))
-        && container.process.capabilities.bounding & CapabilitySet::SYS_ADMIN.bits() != 0
-        && !attributes.contains(MountAttrFlags::MOUNT_ATTR_RDONLY)
-        && mount::is_directory(directory)?;
+/// The file system to put in the place of a mount, if an engine is to keep storage there.
+pub fn disk_for(container: &Container, spec: &Mount, host: Tree<'_>) -> Result<Option<OwnedFd>> {
+    let may_mount = container.process.capabilities.bounding & CapabilitySet::SYS_ADMIN.bits() != 0;
+    let is_rootless = ROOTLESS_PATHS.iter().any(|path| spec.destination.ends_with(path));
+    let is_wanted = (is_rootless
+        || may_mount && STORAGE_PATHS.iter().any(|path| spec.destination == Path::new(path)))
+        && spec.source == MountSource::Host
+        && spec.attributes & libc::MOUNT_ATTR_RDONLY == 0;
     if !is_wanted {
         return Ok(None);
     }
-    let control = match File::open("/dev/loop-control") {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(None),
-        control => control?,
+    let directory = host.find(&spec.destination)?;
+    if !mount::is_directory(&directory)? {
+        return Ok(None);
+    }
+    let Some(file) = open_disk(&directory, &spec.destination)? else { return Ok(None) };
+    let mounted = disk::mount(&file);
+    let mounted =
+        mounted.with_context(|| format!("mount {DISK}; check it with e2fsck on the host"))?;
+    if is_rootless {
+        hand_over(&mounted, &directory, container)?;
+    }
+    Ok(Some(mounted))
+}
+
+/// Gives a new disk to the volume's owner, or to the container's user if the volume is root's.
+fn hand_over(root: &OwnedFd, volume: &OwnedFd, container: &Container) -> Result<()> {
+    if rustix::fs::fstat(root)?.st_uid != 0 {
+        return Ok(());
+    }
+    let (uid, gid) = match rustix::fs::fstat(volume)? {
+        status if status.st_uid != 0 => (status.st_uid, status.st_gid),
+        _ => (container.process.uid, container.process.gid),
     };
-    let Some(disk) = open_disk(directory, &spec.destination)? else { return Ok(None) };
-    let (path, _device) = attach(&control, &disk).context("set up a loop device")?;
-    let options = [&format!("source={path}"), "discard", "no_prefetch_block_bitmaps"];
-    let mounted = mount::create("ext4", &options, attributes);
-    mounted.map(Some).with_context(|| format!("mount {DISK}; check it with e2fsck on the host"))
+    // The engine could neither read nor remove it. One that holds files stays.
+    let _ = rustix::fs::unlinkat(root, "lost+found", AtFlags::REMOVEDIR);
+    let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+    Ok(rustix::fs::chownat(root, "", uid, gid, AtFlags::EMPTY_PATH)?)
 }
 
 /// A directory that holds other files is left as it is, since a disk would hide them.
@@ -89,14 +91,14 @@ fn open_disk(directory: &OwnedFd, destination: &Path) -> Result<Option<File>> {
         locked => locked?,
     }
     let place = destination.display();
-    match ext4::examine(&disk, DISK_GROUPS).with_context(|| format!("read {DISK}"))? {
+    match ext4::examine(&disk, GROUPS).with_context(|| format!("read {DISK}"))? {
         DiskState::Formatted => {}
         DiskState::Blank => {
-            ext4::format(&disk, DISK_GROUPS).with_context(|| format!("format {DISK}"))?;
+            ext4::format(&disk, GROUPS).with_context(|| format!("format {DISK}"))?;
         }
         DiskState::Damaged { backup } => {
             let fault = format!("the engine disk for {place} has lost its superblock");
-            let appended = || ext4::append_backup(&disk, DISK_GROUPS).context(fault.clone());
+            let appended = || ext4::append_backup(&disk, GROUPS).context(fault.clone());
             let Some(block) = backup.map_or_else(appended, |block| Ok(Some(block)))? else {
                 bail!(
                     "{fault}, and too much else for e2fsck to repair it; restore {DISK} from a \
@@ -111,23 +113,3 @@ fn open_disk(directory: &OwnedFd, destination: &Path) -> Result<Option<File>> {
     }
     Ok(Some(disk))
 }
-
-/// Returns the device's path, and a descriptor that keeps it until it is mounted.
-fn attach(control: &File, disk: &File) -> io::Result<(String, File)> {
-    // SAFETY: this request takes no argument.
-    let number = check(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })?;
-    let path = format!("/dev/loop{number}");
-    let device = File::options().read(true).write(true).open(&path)?;
-    let config = LoopConfig {
-        file: disk.as_raw_fd(),
-        block_size: ext4::BLOCK,
-        before_flags: [0; 13],
-        flags: LOOP_AUTOCLEAR | LOOP_DIRECT_IO,
-        after_flags: [0; 30],
-    };
-    // SAFETY: the kernel reads one `loop_config`, which outlives the call.
-    check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &raw const config) })?;
-    Ok((path, device))
-}
-
-const _: () = assert!(size_of::<LoopConfig>() == 304);

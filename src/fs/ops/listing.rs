@@ -27,6 +27,12 @@ struct HostEntry {
     next: u64,
 }
 
+impl HostEntry {
+    fn mount_point((name, next): (Name, u64)) -> Self {
+        Self { name: name.as_c_str().into(), inode: 0, kind: FileType::Directory, next }
+    }
+}
+
 impl From<RawDirEntry<'_>> for HostEntry {
     fn from(entry: RawDirEntry<'_>) -> Self {
         let (name, next) = (entry.file_name().into(), entry.next_entry_cookie());
@@ -41,14 +47,19 @@ impl Session<'_> {
         }
         self.tree.fill(id)?;
         let directory = self.tree.open(id, OFlags::RDONLY)?;
-        self.tree.on_host(id, || rustix::fs::seek(&directory, SeekFrom::Start(wanted.offset)))?;
+        let (mount_points, offset) = self.tree.mount_points_from(id, wanted.offset);
+        let mut mount_points = mount_points.into_iter().map(HostEntry::mount_point);
+        self.tree.on_host(id, || rustix::fs::seek(&directory, SeekFrom::Start(offset)))?;
         let mut room = reply.room().min(wanted.size.min(MAX_TRANSFER) as usize);
         let mut buffer = [MaybeUninit::uninit(); HOST_BUFFER];
         let mut host = RawDir::new(&directory, &mut buffer);
         let mut records: Vec<(EntryOut, Dirent, Vec<u8>)> = Vec::new();
         loop {
             let mut next = || host.next().map(|entry| entry.map(HostEntry::from)).transpose();
-            let entry = match self.tree.on_host(id, &mut next).transpose() {
+            let first = mount_points.next();
+            let is_hosts = first.is_none();
+            let entry = match first.map(Ok).or_else(|| self.tree.on_host(id, &mut next).transpose())
+            {
                 Some(Ok(entry)) => entry,
                 Some(Err(errno)) if records.is_empty() => return Err(errno),
                 Some(Err(_)) => break,
@@ -57,7 +68,9 @@ impl Session<'_> {
                     break;
                 }
             };
-            if self.tree.hides_entry(id, &entry.name) {
+            if self.tree.hides_entry(id, &entry.name)
+                || is_hosts && self.tree.is_mount_point(id, entry.name.to_bytes())
+            {
                 continue;
             }
             let mut name = entry.name.to_bytes().to_vec();

@@ -27,7 +27,7 @@ impl Tree<'_> {
             return Err(Errno::NOENT);
         }
         self.fill(parent)?;
-        let directory = self.path(parent)?;
+        let directory = self.directory_of(parent, name)?;
         let status = self.entry_status(parent, &directory, name)?;
         let (outer, inner) = (self.nodes.get(parent)?.identity().mount, status.identity().mount);
         let may_block = inner != outer && self.mounts.may_block(status.identity());
@@ -145,7 +145,7 @@ impl Tree<'_> {
         if !self.shows(parent, name) {
             return Err(Errno::NOENT);
         }
-        let directory = self.path(parent)?;
+        let directory = self.directory_of(parent, name)?;
         let status = self.entry_status(parent, &directory, name)?;
         let found = self.node_of(parent, name, &status);
         Ok(found.filter(|&id| self.move_to(id, parent, name).is_ok()))
@@ -158,7 +158,7 @@ impl Tree<'_> {
         name: &Name,
         remove: impl Fn(&Descriptor) -> Result<()>,
     ) -> Result<()> {
-        let directory = self.path(parent)?;
+        let directory = self.directory_of(parent, name)?;
         let victim = self.on_host(parent, || open_entry(&directory, name)).ok();
         self.on_host(parent, || remove(&directory))?;
         let Some((descriptor, status)) = victim else { return Ok(()) };

@@ -9,6 +9,7 @@ mod mounts;
 mod moving;
 mod paths;
 mod placeholders;
+mod private;
 mod remote;
 mod sockets;
 
@@ -32,6 +33,7 @@ use super::status::{FileIdentity, FileStatus, MountId};
 use super::watch::Watches;
 use super::wire::ROOT;
 pub use mounts::Mounts;
+pub use private::MountPoint;
 use remote::Backlog;
 pub use remote::uninterrupted;
 
@@ -42,6 +44,7 @@ pub struct TreeConfig {
     pub hidden: HidePatterns,
     pub reviewed: Vec<ReviewSource>,
     pub sockets: SocketOptions,
+    pub mount_points: Vec<MountPoint>,
 }
 
 /// Resolves the guest's nodes to open files on the host, with the [`Tables`] locked.
@@ -146,8 +149,9 @@ impl Tree<'_> {
     /// Finds a node at its place in `directory`.
     fn open_in(&mut self, directory: &Descriptor, id: NodeId) -> Result<(Descriptor, FileStatus)> {
         let node = self.nodes.get(id)?;
-        let name = node.place().filter(|_| !node.displaced).ok_or(Errno::STALE)?.name.clone();
-        match self.on_host(id, || open_entry(directory, &name)) {
+        let place = node.place().filter(|_| !node.displaced).ok_or(Errno::STALE)?;
+        let (name, holder) = (place.name.clone(), self.holder_of(place.parent, &place.name));
+        match self.on_host(id, || open_entry(holder.as_ref().unwrap_or(directory), &name)) {
             Ok((descriptor, status)) if self.is_same_file(self.nodes.get(id)?, &status) => {
                 Ok((descriptor, status))
             }

@@ -26,6 +26,10 @@ impl Tree<'_> {
         names.join(&b'/').try_into()
     }
 
+    pub(super) fn is_at(&self, id: NodeId, path: &TreePath) -> bool {
+        self.names_up_from(id).eq(path.names().rev())
+    }
+
     pub fn covers(&self, parent: NodeId, name: &Name) -> bool {
         self.matches(parent, name) || self.covers_node(parent)
     }
@@ -104,7 +108,9 @@ impl Tree<'_> {
     }
 
     fn matches(&self, parent: NodeId, name: &Name) -> bool {
-        self.may_hide(parent) && self.config.hidden.covers(self.names_of(parent, name))
+        self.may_hide(parent)
+            && self.config.hidden.covers(self.names_of(parent, name))
+            && !self.is_mount_point(parent, name.as_bytes())
     }
 
     /// Whether `hide` applies in this directory. Every check above goes through here.

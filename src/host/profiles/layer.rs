@@ -19,7 +19,8 @@ use crate::policy::{Mode, Policy, Proxy, Rule, RuleSet, Rules, SecretSource};
 /// Of a file that has a profile's keys at its top level.
 pub(super) const VERSION: i64 = 1;
 const KEYS: &str = "extends, allow, deny, mode, lifetime, dns, ca_file, proxy, no_proxy, \
-                    sockets, allow_engine_socket, secrets, review, direct, hide and snapshots";
+                    sockets, allow_engine_socket, secrets, review, direct, hide, private \
+                    and snapshots";
 
 /// A profile's keys as one table gives them, before `extends` and the defaults are applied.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,6 +42,7 @@ pub struct Layer {
     review: Vec<String>,
     direct: Vec<(String, Line)>,
     hide: Vec<(String, Line)>,
+    private: Vec<String>,
     snapshots: Option<SnapshotMode>,
 }
 
@@ -133,6 +135,7 @@ impl Layer {
             },
             "direct" => self.direct = with_lines(values::mount_point)?,
             "hide" => self.hide = with_lines(|pattern| Ok(pattern.into()))?,
+            "private" => self.private = entry.list(values::private_folder)?,
             "snapshots" => self.snapshots = Some(entry.string(values::snapshot_mode)?),
             _ => return Err(entry.unknown(KEYS)),
         }
@@ -160,6 +163,7 @@ impl Layer {
         self.review.extend(later.review);
         self.direct.extend(later.direct);
         self.hide.extend(later.hide);
+        self.private.extend(later.private);
         self.mode = later.mode.or(self.mode);
         self.lifetime = later.lifetime.or(self.lifetime);
         self.ca_file = later.ca_file.or(self.ca_file.take());
@@ -198,7 +202,8 @@ impl Layer {
         let [direct, hide] =
             [self.direct, self.hide].map(|list| list.into_iter().map(|(it, _)| it).collect());
         let snapshots = self.snapshots.unwrap_or_default();
-        Ok(Profile { name: name.into(), policy, review: self.review, direct, hide, snapshots })
+        let (review, private) = (self.review, self.private);
+        Ok(Profile { name: name.into(), policy, review, direct, hide, private, snapshots })
     }
 }
 

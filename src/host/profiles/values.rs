@@ -55,6 +55,37 @@ pub fn reviewed_mount(path: &str) -> Result<String> {
     if path == "/" { Ok(path.into()) } else { mount_point(path) }
 }
 
+/// Returns it with no `.`, and with no doubled or final slash.
+pub fn private_folder(text: &str) -> Result<String> {
+    let text = text.trim();
+    let names: Vec<_> = text.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
+    let advice = match names[..] {
+        [] | ["~"] => r#"name a folder in the project, such as "node_modules""#,
+        _ if text.contains(['*', '?', '[', '{']) || text.starts_with('!') => {
+            "patterns are not allowed, so list each folder"
+        }
+        _ if text.contains([',', ';']) => "give each folder its own quotes",
+        _ if text.contains('$') || text.starts_with('~') && names[0] != "~" => {
+            r#"nothing is expanded but "~/", which is the container's home"#
+        }
+        _ if text.contains('\\') => "write a slash between names",
+        _ if names.contains(&"..") => r#"write it without "..""#,
+        _ if names.contains(&".git") => "git's own files must reach the host",
+        _ if text.contains(char::is_control) || names.iter().any(|name| name.len() > 255) => {
+            "no folder has such a name"
+        }
+        [first, ..] if first == "~" && !text.starts_with('~') => r#"write "~/" at the very start"#,
+        _ => {
+            return Ok(format!(
+                "{}{}",
+                if text.starts_with('/') { "/" } else { "" },
+                names.join("/")
+            ));
+        }
+    };
+    bail!("{text:?} cannot be private; {advice}")
+}
+
 pub fn is_word(text: &str, marks: &str) -> bool {
     (1..=MAX_NAME_LEN).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
@@ -146,6 +177,21 @@ pub fn custom_placeholder(text: &str) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_private_folder_is_one_plain_path() {
+        for (text, path) in
+            [(" ./target/ ", "target"), ("~//.cache", "~/.cache"), ("/a/./b c", "/a/b c")]
+        {
+            assert_eq!(private_folder(text).unwrap(), path);
+        }
+        for text in [
+            "", ".", "/", "~/", "./~/a", "~me/a", "$HOME/a", "**/a", "a, b", "../a", "a\\b",
+            ".git", "a\0",
+        ] {
+            assert!(private_folder(text).is_err(), "{text:?}");
+        }
+    }
 
     #[test]
     fn a_proxy_may_have_an_account() {

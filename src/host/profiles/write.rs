@@ -44,7 +44,7 @@ pub fn from_toml(name: &str, text: &str) -> Result<Profile> {
 
 /// Leaves out the keys that are empty.
 fn document(profile: &Profile, is_masked: bool) -> DocumentMut {
-    let Profile { name: _, policy, review, direct, hide, snapshots } = profile;
+    let Profile { name: _, policy, review, direct, hide, private, snapshots } = profile;
     let mut secrets: Table = policy.secrets.iter().map(|it| (&it.name, secret(it))).collect();
     secrets.set_implicit(true);
     let root = table([
@@ -61,6 +61,7 @@ fn document(profile: &Profile, is_masked: bool) -> DocumentMut {
         ("review", (*review == ["/"]).then(|| value(true)).or_else(|| list(review))),
         ("direct", list(direct)),
         ("hide", list(hide)),
+        ("private", list(private)),
         ("snapshots", (*snapshots == SnapshotMode::Turns).then(|| value("turns"))),
         ("secrets", (!secrets.is_empty()).then_some(Item::Table(secrets))),
     ]);

@@ -6,9 +6,10 @@ use anyhow::Result;
 
 use crate::container::{ContainerData, ContainerInfo, Locked, remove_folder};
 use crate::engine::{self, Presence};
+use crate::private::{DiskStore, StoredDisk, Use};
 use crate::sandboxes;
 use crate::undo::review::{self, ReviewStore};
-use crate::undo::startup::has_work;
+use crate::undo::startup::{has_saved_guest, has_work};
 use crate::undo::store::SnapshotStore;
 use crate::undo::{fork, snapshots};
 
@@ -78,6 +79,60 @@ pub fn prune(
             remove_folder(&data.policy_folder())?;
         }
         data.remove_if_empty();
+    }
+    Ok(())
+}
+
+/// Which of the free disks of private folders are to be removed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DiskChoice {
+    /// Those whose project, or whose container if they have no project, is gone.
+    Orphaned,
+    All,
+    /// They are only reported.
+    Nothing,
+}
+
+/// What became of one disk of private folders.
+pub struct PrunedDisk<'a> {
+    pub disk: &'a StoredDisk,
+    pub size: u64,
+    pub is_removed: bool,
+    pub used_by: Option<Use>,
+}
+
+/// Prunes the disks that the container of this name has had last, or all.
+pub fn prune_disks(
+    data_dir: &Path,
+    name: Option<&str>,
+    choice: DiskChoice,
+    mut report: impl FnMut(PrunedDisk<'_>) -> Result<()>,
+) -> Result<()> {
+    let list = || DiskStore::open(data_dir)?.map_or(Ok(Vec::new()), |store| store.disks());
+    // Before the store is locked, since the engine may be waiting for a start that needs it.
+    let mut gone = list()?;
+    gone.retain(|disk| {
+        choice == DiskChoice::Orphaned
+            && disk.project().is_none()
+            && sandboxes::stopped::is_removed(&disk.description.user)
+    });
+    let Some(store) = DiskStore::open(data_dir)? else { return Ok(()) };
+    for disk in &store.disks()? {
+        let user = &disk.description.user;
+        if name.is_some_and(|name| !sandboxes::surely_names(name, user.id.as_str(), &user.name)) {
+            continue;
+        }
+        let (size, used_by) = (disk.size(), store.use_of(disk, has_saved_guest));
+        let is_removed = used_by.is_none()
+            && match (choice, disk.project()) {
+                (DiskChoice::Orphaned, Some(_)) => disk.is_orphaned(),
+                (DiskChoice::Orphaned, None) => gone.iter().any(|it| it.description.user == *user),
+                _ => choice == DiskChoice::All,
+            };
+        if is_removed {
+            disk.remove()?;
+        }
+        report(PrunedDisk { disk, size, is_removed, used_by })?;
     }
     Ok(())
 }

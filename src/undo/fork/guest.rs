@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::origin;
 use crate::container::{ContainerData, ContainerInfo, Locked};
+use crate::private;
 use crate::undo::live::{LiveContainer, ResumeGuard};
 use crate::undo::review::{self, ReviewStore};
 use crate::undo::snapshots::{SUSPENDED, open_for_adding, save_guest};
@@ -46,6 +47,7 @@ impl<'a> ForkedGuest<'a> {
             ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
         }
         ReviewStore(&forked.staging).drop_undo_records()?;
+        private::copy_for_fork(&original, &forked.staging)?;
         copy_rootfs()?;
         original.resume_guest().map(|()| forked)
     }

@@ -13,9 +13,10 @@ use super::overlay::overlay_options;
 use super::{Action, Description, Review, remove, rewind_base, tree_in};
 use crate::container::{Container, ContainerData, Locked, Socket, enter, remove_folder};
 use crate::fs::{HidePatterns, NewSegment, ShareOptions, SocketOptions, TreePath};
-use crate::git;
+use crate::plan::private::Disk;
 use crate::plan::{Plan, Profile, SourceKind, ViewSource};
 use crate::undo::store::SnapshotStore;
+use crate::{git, stalls};
 
 const FOLDER: &str = "review";
 /// Is there while the container is stopped, and its reviews hold nothing that the owner lacks.
@@ -85,7 +86,9 @@ impl ReviewStore<'_> {
     /// In order of destination.
     pub fn open_all(&self) -> Result<Vec<Review>> {
         let open = |(folder, description): (PathBuf, _)| self.open_review(&folder, description);
-        descriptions(self.0)?.into_iter().map(open).collect()
+        let all = descriptions(self.0)?;
+        stalls::check_paths(all.iter().map(|(_, it)| it.source.clone()))?;
+        all.into_iter().map(open).collect()
     }
 
     fn open_review(&self, folder: &Path, description: Description) -> Result<Review> {
@@ -145,7 +148,7 @@ impl ReviewStore<'_> {
     /// one that is reopened [catches up](Review::catch_up) with the owner's folder.
     pub fn prepare_mounts(
         &self,
-        plan: &Plan,
+        (plan, disks): (&Plan, &[Disk]),
         profile: &Profile,
         refreshes: bool,
     ) -> Result<Vec<PreparedMount>> {
@@ -155,8 +158,9 @@ impl ReviewStore<'_> {
         let mut prepared = Vec::new();
         for mount in chosen {
             let destination = plan.view.mounts[mount.index].destination.clone();
-            let review =
-                self.describe(plan, profile, &mount).and_then(|it| self.prepare(it, refreshes));
+            let review = self
+                .describe((plan, disks), profile, &mount)
+                .and_then(|it| self.prepare(it, refreshes));
             let (folder, is_overlay, conflicts) =
                 review.with_context(|| format!("cannot review {}", destination.display()))?;
             let mut source = plan.view.mounts[mount.index].source.clone();
@@ -175,7 +179,7 @@ impl ReviewStore<'_> {
 
     fn describe(
         &self,
-        plan: &Plan,
+        (plan, disks): (&Plan, &[Disk]),
         profile: &Profile,
         mount: &crate::plan::Reviewed,
     ) -> Result<Description> {
@@ -195,7 +199,9 @@ impl ReviewStore<'_> {
         );
         let above = plan.view.mounts[mount.index + 1..]
             .iter()
-            .map(|it| it.destination.strip_prefix(&destination));
+            .map(|it| &it.destination)
+            .chain(disks.iter().flat_map(|disk| &disk.folders).map(|it| &it.destination))
+            .map(|it| it.strip_prefix(&destination));
         let excluded =
             above.chain([data_dir.strip_prefix(&source)]).flatten().map(TreePath::from_path);
         let excluded = excluded.collect::<Result<_, _>>()?;
@@ -308,12 +314,20 @@ pub fn reviewed_mounts(container: &Container) -> Result<Vec<PathBuf>> {
 
 /// What a file server for this container is to enforce.
 pub fn share_options(container: &Container, undo_log: Option<NewSegment>) -> Result<ShareOptions> {
+    let disks = container.record.private_disks.iter();
+    let mount_points = disks.flat_map(|disk| disk.mount_points.clone()).collect();
     let relay = container.connect(Socket::Relay).ok();
     let sockets = SocketOptions::new(relay, container.record.named_sockets.clone());
     let Some(profile) = &container.record.settings.profile else {
-        return Ok(ShareOptions { undo_log, sockets, ..ShareOptions::default() });
+        return Ok(ShareOptions { mount_points, undo_log, sockets, ..ShareOptions::default() });
     };
     let copies = mounted_reviews(container)?.into_iter().filter(|(_, it)| !it.is_overlay);
     let reviewed = copies.map(|(folder, it)| it.for_server(&folder)).collect::<Result<_>>()?;
-    Ok(ShareOptions { hidden: HidePatterns::parse(&profile.hide)?, reviewed, undo_log, sockets })
+    Ok(ShareOptions {
+        hidden: HidePatterns::parse(&profile.hide)?,
+        reviewed,
+        mount_points,
+        undo_log,
+        sockets,
+    })
 }

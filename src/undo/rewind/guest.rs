@@ -16,9 +16,10 @@ use crate::machine::{self, BootSource, Image, MachineSetup, PreparedMachine};
 use crate::monitor::{MachineSockets, Request};
 use crate::profile;
 use crate::progress::Progress;
+use crate::stalls;
 use crate::undo::live::LiveContainer;
 use crate::undo::review;
-use crate::undo::snapshots::{Files, mounts_of, note_base, open_for_adding};
+use crate::undo::snapshots::{Files, check_mounts, mounts_of, note_base, open_for_adding};
 use crate::undo::store::{PendingStart, Snapshot, SnapshotStore, Unfinished};
 
 /// The state of the guest that a rewind leaves, which decides how much of it can be saved.
@@ -41,11 +42,13 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
         Status::Paused => bail!("the container is paused; unpause it first"),
         _ => bail!("the container is not running; start it first"),
     }
+    check_mounts(&live)?;
     let mut store = SnapshotStore::open(live.data.path())?;
     store.claim(&live.record.rootfs)?;
     let (snapshot, files) = (target(&store, options.label)?, Files::all_of(live));
     if !snapshot.has_memory() {
         let store = &mut open_for_adding(live)?;
+        let files = files.without_disks(Some(&mounts_of(&live)?));
         return rewind_under_guest(live, store, &snapshot, (&files, Extent::Files), options);
     }
     let image = load_guest(live, &store, &snapshot)?;
@@ -58,8 +61,14 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
         (_, true) => pause().map_or_else(OldGuest::Broken, |()| OldGuest::Guest),
         _ => live.quiesce_and_pause(&guard).map_or_else(OldGuest::Broken, |()| OldGuest::Guest),
     };
+    // A machine that waits for the host may not end even when it is killed.
+    let old_guest = match old_guest {
+        OldGuest::Broken(error) if stalls::is_stall(&error) => return Err(error),
+        other => other,
+    };
     let plan = files.rewind(&store, &snapshot, None)?;
     let mut rewound = Rewound::new(&store, &snapshot, Extent::Everything, plan)?;
+    rewound.name_private_folders(&live.record);
     if options.is_dry {
         return Ok(rewound);
     }

@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 
+use crate::container::Record;
 use crate::fs::TreePath;
 use crate::fs::undo_log::RewindPlan;
 use crate::plan::Settings;
 use crate::undo::snapshots::power_cut_warning;
-use crate::undo::store::{Snapshot, SnapshotStore};
+use crate::undo::store::{Snapshot, SnapshotStore, is_private_disk};
 
 pub(super) const UNFINISHED: &str = "the rewind has not finished; correct this and run it again";
 
@@ -87,8 +88,29 @@ impl Rewound {
 
     pub(super) fn refuse_conflicts(&mut self, force: bool) -> Result<()> {
         let conflicts = &mut self.plan.conflicts;
+        ensure!(
+            !conflicts.iter().any(is_private_disk),
+            "nothing was changed, since the disk of the private folders was changed from outside \
+             the container, and no longer fits the snapshot; while the container runs, \
+             --files-only restores its mounts"
+        );
         ensure!(force || conflicts.is_empty(), Conflicts(std::mem::take(conflicts)));
         Ok(())
+    }
+
+    /// Reports the private folders in the place of the disk that they are on.
+    pub(super) fn name_private_folders(&mut self, record: &Record) {
+        let steps = &mut self.plan.steps;
+        for disk in &record.private_disks {
+            let is_it =
+                |path: &TreePath| is_private_disk(path) && path.as_path().ends_with(&disk.name);
+            let Some(index) = steps.iter().position(|(path, _)| is_it(path)) else { continue };
+            let (_, action) = steps.remove(index);
+            steps.extend(
+                disk.folders.iter().flat_map(|it| TreePath::from_path(it)).map(|it| (it, action)),
+            );
+            steps.sort_by(|a, b| a.0.cmp(&b.0));
+        }
     }
 
     /// Notes which snapshot has the state that was left, and ends the rewind in the store.

@@ -38,7 +38,7 @@ fn rewind_to(
     let _guard = live.map(LiveContainer::pause_guest).transpose()?;
     // Only now, since until it is paused the guest can make its file server abandon the log.
     let mut store = SnapshotStore::open(data.path())?;
-    let files = Files::of_project(data, live, &store);
+    let files = Files::of_project(data, live, &store)?;
     let (snapshot, files) = (choose(&store, &files)?, (&files, Extent::Project));
     match live {
         Some(live) => rewind_paused(live, &mut store, &snapshot, files, options),

@@ -9,6 +9,7 @@ use agentvm_sys::mount;
 use anyhow::{Context, Result};
 
 use super::files::{Files, power_cut_warning};
+use super::mounts::check_mounts;
 use crate::container::host_process::raise_descriptor_limit;
 use crate::container::{ContainerData, ContainerInfo, Locked};
 use crate::fs::TreePath;
@@ -69,6 +70,7 @@ pub fn compare(
     (from, to): (&str, Option<&str>),
     is_wanted: &dyn Fn(&TreePath) -> bool,
 ) -> Result<Comparison> {
+    container.iter().try_for_each(|it| check_mounts(it))?;
     let store = SnapshotStore::open(data.path())?;
     raise_descriptor_limit();
     let (mut warnings, mut is_project_only) = (Vec::new(), false);
@@ -81,10 +83,11 @@ pub fn compare(
     };
     let (from, to) = (open(from)?, to.map(open).transpose()?);
     let files = match container {
-        _ if is_project_only => Files::of_project(data, container, &store),
+        _ if is_project_only => Files::of_project(data, container, &store)?,
         Some(container) => Files::all_of(container),
         None => Files::left_by(data, info, &store)?,
     };
+    let files = files.without_disks(store.mounts());
 
     let _scratch =
         Scratch::make(&SnapshotStore::folder_in(data.path())).context("make a temporary folder")?;

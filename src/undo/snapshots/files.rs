@@ -26,6 +26,7 @@ use crate::jail::{self, LandlockPolicy, users};
 use crate::machine;
 use crate::plan::IdMaps;
 use crate::progress::Progress;
+use crate::stalls;
 use crate::undo::live::LiveContainer;
 use crate::undo::review::{self, ReviewStore};
 use crate::undo::store::{Mount, Mounts, Snapshot, SnapshotStore};
@@ -51,6 +52,13 @@ impl<'a> Files<'a> {
     /// The writable mounts of a running container.
     pub fn mounts_of(container: LiveContainer<'a>, mounts: &Mounts) -> Self {
         Self { place: Place::Sandbox(container), scope: scope_of(mounts, |_| true) }
+            .without_disks(Some(mounts))
+    }
+
+    /// See [`Mounts::exclude_disks`].
+    pub fn without_disks(mut self, mounts: Option<&Mounts>) -> Self {
+        mounts.iter().for_each(|mounts| mounts.exclude_disks(&mut self.scope));
+        self
     }
 
     /// The writable mounts of a container that has stopped or been removed.
@@ -60,7 +68,8 @@ impl<'a> Files<'a> {
         store: &SnapshotStore,
     ) -> Result<Self> {
         let mounts = store.mounts().cloned().map_or_else(|| configured_mounts(data, info), Ok)?;
-        Ok(Self::on_host(data, mounts))
+        // The guest that the next start resumes has its disks mounted.
+        Ok(Self::on_host(data, mounts)?.without_disks(store.pending().and(store.mounts())))
     }
 
     /// The mounts that turns cover, whether or not the container runs.
@@ -68,18 +77,20 @@ impl<'a> Files<'a> {
         data: &'a Locked<ContainerData>,
         container: Option<LiveContainer<'a>>,
         store: &SnapshotStore,
-    ) -> Self {
+    ) -> Result<Self> {
         let mut mounts = store.mounts().cloned().unwrap_or_default();
         mounts.all.iter_mut().for_each(|it| it.is_writable &= it.is_project);
         match container {
-            Some(container) => Self::mounts_of(container, &mounts),
-            None => Self::on_host(data, mounts),
+            Some(container) => Ok(Self::mounts_of(container, &mounts)),
+            None => Ok(Self::on_host(data, mounts)?.without_disks(store.mounts())),
         }
     }
 
-    fn on_host(data: &'a Locked<ContainerData>, mounts: Mounts) -> Self {
+    fn on_host(data: &'a Locked<ContainerData>, mounts: Mounts) -> Result<Self> {
+        let sources = mounts.all.iter().filter(|it| it.is_writable).flat_map(|it| &it.source);
+        stalls::check_paths(sources.map(|it| it.path.clone()))?;
         let scope = scope_of(&mounts, |it| it.source.as_ref().and_then(open_source).is_some());
-        Self { place: Place::Host(data, mounts), scope }
+        Ok(Self { place: Place::Host(data, mounts), scope })
     }
 
     /// Finds what differs from the snapshot, and undoes that if given an empty segment to log to.

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::mounts::mounts_of;
+use super::mounts::{check_mounts, mounts_of};
 use crate::container::{ContainerData, Locked, Status, remove_folder};
 use crate::fs::NewSegment;
 use crate::progress::Progress;
@@ -58,6 +58,7 @@ pub fn open_for_adding(live: LiveContainer<'_>) -> Result<SnapshotStore> {
         Status::Paused if live.record.was_started => {}
         _ => bail!("the container is not running; start it first"),
     }
+    check_mounts(&live)?;
     let mut store = SnapshotStore::open(live.data.path())?;
     store.claim(&live.record.rootfs)?;
     if let Some(PendingStart { label, has_begun, .. }) = store.pending() {

@@ -33,7 +33,7 @@ use crate::plan::Settings;
 use crate::stored;
 pub use automatic::Unfinished;
 pub use log::{LogStart, Segments};
-pub use mounts::{Mount, Mounts, Source};
+pub use mounts::{Mount, Mounts, Source, is_private_disk};
 pub use turns::Turn;
 
 const VERSION: u32 = 1;

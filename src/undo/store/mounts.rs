@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 
+use agentvm_protocol::spec::ENGINE_DISK;
 use oci_spec::runtime::LinuxIdMapping;
 use serde::{Deserialize, Serialize};
 
 use super::SnapshotStore;
 use crate::fs::TreePath;
 use crate::fs::undo_log::{Reach, Scope};
+use crate::plan::private::DISK_FOLDERS;
 
 /// A container's mounts, with what is needed to write to them as its file server would.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -24,8 +26,26 @@ impl Mounts {
     /// What turns cover.
     pub fn project(&self) -> Scope {
         let reach = |it: &Mount| if it.is_project { Reach::Included } else { Reach::Excluded };
-        Scope(self.all.iter().map(|it| (it.path.clone(), reach(it))).collect())
+        let mut scope = Scope(self.all.iter().map(|it| (it.path.clone(), reach(it))).collect());
+        self.exclude_disks(&mut scope);
+        scope
     }
+
+    /// Leaves out the files that hold a file system of the guest's. Changing one under a kernel that
+    /// has it mounted would wreck it, and its bytes mean nothing in a patch.
+    pub fn exclude_disks(&self, scope: &mut Scope) {
+        let disks = self.all.iter().filter(|it| it.is_writable).filter_map(|it| {
+            match is_private_disk(&it.path) {
+                true => Some(it.path.clone()),
+                false => it.path.join(ENGINE_DISK.as_bytes()).ok(),
+            }
+        });
+        scope.0.extend(disks.map(|path| (path, Reach::Excluded)));
+    }
+}
+
+pub fn is_private_disk(path: &TreePath) -> bool {
+    DISK_FOLDERS.iter().any(|folder| path.as_path().starts_with(folder.trim_start_matches('/')))
 }
 
 /// One mount of a container, and where it came from.

@@ -12,7 +12,7 @@ use crate::fs::undo_log::{Scope, Summary};
 use crate::jail::{Jail, LandlockPolicy, Root, Syscalls};
 use crate::undo::live::LiveContainer;
 use crate::undo::review;
-use crate::undo::snapshots::mounts_of;
+use crate::undo::snapshots::{check_mounts, mounts_of};
 use crate::undo::store::{LogStart, Mounts, SnapshotStore};
 
 /// The first call makes a starting point. The guest is held only while it writes out its pages.
@@ -21,6 +21,7 @@ pub fn take(live: LiveContainer<'_>) -> Result<()> {
     if SnapshotStore::open(live.data.path())?.pending().is_some() {
         return Ok(());
     }
+    check_mounts(&live)?;
     // A guest that will not help gets its snapshot all the same, with what it has written.
     let flushed = live.flush_guest();
     let mut store = SnapshotStore::open(live.data.path())?;

@@ -8,6 +8,7 @@ mod source;
 mod table;
 
 use std::fs;
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
@@ -17,10 +18,22 @@ use self::table::Entry;
 use crate::container::{Container, enter, procfs};
 use crate::fs::FileStatus;
 use crate::plan::{ENGINE_FILES, Profile};
+use crate::stalls;
 use crate::undo::review;
-use crate::undo::store::{Mount, Mounts, Source};
+use crate::undo::store::{Mount, Mounts, Source, is_private_disk};
 pub use configured::configured_mounts;
 pub use source::open_source;
+
+/// Fails, naming the mount, if one of a running container's has stopped answering. Whatever examines
+/// the mounts calls this first, and before it stops the guest.
+pub fn check_mounts(container: &Container) -> Result<()> {
+    let pid = container.record.monitor.context("container not running")?.pid;
+    let table = fs::read(format!("/proc/{pid}/mountinfo")).context("list the mounts")?;
+    let mut points: Vec<_> = table::parse(&table).into_iter().map(|it| it.point).collect();
+    // An outer mount first, since the way to those in it leads through it.
+    points.sort();
+    stalls::check_paths_in(enter::locate_view(container)?.as_fd(), &points)
+}
 
 pub fn mounts_of(container: &Container) -> Result<Mounts> {
     let pid = container.record.monitor.context("container not running")?.pid;
@@ -43,6 +56,7 @@ pub fn mounts_of(container: &Container) -> Result<Mounts> {
         let source = entry.is_writable.then(|| find_source(&entry, &found.status, &own));
         let is_project = match reviews {
             true => trees.contains(&identity(&found.status)),
+            false if is_private_disk(&path) => false,
             false => {
                 entry.is_writable && !ENGINE_FILES.iter().any(|it| entry.point.as_os_str() == *it)
             }
