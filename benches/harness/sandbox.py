@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any, Self
@@ -120,6 +121,17 @@ class Sandbox:
 
     def exec_command(self, *args: str) -> list[Argument]:
         return [*command(self.runtime), "exec", self.bundle.name, *args]
+
+
+def with_profile(keys: str) -> str:
+    """A program that runs as agentvm under a new profile, which has these lines of TOML."""
+    folder = Path(tempfile.mkdtemp())
+    config, program = folder / "config.toml", folder / "agentvm"
+    config.write_text(f"{Path(os.environ['AGENTVM_CONFIG']).read_text()}[profiles.bench]\n{keys}\n")
+    binary = os.environ["AGENTVM_TEST_BINARY"]
+    program.write_text(f'#!/bin/sh\nexec {shlex.quote(binary)} --config {config} --profile bench "$@"\n')
+    program.chmod(0o755)
+    return str(program)
 
 
 def kibibytes(file: Path, key: str) -> int:

@@ -22,6 +22,7 @@ from harness import (
     interleave,
     output,
     timed,
+    with_profile,
 )
 from harness.timing import Argument
 
@@ -93,6 +94,27 @@ def unpack_and_remove(sandbox: Sandbox, work: Path, meter: Callable[[list[Argume
     return [{key: round(step[key] - empty[key], 2) for key in empty} for step in (unpack, remove)]
 
 
+def both_in_private_folder(sandbox: Sandbox) -> float:
+    empty = timed(*sandbox.exec_command("true"))
+    unpack = timed(*sandbox.exec_command("tar", "-C", "/work/private", "-xf", "/work/tree.tar"))
+    if (
+        len(output(*sandbox.exec_command("find", "/work/private", "-type", "f")).split())
+        != FOLDERS * FILES_IN_EACH
+    ):
+        raise RuntimeError(f"under {sandbox.runtime}, some files are missing")
+    remove = timed(*sandbox.exec_command("rm", "-r", "/work/private/tree"))
+    return round(unpack + remove - 2 * empty, 2)
+
+
+def private_row(work: Path, rounds: int) -> Row:
+    (work / "private").mkdir()
+    samples = {}
+    for name, runtime in (SUBJECT, with_profile('private = ["private"]')), (PEER, PEER):
+        with Sandbox(runtime, bundle_on(work)) as sandbox:
+            samples[name] = [both_in_private_folder(sandbox) for _ in range(rounds + 1)][1:]
+    return Row("Both, in a `private` folder", "ms", samples, [Target(1.3, 1, PEER)])
+
+
 @benchmark("intel")
 def intel_files(backend: Backend) -> Iterator[Row]:
     times: dict[str, list[list[Cost]]] = {}
@@ -106,7 +128,9 @@ def intel_files(backend: Backend) -> Iterator[Row]:
                 rounds = [unpack_and_remove(sandbox, work, time_of) for _ in range(ROUNDS[backend] + 1)]
                 times[name] = rounds[1:]
                 counts[name] = unpack_and_remove(sandbox, work, events_of)
+        private = private_row(work, ROUNDS[backend])
     for step, title in enumerate((f"Unpacking {FOLDERS * FILES_IN_EACH:,} small files", "Removing them")):
         samples = {name: [costs[step][TIME] for costs in rounds] for name, rounds in times.items()}
         yield Row(title, "ms", samples, [Target(2.5, 1.3, PEER)])
         yield from count_rows("in that", {name: costs[step] for name, costs in counts.items()})
+    yield private
