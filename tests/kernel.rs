@@ -165,6 +165,7 @@ fn guest_init_agrees_with_the_kernel() {
     expect_layout! { c, "struct relay_answer {", RelayAnswer { id: id, error: error, fd: fd } }
     let prefix = guest_ioctl::RELAY_PREFIX.escape_ascii();
     assert!(c.source.contains(&format!("UNIX_RELAY_PREFIX\t\"\\0{prefix}\"")));
+    c.expect("MOUNT_ATTR_AGENTVM_KEEP", guest_ioctl::MOUNT_ATTR_KEEP);
     c.check();
 }
 

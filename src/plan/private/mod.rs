@@ -168,6 +168,8 @@ impl Plan {
         let rank =
             |mount: &ViewMount| (is_read_only(mount), source_of(mount).is_some_and(is_volume));
         let mut all: Vec<_> = self.view.mounts.iter().filter(is_folder).collect();
+        // Engines put their own folders there, such as that of `NOTIFY_SOCKET`.
+        all.retain(|it| !it.destination.starts_with("/run"));
         let best = all.iter().map(|it| rank(it)).min();
         all.retain(|it| Some(rank(it)) == best);
         // One that is mounted in another is a part of that.
