@@ -101,6 +101,11 @@ fn the_file_server_agrees_with_the_kernel() {
     let mut c = CFile::new();
     c.expect("FUSE_AGENTVM", feature::PATCHED);
     c.expect("FUSE_AGENTVM_BIRTH", feature::BIRTH);
+    c.expect("FUSE_AGENTVM_CURRENT", feature::CURRENT);
+    c.expect("FUSE_REPLY_CURRENT", wire::news::CURRENT);
+    c.expect("FUSE_REPLY_NO_NEWS", wire::news::NONE);
+    c.expect("FUSE_KNOWS_NO_XATTRS", wire::KNOWS_NO_XATTRS);
+    c.expect("FUSE_ATTR_EMPTY", hint::EMPTY);
     c.expect("FUSE_HOST_INO_BITS", wire::HOST_INODE_BITS);
     c.expect("FUSE_AGENTVM_NOTICES", opcode::NOTICES);
     c.expect("FUSE_END_OF_DIRECTORY", wire::END_OF_DIRECTORY);

@@ -42,6 +42,17 @@ def unpack() -> dict[str, float]:
     return {"unpack": timed("tar -xf node_modules.tar && rm -rf node_modules")}
 
 
+def small() -> dict[str, float]:
+    """The first line loads the programs, which is not what is measured."""
+    timed("git --version >/dev/null && tar --version >/dev/null && rm -f absent")
+    return {
+        "first status": timed(STATUS),
+        "checkout": timed("git -C tree checkout -q other"),
+        "unpack": timed("tar -xf small.tar"),
+        "remove": timed("rm -r small"),
+    }
+
+
 def python() -> dict[str, float]:
     # From a copy that this process has not warmed.
     return {
@@ -77,6 +88,6 @@ def data() -> dict[str, float]:
 if __name__ == "__main__":
     os.chdir("/work")
     os.environ["PATH"] = "/usr/bin"
-    steps = {step.__name__: step for step in (git, tmpfs, sweep, unpack, python, idle, data)}
+    steps = {step.__name__: step for step in (git, tmpfs, sweep, small, unpack, python, idle, data)}
     times = {title: value for name in sys.argv[1:] for title, value in steps[name]().items()}
     Path("times.json").write_text(json.dumps(times))

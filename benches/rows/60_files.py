@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import SUBJECT, Backend, Bundle, Row, Target, benchmark, output
+from harness.archive import write_archive
 
 BENCHES = Path(__file__).resolve().parent.parent
 PEER = "virtiofsd"
 TMPFS = "guest tmpfs"
+COMMIT = "git add . && git -c user.name=Dev -c user.email=dev@example.test commit -qm all"
 Times = dict[str, float]
 
 
@@ -36,6 +38,11 @@ class Workspace:
         (self.root / "work").mkdir()
         shutil.copy(BENCHES / "guest/file_work.py", self.root)
 
+    def use_tmpfs(self) -> None:
+        """The lab's ext4 has no journal, and is slow to reuse inodes."""
+        output("mount", "-t", "tmpfs", "tmpfs", self.work)
+        weakref.finalize(self, output, "umount", "--lazy", self.work)
+
     def add_repository(self, files: int) -> None:
         tree = self.work / "tree"
         for folder in range(files // 100):
@@ -44,10 +51,17 @@ class Workspace:
                 os.mknod(tree / f"folder{folder}/file{file}")
         # Files as young as the index would be read again by every status.
         time.sleep(1)
-        commit = (
-            "git init -q && git add . && git -c user.name=Dev -c user.email=dev@example.test commit -qm all"
-        )
-        self.in_container("runc", "sh", "-c", f"cd /work/tree && {commit}")
+        self.git(f"git init -q -b main && {COMMIT}")
+
+    def add_branch(self, files: int) -> None:
+        """Makes the branch `other`, in which that many files differ, and packs it as a clone would be."""
+        self.git("git checkout -q -b other")
+        for number in range(files):
+            (self.work / f"tree/folder{number // 100}/file{number % 100}").write_text(f"{number}\n" * 200)
+        self.git(f"{COMMIT} && git gc -q")
+
+    def git(self, script: str) -> None:
+        self.in_container("runc", "sh", "-c", f"cd /work/tree && {script}")
 
     def copy_python(self) -> None:
         copy = "mkdir -p /opt/python/bin /opt/python/lib; cp /usr/bin/python3 /opt/python/bin"
@@ -160,10 +174,33 @@ def files_packages(_: Backend) -> Iterator[Row]:
 
 
 @benchmark("kvm")
+def files_small(_: Backend) -> Iterator[Row]:
+    space = Workspace()
+    space.use_tmpfs()
+    space.add_repository(2100)
+    space.add_branch(900)
+    write_archive(space.work / "small.tar", "small", 3000)
+
+    def measure(name: str) -> Times:
+        # The second status finds the files older than the index, as in a project that has been left.
+        space.git("git checkout -q main && sleep 1 && git status >/dev/null")
+        return space.measure(name, "small")
+
+    rounds = [{name: measure(name) for name in (SUBJECT, "runc")} for _ in range(3)]
+    for step, title, must, goal in (
+        ("unpack", "Unpacking 3,000 small files", 20, 5),
+        ("remove", "Removing those 3,000", 20, 5),
+        ("checkout", "`git checkout` of 900 files", 10, 3),
+        ("first status", "First `git status` on 2,100 files", 5, 2),
+    ):
+        samples = {name: [times[name][step] for times in rounds] for name in rounds[0]}
+        yield Row(title, "ms", samples, [Target(must, goal, "runc")])
+
+
+@benchmark("kvm")
 def files_idle(_: Backend) -> Iterator[Row]:
     space = Workspace()
-    output("mount", "-t", "tmpfs", "tmpfs", space.work)
-    weakref.finalize(space, output, "umount", "--lazy", space.work)
+    space.use_tmpfs()
     space.add_repository(2100)
     space.copy_python()
     (space.work / "read-once").write_bytes(bytes(32 << 20))

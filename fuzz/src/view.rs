@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 
-use agentvm::fs::wire::{InHeader, InitIn, OutHeader, ROOT, opcode};
+use agentvm::fs::wire::{InHeader, InitIn, OutHeader, ROOT, news, opcode};
 use agentvm::fs::{CAPABILITIES, Server, Share, ShareOptions};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
@@ -126,7 +126,7 @@ impl Client {
         self.server.backlog_jobs().into_iter().for_each(|job| job.run());
         assert!(len as usize <= room, "a reply is longer than its buffers");
         OutHeader::read_from_prefix(&reply[..len as usize]).is_ok_and(|(header, _)| {
-            assert_eq!(header.len, len);
+            assert_eq!(header.len & !(news::CURRENT | news::NONE), len);
             header.error == 0
         })
     }

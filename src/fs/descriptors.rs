@@ -1,6 +1,5 @@
 //! Caches open descriptors for the guest's files, within a limit.
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -10,9 +9,12 @@ use rustix::path::DecInt;
 use rustix::process::{Resource, getrlimit};
 
 use super::nodes::NodeId;
+use super::table::Table;
 
 /// The most that the server uses, however many the process may have.
 const MAX_DESCRIPTORS: u64 = 4096;
+/// The cache reads the limit again after this many descriptors, and whenever it is full.
+const LIMIT_CHECK_INTERVAL: u64 = 16;
 
 /// An open descriptor from the cache. It is shared, so that eviction cannot close it under an
 /// operation that uses it.
@@ -54,10 +56,12 @@ pub fn quarter_of_budget() -> usize {
 /// Keeps nodes' descriptors open, and closes the cheapest and oldest when it is full.
 #[derive(Default)]
 pub struct DescriptorCache {
-    by_node: HashMap<NodeId, NodeDescriptors>,
+    by_node: Table<NodeId, NodeDescriptors>,
     count: usize,
     budget: usize,
     clock: u64,
+    /// How often room has been asked for.
+    requests: u64,
 }
 
 impl DescriptorCache {
@@ -100,7 +104,10 @@ impl DescriptorCache {
         &mut self,
         cost: impl Fn(NodeId) -> EvictionCost,
     ) -> Vec<(NodeId, Descriptor)> {
-        self.budget = 3 * quarter_of_budget();
+        if self.count >= self.budget || self.requests.is_multiple_of(LIMIT_CHECK_INTERVAL) {
+            self.budget = 3 * quarter_of_budget();
+        }
+        self.requests += 1;
         let mut evicted = Vec::new();
         if self.count < self.budget {
             return evicted;

@@ -8,7 +8,7 @@ use super::message::{Reply, Request};
 use super::name::Name;
 use super::ops::{Deferred, Session};
 use super::request_log::LoggedRequest;
-use super::wire::{InHeader, RenameIn, opcode};
+use super::wire::{Additions, ForgetOne, InHeader, RenameIn, opcode};
 
 /// How far a thread has come with a request.
 pub enum Answer {
@@ -77,6 +77,9 @@ fn serve(
         session.notifications().collect_events(&mut session.tree, Some(&own));
     }
     session.clear_backlog(&own);
+    if session.deferred.is_none() {
+        reply.news = session.news(header.opcode, result.is_ok());
+    }
 
     let mut notifications = session.notifications();
     notifications.check_node_count(&session.tree);
@@ -127,7 +130,14 @@ fn dispatch(
             reply.put(&session.make_symlink(header, &request.name()?, &request.string()?)?)
         }
         opcode::LINK => reply.put(&session.link(request.take()?, node, &request.name()?)?),
-        opcode::UNLINK => session.remove(node, &request.name()?, AtFlags::empty()),
+        opcode::UNLINK => {
+            let name = request.name()?;
+            let has_forget = session.connection.additions >= Additions::Current;
+            match has_forget.then(|| request.take::<ForgetOne>().ok()).flatten() {
+                Some(unused) if unused.node != 0 => session.remove_unused(node, &name, unused),
+                _ => session.remove(node, &name, AtFlags::empty()),
+            }
+        }
         opcode::RMDIR => session.remove(node, &request.name()?, AtFlags::REMOVEDIR),
         opcode::RENAME => {
             let rename = RenameIn { new_parent: request.take()?, ..RenameIn::default() };
@@ -140,7 +150,7 @@ fn dispatch(
         opcode::OPEN => reply.put(&session.open(header, request.take()?)?),
         opcode::RELEASE => session.release(node),
         opcode::READ => session.read(node, request.take()?, reply),
-        opcode::WRITE => reply.put(&session.write(header, request.take()?, request)?),
+        opcode::WRITE => session.write(header, request.take()?, request, reply),
         opcode::FALLOCATE => session.allocate(header, request.take()?),
         opcode::LSEEK => reply.put(&session.seek(node, request.take()?)?),
         opcode::COPY_FILE_RANGE => reply.put(&session.copy(header, request.take()?)?),

@@ -5,9 +5,8 @@
 //! A number keeps the host's low bits, so that a git index, which stores 32 of them, holds on both
 //! sides. The rest is a prefix that stands for the device and the host's high bits.
 
-use std::collections::HashMap;
-
 use super::status::FileIdentity;
+use super::table::Table;
 
 /// Leaves 512 prefixes below 2^53, where JavaScript's numbers end.
 const KEPT_BITS: u32 = super::wire::HOST_INODE_BITS;
@@ -18,7 +17,7 @@ const LAST_PREFIX: u64 = 1 << 16;
 /// Maps the host's devices and inode numbers to numbers that are unique in the guest.
 #[derive(Default)]
 pub struct InodeNumbers {
-    prefixes: HashMap<(u64, u64), u64>,
+    prefixes: Table<(u64, u64), u64>,
     next_prefix: u64,
 }
 

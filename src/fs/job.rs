@@ -20,6 +20,12 @@ pub enum Outcome {
     Slow(Box<Job>),
 }
 
+/// A request that any thread can answer, while others answer theirs.
+pub struct Accepted {
+    pub(super) connection: Arc<Connection>,
+    pub(super) header: InHeader,
+}
+
 /// The rest of a request. It must run within the limit of its [queue](Job::queue).
 pub struct Job {
     connection: Arc<Connection>,
@@ -35,7 +41,7 @@ pub struct BacklogJob {
 }
 
 /// Answers a request as far as this thread can. A job that leads to another passes on `pending`.
-pub(super) fn answer(
+fn answer(
     connection: &Arc<Connection>,
     header: InHeader,
     worker: Option<(MountId, PendingRequest)>,
@@ -51,6 +57,13 @@ pub(super) fn answer(
             let pending = pending.unwrap_or_else(|| connection.pending.add(subject, timeout));
             Outcome::Slow(Box::new(Job { connection: connection.clone(), header, work, pending }))
         }
+    }
+}
+
+impl Accepted {
+    /// Takes the buffers that the request was accepted with.
+    pub fn answer(self, request: &[VolatileSlice<'_>], reply: &[VolatileSlice<'_>]) -> Outcome {
+        answer(&self.connection, self.header, None, request, reply)
     }
 }
 

@@ -7,6 +7,7 @@ use std::ffi::{CStr, CString};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::{Errno, ReadWriteFlags, Result};
+use smallvec::SmallVec;
 use vm_memory::VolatileSlice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -73,7 +74,7 @@ impl<'a> Cursor<'a> {
 
     /// Moves up to `len` bytes between here and a file.
     fn transfer(&self, call: Transfer, len: usize, flags: ReadWriteFlags) -> Result<usize> {
-        let mut vectors: Vec<libc::iovec> = Vec::new();
+        let mut vectors = SmallVec::<[libc::iovec; 4]>::new();
         for piece in self.peek(len)? {
             let base: *mut libc::c_void = piece.ptr_guard_mut().as_ptr().cast();
             match vectors.last_mut() {
@@ -166,11 +167,13 @@ impl<'a> Request<'a> {
 /// Writes one FUSE reply into the guest's buffers. Its header is written last.
 pub struct Reply<'a> {
     cursor: Cursor<'a>,
+    /// Goes into the header's length; see [`super::wire::news`].
+    pub news: u32,
 }
 
 impl<'a> Reply<'a> {
     pub fn new(buffers: &'a [VolatileSlice<'a>]) -> Self {
-        Self { cursor: Cursor { position: HEADER_LEN, ..Cursor::new(buffers) } }
+        Self { cursor: Cursor { position: HEADER_LEN, ..Cursor::new(buffers) }, news: 0 }
     }
 
     pub fn room(&self) -> usize {
@@ -206,7 +209,7 @@ impl<'a> Reply<'a> {
             Err(errno) => (HEADER_LEN, -errno.raw_os_error()),
         };
         let len = u32::try_from(len).unwrap_or(u32::MAX);
-        let header = OutHeader { len, error, unique };
+        let header = OutHeader { len: len | self.news, error, unique };
         Cursor { position: 0, ..self.cursor }.write(header.as_bytes()).map_or(0, |()| len)
     }
 }

@@ -45,6 +45,7 @@ mod status;
 mod watch;
 
 mod name;
+mod table;
 pub mod wire;
 
 use std::io;
@@ -59,7 +60,7 @@ use crate::jail::Syscalls;
 pub use change_recorder::{ChangeRecorder, NewSegment, ShareOptions};
 pub use copy::FileState;
 pub use hide::HidePatterns;
-pub use job::{BacklogJob, Job, Outcome};
+pub use job::{Accepted, BacklogJob, Job, Outcome};
 pub use journal::Journal;
 pub use meta::timestamps;
 pub use owner::Owner;
@@ -112,6 +113,7 @@ const SYSCALLS: &[libc::c_long] = &[
     libc::SYS_fdatasync,
     libc::SYS_flock,
     libc::SYS_fsetxattr,
+    libc::SYS_fstat,
     libc::SYS_fstatfs,
     libc::SYS_fsync,
     libc::SYS_ftruncate,

@@ -1,14 +1,13 @@
 //! Keeps the table of files that the guest has looked up. A node has a parent, a name and an
 //! identity, and no descriptor.
 
-use std::collections::HashMap;
-
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use super::name::Name;
 use super::status::{ContentStamp, FileIdentity};
+use super::table::Table;
 use super::wire::ROOT;
 
 /// The number by which the guest refers to a file in FUSE requests.
@@ -81,8 +80,8 @@ impl Node {
 /// The table of all nodes, searchable by id and by the host file's identity.
 #[derive(Default)]
 pub struct Nodes {
-    by_id: HashMap<NodeId, Box<Node>>,
-    by_identity: HashMap<FileIdentity, NodeId>,
+    by_id: Table<NodeId, Box<Node>>,
+    by_identity: Table<FileIdentity, NodeId>,
     last_id: NodeId,
 }
 
@@ -105,7 +104,7 @@ impl Nodes {
 
     /// Every node, parents before their children.
     pub fn in_order(&self) -> Vec<(NodeId, &Node)> {
-        let mut children: HashMap<Option<NodeId>, Vec<_>> = HashMap::new();
+        let mut children: Table<Option<NodeId>, Vec<_>> = Table::default();
         for (&id, node) in &self.by_id {
             children.entry(node.place().map(|place| place.parent)).or_default().push((id, &**node));
         }

@@ -1,6 +1,7 @@
 //! Begins, saves and ends the guest's connection to the file server, and passes requests on to it.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
@@ -9,7 +10,7 @@ use rustix::event::epoll;
 use rustix::io::{Errno, Result};
 use vm_memory::VolatileSlice;
 
-use super::job::{self, BacklogJob, Outcome};
+use super::job::{Accepted, BacklogJob, Outcome};
 use super::message::{Reply, Request};
 use super::notifications::NotificationQueue;
 use super::ops::{Connection, MAX_TRANSFER};
@@ -35,8 +36,11 @@ const FEATURES: u64 = feature::ASYNC_DIO
     | feature::POSIX_ACL
     | feature::SETXATTR_EXT;
 /// Without the patch, a guest could neither wait for a host lock nor be killed while it does.
-const PATCHED_FEATURES: u64 =
-    feature::BIRTH | feature::FLOCK_LOCKS | feature::PATCHED | feature::POSIX_LOCKS;
+const PATCHED_FEATURES: u64 = feature::BIRTH
+    | feature::CURRENT
+    | feature::FLOCK_LOCKS
+    | feature::PATCHED
+    | feature::POSIX_LOCKS;
 
 /// The FUSE server for one sandbox's files.
 pub struct Server {
@@ -93,19 +97,34 @@ impl Server {
         request: &[VolatileSlice<'_>],
         reply: &[VolatileSlice<'_>],
     ) -> Outcome {
+        match self.accept(request, reply) {
+            ControlFlow::Continue(accepted) => accepted.answer(request, reply),
+            ControlFlow::Break(len) => Outcome::Done(len),
+        }
+    }
+
+    /// The first half of [`Server::handle`], for a caller that does the second without the server.
+    /// A request to mount or unmount ends here, with its reply's length.
+    pub fn accept(
+        &mut self,
+        request: &[VolatileSlice<'_>],
+        reply: &[VolatileSlice<'_>],
+    ) -> ControlFlow<u32, Accepted> {
         let (mut body, mut output) = (Request::new(request), Reply::new(reply));
-        let Ok(header) = body.take::<InHeader>() else { return Outcome::Done(0) };
-        let result = match (header.opcode, &self.connection) {
+        let Ok(header) = body.take::<InHeader>() else { return ControlFlow::Break(0) };
+        let result = match (header.opcode, self.connection.as_ref()) {
             (opcode::INIT, _) => body.take().and_then(|init| output.put(&self.mount(init)?)),
             (opcode::DESTROY, _) => self.unmount(),
             (_, None) => Err(Errno::IO),
-            (_, Some(connection)) => return job::answer(connection, header, None, request, reply),
+            (_, Some(connection)) => {
+                return ControlFlow::Continue(Accepted { connection: connection.clone(), header });
+            }
         };
         let len = output.finish(header.unique, result);
         if let Some(logged) = LoggedRequest::if_enabled(None, request) {
             logged.finish(Some(reply));
         }
-        Outcome::Done(len)
+        ControlFlow::Break(len)
     }
 
     /// Does the background work. To be called whenever the server's descriptor is readable.
@@ -186,6 +205,7 @@ impl Server {
             pending: self.pending.clone(),
             additions,
             has_short_timeouts: false.into(),
+            requests_to_check: 0.into(),
         };
         connection.session(None).tree.watch_root()?;
         Ok(connection)

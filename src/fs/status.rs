@@ -1,10 +1,11 @@
 //! Reads a file's status from the host, and derives its identity from that.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 use std::os::fd::AsFd;
 use std::time::SystemTime;
 
-use rustix::fs::{AtFlags, FileType, Statx, StatxFlags, StatxTimestamp};
+use foldhash::quality::FixedState;
+use rustix::fs::{AtFlags, FileType, StatxFlags};
 use rustix::io::Result;
 
 use super::name::Name;
@@ -28,8 +29,14 @@ pub struct FileIdentity {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ContentStamp(u64);
 
-/// The result of `statx` for one file.
-pub struct FileStatus(Statx);
+/// What the host says of one file.
+pub struct FileStatus {
+    identity: FileIdentity,
+    birth: i64,
+    special_device: u64,
+    /// Without the inode number and the flags, which are the guest's.
+    attr: Attr,
+}
 
 impl FileStatus {
     pub fn of(file: impl AsFd) -> Result<Self> {
@@ -53,47 +60,100 @@ impl FileStatus {
 
     fn get(start: impl AsFd, path: impl rustix::path::Arg, flags: AtFlags) -> Result<Self> {
         let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
-        rustix::fs::statx(start, path, flags, wanted).map(Self)
+        let host = rustix::fs::statx(start, path, flags, wanted)?;
+        let device = rustix::fs::makedev(host.stx_dev_major, host.stx_dev_minor);
+        Ok(Self {
+            identity: FileIdentity {
+                mount: host.stx_mnt_id,
+                device,
+                inode: host.stx_ino,
+                alias: 0,
+            },
+            birth: nanoseconds(host.stx_btime.tv_sec, host.stx_btime.tv_nsec),
+            special_device: rustix::fs::makedev(host.stx_rdev_major, host.stx_rdev_minor),
+            attr: Attr {
+                size: host.stx_size,
+                blocks: host.stx_blocks,
+                atime: host.stx_atime.tv_sec,
+                mtime: host.stx_mtime.tv_sec,
+                ctime: host.stx_ctime.tv_sec,
+                atime_nsec: host.stx_atime.tv_nsec,
+                mtime_nsec: host.stx_mtime.tv_nsec,
+                ctime_nsec: host.stx_ctime.tv_nsec,
+                mode: host.stx_mode.into(),
+                nlink: host.stx_nlink,
+                uid: host.stx_uid,
+                gid: host.stx_gid,
+                block_size: host.stx_blksize,
+                ..Attr::default()
+            },
+        })
+    }
+
+    /// Like [`FileStatus::of`], for a file whose mount and time of birth are known. That leaves
+    /// `fstat`, which takes under half as long since it has no path.
+    pub fn of_known(file: impl AsFd, mount: MountId, birth: i64) -> Result<Self> {
+        fn narrow(value: impl TryInto<u32>) -> u32 {
+            value.try_into().unwrap_or(u32::MAX)
+        }
+        let host = rustix::fs::fstat(file)?;
+        Ok(Self {
+            identity: FileIdentity { mount, device: host.st_dev, inode: host.st_ino, alias: 0 },
+            birth,
+            special_device: host.st_rdev,
+            attr: Attr {
+                size: host.st_size.cast_unsigned(),
+                blocks: host.st_blocks.cast_unsigned(),
+                atime: host.st_atime,
+                mtime: host.st_mtime,
+                ctime: host.st_ctime,
+                atime_nsec: narrow(host.st_atime_nsec),
+                mtime_nsec: narrow(host.st_mtime_nsec),
+                ctime_nsec: narrow(host.st_ctime_nsec),
+                mode: host.st_mode,
+                nlink: narrow(host.st_nlink),
+                uid: host.st_uid,
+                gid: host.st_gid,
+                block_size: narrow(host.st_blksize),
+                ..Attr::default()
+            },
+        })
     }
 
     pub fn identity(&self) -> FileIdentity {
-        let device = rustix::fs::makedev(self.0.stx_dev_major, self.0.stx_dev_minor);
-        FileIdentity { mount: self.0.stx_mnt_id, device, inode: self.0.stx_ino, alias: 0 }
+        self.identity
     }
 
     /// Tells a file from an earlier one that had its inode number.
     pub fn birth(&self) -> i64 {
-        nanoseconds(self.0.stx_btime)
+        self.birth
     }
 
     /// In nanoseconds since the Unix epoch.
     pub fn modified(&self) -> i64 {
-        nanoseconds(self.0.stx_mtime)
+        nanoseconds(self.attr.mtime, self.attr.mtime_nsec)
     }
 
     pub fn changed(&self) -> i64 {
-        nanoseconds(self.0.stx_ctime)
+        nanoseconds(self.attr.ctime, self.attr.ctime_nsec)
     }
 
     pub fn owner(&self) -> (u32, u32) {
-        (self.0.stx_uid, self.0.stx_gid)
+        (self.attr.uid, self.attr.gid)
     }
 
     /// The device that a special file stands for.
     pub fn special_device(&self) -> u64 {
-        rustix::fs::makedev(self.0.stx_rdev_major, self.0.stx_rdev_minor)
+        self.special_device
     }
 
     pub fn changed_before(&self, time: SystemTime) -> bool {
         let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        i128::from(nanoseconds(self.0.stx_ctime)) < since_epoch.as_nanos().cast_signed()
+        i128::from(self.changed()) < since_epoch.as_nanos().cast_signed()
     }
 
     pub fn stamp(&self) -> ContentStamp {
-        let mut hasher = DefaultHasher::new();
-        let Statx { stx_mtime, stx_ctime, stx_size, .. } = self.0;
-        (nanoseconds(stx_mtime), nanoseconds(stx_ctime), stx_size).hash(&mut hasher);
-        ContentStamp(hasher.finish())
+        ContentStamp(FixedState::default().hash_one((self.modified(), self.changed(), self.size())))
     }
 
     pub fn kind(&self) -> FileType {
@@ -101,41 +161,25 @@ impl FileStatus {
     }
 
     pub fn mode(&self) -> u32 {
-        self.0.stx_mode.into()
+        self.attr.mode
     }
 
     pub fn size(&self) -> u64 {
-        self.0.stx_size
+        self.attr.size
     }
 
     pub fn links(&self) -> u32 {
-        self.0.stx_nlink
+        self.attr.nlink
     }
 
     pub fn to_attr(&self, ino: u64, flags: u32) -> Attr {
-        let host = &self.0;
-        let (major, minor) = (host.stx_rdev_major, host.stx_rdev_minor);
-        Attr {
-            ino,
-            size: host.stx_size,
-            blocks: host.stx_blocks,
-            atime: host.stx_atime.tv_sec,
-            mtime: host.stx_mtime.tv_sec,
-            ctime: host.stx_ctime.tv_sec,
-            atime_nsec: host.stx_atime.tv_nsec,
-            mtime_nsec: host.stx_mtime.tv_nsec,
-            ctime_nsec: host.stx_ctime.tv_nsec,
-            mode: self.mode(),
-            nlink: host.stx_nlink,
-            uid: host.stx_uid,
-            gid: host.stx_gid,
-            rdev: (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12),
-            block_size: host.stx_blksize,
-            flags,
-        }
+        let [major, minor] =
+            [rustix::fs::major, rustix::fs::minor].map(|it| it(self.special_device));
+        let rdev = (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12);
+        Attr { ino, rdev, flags, ..self.attr }
     }
 }
 
-fn nanoseconds(time: StatxTimestamp) -> i64 {
-    time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into())
+fn nanoseconds(seconds: i64, fraction: u32) -> i64 {
+    seconds.wrapping_mul(1_000_000_000).wrapping_add(fraction.into())
 }

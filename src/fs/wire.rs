@@ -67,6 +67,8 @@ pub mod feature {
     pub const CACHE_SYMLINKS: u64 = 1 << 23;
     pub const SETXATTR_EXT: u64 = 1 << 29;
     pub const INIT_EXT: u64 = 1 << 30;
+    /// Ours: replies carry [`news`](super::news), and requests say what the guest knows.
+    pub const CURRENT: u64 = 1 << 61;
     /// Ours: an entry's `generation` is the file's time of birth in nanoseconds, or 0.
     pub const BIRTH: u64 = 1 << 62;
     /// Ours: the kernel has the patch.
@@ -81,14 +83,17 @@ pub enum Additions {
     None,
     Patched,
     Birth,
+    Current,
 }
 
 impl Additions {
     pub fn among(features: u64) -> Self {
-        match (features & feature::PATCHED, features & feature::BIRTH) {
-            (0, _) => Self::None,
-            (_, 0) => Self::Patched,
-            _ => Self::Birth,
+        let has = |feature| features & feature != 0;
+        match (has(feature::PATCHED), has(feature::BIRTH), has(feature::CURRENT)) {
+            (false, ..) => Self::None,
+            (true, false, _) => Self::Patched,
+            (true, true, false) => Self::Birth,
+            (true, true, true) => Self::Current,
         }
     }
 }
@@ -112,6 +117,8 @@ pub mod set {
 pub mod hint {
     /// From this bit on, 17 bits stand for the host's device. They are 0 in the root file system.
     pub const DEVICE_SHIFT: u32 = 8;
+    /// The directory has just been made, and was empty when its watch began.
+    pub const EMPTY: u32 = 1 << 28;
     /// The file has no extended attributes, so no ACL and no capabilities.
     pub const NO_XATTRS: u32 = 1 << 29;
     /// The file is the container's own: locks stay in the guest, and reading needs no `OPEN`.
@@ -119,6 +126,18 @@ pub mod hint {
     /// Only the guest has changed the file, so its cached pages hold whatever the times say.
     pub const PAGES_VALID: u32 = 1 << 31;
 }
+
+/// Ours: flags in `OutHeader::len`. A reply with neither may have told of a change on the host.
+pub mod news {
+    /// The reply tells of nothing that the host has done.
+    pub const NONE: u32 = 1 << 30;
+    /// The guest has fetched the notices of all that the host has done.
+    pub const CURRENT: u32 = 1 << 31;
+}
+
+/// Ours, in `SetattrIn::valid` and `CreateIn::open_flags`: the guest knows that the request's node
+/// has no extended attributes, so the server need not look.
+pub const KNOWS_NO_XATTRS: u32 = 1 << 31;
 
 /// Ours: the kinds of `Notice`.
 pub mod notice {

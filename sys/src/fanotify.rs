@@ -14,6 +14,8 @@ const MAX_HANDLE: usize = 128;
 /// Enough for a full queue. A busy host could otherwise keep `read` going for ever.
 const MAX_READS: usize = 512;
 const BUFFER: usize = 16384;
+/// More than an event takes, with two ids and a name.
+const MAX_EVENT: usize = 1024;
 
 /// The id by which fanotify names a file system.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -122,7 +124,7 @@ impl Fanotify {
         let mut buffer = [MaybeUninit::uninit(); BUFFER];
         let mut is_complete = true;
         for _ in 0..MAX_READS {
-            let Ok((read, _)) = rustix::io::read(&self.group, &mut buffer) else {
+            let Ok((read, spare)) = rustix::io::read(&self.group, &mut buffer) else {
                 return is_complete;
             };
             let mut bytes = &*read;
@@ -130,6 +132,9 @@ impl Fanotify {
                 is_complete &= u64::from(event.events) & libc::FAN_Q_OVERFLOW == 0;
                 each(event);
                 bytes = rest;
+            }
+            if spare.len() >= MAX_EVENT {
+                return is_complete;
             }
         }
         false

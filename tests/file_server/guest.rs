@@ -20,6 +20,8 @@ pub struct Guest {
     pub uid: u32,
     pub gid: u32,
     pub pid: u32,
+    /// The flags of the last reply.
+    pub news: u32,
     root: Rc<TempDir>,
 }
 
@@ -76,7 +78,15 @@ impl Guest {
         let view = File::open(root.path().join("view")).unwrap().into();
         let share =
             Share { root: view, own_descriptors: own_descriptors.into(), service, share_options };
-        Self { server: Server::new(share).unwrap(), doorbell, uid: 0, gid: 0, pid: 0, root }
+        Self {
+            server: Server::new(share).unwrap(),
+            doorbell,
+            uid: 0,
+            gid: 0,
+            pid: 0,
+            news: 0,
+            root,
+        }
     }
 
     /// A new server for the same view, which the guest has not mounted.
@@ -116,7 +126,8 @@ impl Guest {
         let room = if opcode == opcode::READ { 16 + (1 << 20) } else { 16 + 32768 };
         let reply = self.send([header.as_bytes(), &parts.concat()].concat(), room);
         let (header, body) = OutHeader::read_from_prefix(&reply).unwrap();
-        assert_eq!((header.unique, header.len as usize), (77, reply.len()));
+        self.news = header.len & (news::CURRENT | news::NONE);
+        assert_eq!((header.unique, (header.len - self.news) as usize), (77, reply.len()));
         match header.error {
             0 => Ok(body.to_vec()),
             error => Err(Errno::from_raw_os_error(-error)),

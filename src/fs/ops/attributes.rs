@@ -16,7 +16,9 @@ use crate::fs::nodes::NodeId;
 use crate::fs::owner::Owner;
 use crate::fs::retries::ThreadId;
 use crate::fs::status::FileStatus;
-use crate::fs::wire::{Additions, AttrOut, EntryOut, InHeader, SetattrIn, StatfsOut, hint, set};
+use crate::fs::wire::{
+    Additions, Attr, AttrOut, EntryOut, InHeader, KNOWS_NO_XATTRS, SetattrIn, StatfsOut, hint, set,
+};
 
 /// In seconds, for what a watch covers.
 const LONG_TIMEOUT: u64 = 3600;
@@ -49,8 +51,9 @@ impl Session<'_> {
     ) -> Result<EntryOut> {
         let directory = self.tree.path(parent)?;
         let (id, status) = self.tree.look_up(parent, name, retrier)?;
-        let has_no_xattrs =
-            self.tree.on_host(id, || Ok(xattr::entry_has_none(directory.as_fd(), name)))?;
+        let has_no_xattrs = self
+            .tree
+            .on_host_unlocked(id, || Ok(xattr::entry_has_none(directory.as_fd(), name)))?;
         self.entry(parent, id, &status, has_no_xattrs)
     }
 
@@ -79,6 +82,12 @@ impl Session<'_> {
         let (descriptor, status) = self.tree.status(id)?;
         let has_no_xattrs = self.has_no_xattrs(id, &descriptor);
         self.describe(id, &status, has_no_xattrs)
+    }
+
+    /// Whether the guest has left room after a reply for the size and times that its request has
+    /// given its node.
+    pub(super) fn wants_times(&self, reply: &Reply<'_>) -> bool {
+        self.connection.additions >= Additions::Current && reply.room() == size_of::<Attr>()
     }
 
     fn describe(
@@ -142,13 +151,13 @@ impl Session<'_> {
                 session.truncate(id, &path, wanted.size)?;
             }
             if asks(set::ATIME | set::MTIME) {
-                let (own, times) = (session.tree.own_descriptors(), times(&wanted));
-                let set = || rustix::fs::utimensat(&own, path_of(&path), &times, AtFlags::empty());
+                let set =
+                    || rustix::fs::utimensat(&path, c"", &times(&wanted), AtFlags::EMPTY_PATH);
                 session.tree.on_host(id, set)?;
             }
             Ok(())
         })?;
-        let has_no_xattrs = self.has_no_xattrs(id, &path);
+        let has_no_xattrs = asks(KNOWS_NO_XATTRS) || self.has_no_xattrs(id, &path);
         self.describe(id, &status, has_no_xattrs)
     }
 
@@ -194,7 +203,7 @@ impl Session<'_> {
         descriptor: &Descriptor,
         apply: impl FnOnce(&mut Self, &FileStatus) -> Result<T>,
     ) -> Result<(T, FileStatus)> {
-        let before = self.tree.on_host(id, || FileStatus::of(descriptor))?;
+        let before = self.tree.read_status(id, descriptor)?;
         let result = apply(self, &before);
         let after = self.tree.status_through(id, descriptor)?;
         let node = self.tree.nodes.get_mut(id)?;

@@ -12,12 +12,12 @@ use rustix::io::{Errno, ReadWriteFlags, Result};
 use super::recorded::NO_BYTES;
 use super::{MAX_TRANSFER, Session};
 use crate::fs::descriptors::Descriptor;
-use crate::fs::message::Request;
+use crate::fs::message::{Reply, Request};
 use crate::fs::nodes::NodeId;
 use crate::fs::status::{ContentStamp, FileStatus};
 use crate::fs::wire::{
     CopyIn, FallocateIn, InHeader, LseekIn, OPEN_KEEP_CACHE, OPEN_NO_FLUSH, OpenIn, OpenOut, Size,
-    TransferIn, WRITE_FROM_CACHE,
+    TransferIn, WRITE_FROM_CACHE, hint,
 };
 
 /// The most that one request copies. The guest comes back for the rest, and others get their turn.
@@ -73,18 +73,19 @@ impl Session<'_> {
         caller: &InHeader,
         write: TransferIn,
         data: &mut Request<'_>,
-    ) -> Result<Size> {
+        reply: &mut Reply<'_>,
+    ) -> Result<()> {
         let (id, len) = (caller.node, write.size.min(MAX_TRANSFER) as usize);
         let appends = write.flags & OFlags::APPEND.bits() != 0
             && write.transfer_flags & WRITE_FROM_CACHE == 0;
         let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
         let bytes = if appends { NO_BYTES } else { span(write.offset, len as u64) };
-        let (count, old_size) = if self.tree.covers_node(id) {
+        let ((count, old_size), status) = if self.tree.covers_node(id) {
             let (file, data) = (self.tree.open(id, access(write.handle)?)?, data.bytes(len)?);
             self.with_own(&file, |session, own| {
                 let (size, offset) = (own.size(), if appends { own.size() } else { write.offset });
-                let apply = |_: &FileStatus| own.write(file.as_fd(), offset, &data);
-                Ok((session.modify(caller, id, &file, bytes, apply)?, size))
+                let apply = |_: &FileStatus| Ok((own.write(file.as_fd(), offset, &data)?, size));
+                session.modify(caller, id, &file, bytes, apply)
             })?
         } else {
             self.transfer(id, &write, |session, file| {
@@ -98,7 +99,12 @@ impl Session<'_> {
             self.tree.nodes.get_mut(id)?.stamp = ContentStamp::default();
             self.notifications().invalidate(id);
         }
-        Ok(Size { size: u32::try_from(count).map_err(|_| Errno::IO)?, padding: 0 })
+        reply.put(&Size { size: u32::try_from(count).map_err(|_| Errno::IO)?, padding: 0 })?;
+        if self.wants_times(reply) {
+            let is_only_change = self.tree.nodes.get(id)?.stamp == status.stamp();
+            reply.put(&status.to_attr(0, if is_only_change { hint::PAGES_VALID } else { 0 }))?;
+        }
+        Ok(())
     }
 
     /// Runs a write, past the host's cache if the guest's file has `O_DIRECT`.
@@ -124,7 +130,7 @@ impl Session<'_> {
         run(self, &file)
     }
 
-    /// Changes a file's contents.
+    /// Changes a file's contents, and returns its status afterwards too.
     fn modify<T>(
         &mut self,
         caller: &InHeader,
@@ -132,8 +138,8 @@ impl Session<'_> {
         file: &Descriptor,
         bytes: Range<u64>,
         mut apply: impl FnMut(&FileStatus) -> Result<T>,
-    ) -> Result<T> {
-        let changed = self.alter(id, file, bytes, |session, before| {
+    ) -> Result<(T, FileStatus)> {
+        self.alter(id, file, bytes, |session, before| {
             // The guest clears the privilege bits that it knows of, but the host may have just set
             // them, and the server's own capabilities would keep them.
             let mode = before.mode();
@@ -141,9 +147,8 @@ impl Session<'_> {
             if caller.uid != 0 && mode & (libc::S_ISUID | setgid) != 0 {
                 session.set_mode(id, file, mode & !(libc::S_ISUID | setgid))?;
             }
-            session.tree.on_host(id, || apply(before))
-        });
-        changed.map(|(value, _)| value)
+            session.tree.on_host_unlocked(id, || apply(before))
+        })
     }
 
     pub fn allocate(&mut self, caller: &InHeader, wanted: FallocateIn) -> Result<()> {
@@ -162,7 +167,8 @@ impl Session<'_> {
             };
         self.modify(caller, caller.node, &file, bytes, |_| {
             rustix::fs::fallocate(&file, mode, wanted.offset, wanted.length)
-        })
+        })?;
+        Ok(())
     }
 
     pub fn seek(&mut self, id: NodeId, seek: LseekIn) -> Result<u64> {
@@ -185,7 +191,7 @@ impl Session<'_> {
         let target = self.tree.open(copy.target, access(copy.target_handle)?)?;
         let len = usize::try_from(copy.length.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;
         let bytes = span(copy.target_offset, len as u64);
-        let count = self.modify(caller, copy.target, &target, bytes, |_| {
+        let (count, _) = self.modify(caller, copy.target, &target, bytes, |_| {
             let (from, to) = (Some(&mut copy.offset), Some(&mut copy.target_offset));
             rustix::fs::copy_file_range(&source, from, &target, to, len)
         })?;

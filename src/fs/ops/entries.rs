@@ -1,10 +1,11 @@
 //! Answers requests that make, move and remove directory entries.
 
 use std::ffi::CStr;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, RenameFlags};
 use rustix::io::{Errno, Result};
 
 use super::data::access;
@@ -16,7 +17,28 @@ use crate::fs::name::Name;
 use crate::fs::nodes::NodeId;
 use crate::fs::owner::Owner;
 use crate::fs::status::FileStatus;
-use crate::fs::wire::{CreateIn, EntryOut, InHeader, MkdirIn, MknodIn, OpenOut, RenameIn};
+use crate::fs::wire::{
+    Additions, CreateIn, EntryOut, ForgetOne, InHeader, KNOWS_NO_XATTRS, MkdirIn, MknodIn, OpenOut,
+    RenameIn, hint,
+};
+
+/// Applies the umask at once if the directory is known to have no default ACL.
+fn mode_and_umask(CreateIn { mode, umask, open_flags, .. }: CreateIn) -> (u32, u32) {
+    if open_flags & KNOWS_NO_XATTRS == 0 { (mode, umask) } else { (mode & !(umask & 0o777), 0) }
+}
+
+fn is_empty(directory: &Descriptor) -> Result<bool> {
+    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let directory = rustix::fs::openat(directory, c".", flags, Mode::empty())?;
+    let mut buffer = [MaybeUninit::uninit(); 1024];
+    let mut entries = RawDir::new(directory, &mut buffer);
+    while let Some(entry) = entries.next() {
+        if Name::try_from(entry?.file_name()).is_ok() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
 
 impl Session<'_> {
     pub fn create(
@@ -29,7 +51,8 @@ impl Session<'_> {
         // Always exclusive: the guest has not judged its user's rights to a file that it did not
         // know of, and that file could be a device or a link.
         let flags = access(create.flags.into())? | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let new = (FileType::RegularFile, create.mode, create.umask);
+        let (mode, umask) = mode_and_umask(create);
+        let new = (FileType::RegularFile, mode, umask);
         let file = self.make_named(caller, name, new, |directory, mode| {
             rustix::fs::openat(directory, name.as_c_str(), flags, mode)
         });
@@ -47,7 +70,8 @@ impl Session<'_> {
         reply: &mut Reply<'_>,
     ) -> Result<()> {
         let flags = access(create.flags.into())? | OFlags::TMPFILE | OFlags::CLOEXEC;
-        let file = self.make(caller, create.mode, create.umask, |directory, mode| {
+        let (mode, umask) = mode_and_umask(create);
+        let file = self.make(caller, mode, umask, |directory, mode| {
             rustix::fs::openat(directory, c".", flags, mode)
         })?;
         let name = c"(nameless)".try_into()?;
@@ -72,10 +96,18 @@ impl Session<'_> {
         let node = self.tree.nodes.get_mut(id)?;
         node.opens = node.opens.saturating_add(1);
         node.displaced = status.links() == 0;
-        let has_no_xattrs = self.has_no_xattrs(id, &file);
+        // A new file has only what it inherits.
+        let has_no_xattrs =
+            create.open_flags & KNOWS_NO_XATTRS != 0 || self.has_no_xattrs(id, &file);
         self.tree.keep(id, flags, file).inspect_err(|_| self.tree.forget(id, 1))?;
         reply.put(&self.entry(parent, id, &status, has_no_xattrs)?)?;
-        reply.put(&OpenOut { handle: flags.bits().into(), ..OpenOut::default() })
+        reply.put(&OpenOut { handle: flags.bits().into(), ..OpenOut::default() })?;
+        if self.wants_times(reply) {
+            // The file is made, so a failure only leaves the guest to ask again.
+            let directory = self.tree.status(parent).map(|(_, status)| status.to_attr(0, 0));
+            reply.put(&directory.unwrap_or_default())?;
+        }
+        Ok(())
     }
 
     pub fn make_node(&mut self, caller: &InHeader, node: MknodIn, name: &Name) -> Result<EntryOut> {
@@ -100,7 +132,15 @@ impl Session<'_> {
         self.make_named(caller, name, new, |directory, mode| {
             rustix::fs::mkdirat(directory, name.as_c_str(), mode)
         })?;
-        self.existing_entry(caller.node, name)
+        let mut entry = self.existing_entry(caller.node, name)?;
+        if self.connection.additions >= Additions::Current
+            && self.tree.nodes.get(entry.node)?.watched
+            && self.tree.mount_points_from(entry.node, 0).0.is_empty()
+            && self.tree.path(entry.node).and_then(|it| is_empty(&it)) == Ok(true)
+        {
+            entry.attr.flags |= hint::EMPTY;
+        }
+        Ok(entry)
     }
 
     pub fn make_symlink(
@@ -158,7 +198,7 @@ impl Session<'_> {
         let mode =
             || if masked != mode && xattr::has_default_acl(&directory) { mode } else { masked };
         let (owner, server) = (Owner { uid: caller.uid, gid: caller.gid }, self.connection.server);
-        self.tree.on_host(caller.node, || {
+        self.tree.on_host_unlocked(caller.node, || {
             let mode = Mode::from_raw_mode(mode());
             owner.create(server, || make(&directory, mode))
         })
@@ -189,6 +229,18 @@ impl Session<'_> {
         self.with_name_change(&[(parent, name)], None, |session| {
             session.tree.displace(parent, name, unlink)
         })
+    }
+
+    /// Removes a file that the guest no longer uses, and forgets its node.
+    pub fn remove_unused(&mut self, parent: NodeId, name: &Name, file: ForgetOne) -> Result<()> {
+        let unlink = |directory: &Descriptor| {
+            rustix::fs::unlinkat(directory, name.as_c_str(), AtFlags::empty())
+        };
+        self.with_name_change(&[(parent, name)], None, |session| {
+            session.tree.displace_unused(file.node, parent, name, unlink)
+        })?;
+        self.forget(file.node, file.lookups);
+        Ok(())
     }
 
     pub fn rename(&mut self, parent: NodeId, to: RenameIn, old: &Name, new: &Name) -> Result<()> {

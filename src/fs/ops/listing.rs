@@ -45,15 +45,29 @@ impl Session<'_> {
         if wanted.offset == END_OF_DIRECTORY {
             return Ok(());
         }
+        let mut bytes = Vec::new();
+        let room = reply.room().min(wanted.size.min(MAX_TRANSFER) as usize);
+        for entry in self.read_entries(id, wanted.offset, room)? {
+            let (details, dirent) = self.describe_entry(id, &entry)?;
+            for part in [details.as_bytes(), dirent.as_bytes(), entry.name.to_bytes()] {
+                bytes.extend_from_slice(part);
+            }
+            bytes.resize(bytes.len().next_multiple_of(8), 0);
+        }
+        reply.put(bytes.as_slice())
+    }
+
+    /// The entries from `offset` on, as many as a reply has room for. All are read before any is
+    /// looked up, since another listing may then move the descriptor's position.
+    fn read_entries(&mut self, id: NodeId, offset: u64, mut room: usize) -> Result<Vec<HostEntry>> {
         self.tree.fill(id)?;
         let directory = self.tree.open(id, OFlags::RDONLY)?;
-        let (mount_points, offset) = self.tree.mount_points_from(id, wanted.offset);
+        let (mount_points, offset) = self.tree.mount_points_from(id, offset);
         let mut mount_points = mount_points.into_iter().map(HostEntry::mount_point);
         self.tree.on_host(id, || rustix::fs::seek(&directory, SeekFrom::Start(offset)))?;
-        let mut room = reply.room().min(wanted.size.min(MAX_TRANSFER) as usize);
         let mut buffer = [MaybeUninit::uninit(); HOST_BUFFER];
         let mut host = RawDir::new(&directory, &mut buffer);
-        let mut records: Vec<(EntryOut, Dirent, Vec<u8>)> = Vec::new();
+        let mut entries: Vec<HostEntry> = Vec::new();
         loop {
             let mut next = || host.next().map(|entry| entry.map(HostEntry::from)).transpose();
             let first = mount_points.next();
@@ -61,11 +75,11 @@ impl Session<'_> {
             let entry = match first.map(Ok).or_else(|| self.tree.on_host(id, &mut next).transpose())
             {
                 Some(Ok(entry)) => entry,
-                Some(Err(errno)) if records.is_empty() => return Err(errno),
-                Some(Err(_)) => break,
+                Some(Err(errno)) if entries.is_empty() => return Err(errno),
+                Some(Err(_)) => return Ok(entries),
                 None => {
-                    records.last_mut().into_iter().for_each(|last| last.1.next = END_OF_DIRECTORY);
-                    break;
+                    entries.last_mut().into_iter().for_each(|last| last.next = END_OF_DIRECTORY);
+                    return Ok(entries);
                 }
             };
             if self.tree.hides_entry(id, &entry.name)
@@ -73,15 +87,11 @@ impl Session<'_> {
             {
                 continue;
             }
-            let mut name = entry.name.to_bytes().to_vec();
-            name.resize(name.len().next_multiple_of(8), 0);
-            let Some(left) = room.checked_sub(RECORD_HEAD + name.len()) else { break };
+            let len = RECORD_HEAD + entry.name.count_bytes().next_multiple_of(8);
+            let Some(left) = room.checked_sub(len) else { return Ok(entries) };
             room = left;
-            let (details, dirent) = self.describe_entry(id, &entry)?;
-            records.push((details, dirent, name));
+            entries.push(entry);
         }
-        let parts = records.iter().map(|(a, b, name)| [a.as_bytes(), b.as_bytes(), name]);
-        reply.put(parts.flatten().collect::<Vec<_>>().concat().as_slice())
     }
 
     fn describe_entry(&mut self, id: NodeId, entry: &HostEntry) -> Result<(EntryOut, Dirent)> {

@@ -5,13 +5,14 @@ mod data;
 mod entries;
 mod listing;
 mod locking;
+mod news;
 mod own;
 mod read;
 mod recorded;
 mod sync;
 mod xattr;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use agentvm_sys::lock;
@@ -47,6 +48,8 @@ pub struct Connection {
     pub additions: Additions,
     /// Whether the guest has cached anything that no watch covers, since it last caught up.
     pub has_short_timeouts: AtomicBool,
+    /// For how many more requests the server looks for the host's changes before it replies.
+    pub requests_to_check: AtomicU32,
 }
 
 /// One thread's use of a connection, with its tables locked. The operations are its methods.

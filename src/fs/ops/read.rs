@@ -86,9 +86,9 @@ impl Session<'_> {
         let must_wait = job.direct.is_some() || self.tree.mounts.is_remote(mount);
         // A file could be hidden, and be given a secret, while its job waits.
         if self.tree.may_hide(id) || !(must_wait || self.tree.mounts.can_read_cached(mount)) {
-            return self.tree.on_host(id, || job.run(reply));
+            return self.tree.on_host_unlocked(id, || job.run(reply));
         }
-        if must_wait || !job.read_cached(reply) {
+        if must_wait || !self.tree.on_host_unlocked(id, || Ok(job.read_cached(reply)))? {
             self.deferred = Some(Deferred::Read(mount, job));
         }
         Ok(())

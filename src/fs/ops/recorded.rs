@@ -90,15 +90,16 @@ impl Session<'_> {
         self.record(&PendingChange { altered, names }, make)
     }
 
-    /// Even a worker keeps the tables locked, so that the log has all changes in their true order.
+    /// The tables stay locked, even for a worker, so that the log has all changes in their true order.
     fn record<T>(
         &mut self,
         change: &PendingChange<'_>,
         make: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let (connection, worker_of) = (self.connection, self.tree.worker_of.take());
+        let may_unlock = std::mem::take(&mut self.tree.may_unlock);
         let result = connection.recorder.record_change(change, || make(self));
-        self.tree.worker_of = worker_of;
+        (self.tree.worker_of, self.tree.may_unlock) = (worker_of, may_unlock);
         result
     }
 

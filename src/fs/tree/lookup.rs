@@ -28,7 +28,7 @@ impl Tree<'_> {
         }
         self.fill(parent)?;
         let directory = self.directory_of(parent, name)?;
-        let status = self.entry_status(parent, &directory, name)?;
+        let status = self.entry_status_unlocked(parent, &directory, name)?;
         let (outer, inner) = (self.nodes.get(parent)?.identity().mount, status.identity().mount);
         let may_block = inner != outer && self.mounts.may_block(status.identity());
         if may_block && self.worker_of != Some(inner) {
@@ -59,6 +59,24 @@ impl Tree<'_> {
             .start_watching(id, &descriptor, &status)
             .and_then(|()| self.on_host(id, || FileStatus::of(&descriptor)));
         status.map(|status| (id, status)).inspect_err(|_| self.forget(id, 1))
+    }
+
+    fn entry_status_unlocked(
+        &mut self,
+        parent: NodeId,
+        directory: &Descriptor,
+        name: &Name,
+    ) -> Result<FileStatus> {
+        if self.mounts.is_local(self.nodes.get(parent)?.identity().mount) {
+            let moves = self.moves;
+            let status =
+                self.on_host_unlocked(parent, || FileStatus::cached(directory, Some(name)));
+            // A file that has just been moved must not be given its old place again.
+            if self.moves == moves {
+                return status;
+            }
+        }
+        self.entry_status(parent, directory, name)
     }
 
     fn entry_status(
@@ -159,6 +177,7 @@ impl Tree<'_> {
         remove: impl Fn(&Descriptor) -> Result<()>,
     ) -> Result<()> {
         let directory = self.directory_of(parent, name)?;
+        self.moves += 1;
         let victim = self.on_host(parent, || open_entry(&directory, name)).ok();
         self.on_host(parent, || remove(&directory))?;
         let Some((descriptor, status)) = victim else { return Ok(()) };
@@ -170,6 +189,27 @@ impl Tree<'_> {
         if node.displaced && self.descriptors.any(id).is_none() {
             // The name is gone, so the request has succeeded even if there is no room.
             let _ = self.keep(id, OFlags::PATH, descriptor);
+        }
+        Ok(())
+    }
+
+    /// Like `displace`, for a file that the guest no longer uses, and so need not be able to reach.
+    pub fn displace_unused(
+        &mut self,
+        id: NodeId,
+        parent: NodeId,
+        name: &Name,
+        remove: impl Fn(&Descriptor) -> Result<()>,
+    ) -> Result<()> {
+        let is_here = |place: &Place| place.parent == parent && place.name == *name;
+        if !self.nodes.get(id).is_ok_and(|it| it.opens == 0 && it.place().is_some_and(is_here)) {
+            return self.displace(parent, name, remove);
+        }
+        let directory = self.path(parent)?;
+        self.moves += 1;
+        self.on_host(parent, || remove(&directory))?;
+        if let Ok(node) = self.nodes.get_mut(id) {
+            node.displaced = true;
         }
         Ok(())
     }

@@ -55,6 +55,8 @@ pub struct Tree<'a> {
     pub worker_of: Option<MountId>,
     /// A lookup has come to this mount, and only its worker can go on.
     pub wanted_worker: Option<MountId>,
+    /// Whether [`Tree::on_host_unlocked`] may unlock the tables.
+    pub may_unlock: bool,
 }
 
 /// All that the server knows about the guest's nodes.
@@ -64,6 +66,8 @@ pub struct Tables {
     descriptors: DescriptorCache,
     /// Hashes of the covered names that the guest has been shown.
     shown: HashSet<u64>,
+    /// Counts the requests that have moved or removed a name.
+    moves: u64,
     pub own: OwnFiles,
     pub nodes: Nodes,
     pub retries: Retries,
@@ -80,6 +84,7 @@ impl Tables {
             config,
             descriptors: DescriptorCache::default(),
             shown: HashSet::new(),
+            moves: 0,
             own: OwnFiles::default(),
             nodes: Nodes::default(),
             retries: Retries::default(),
@@ -192,7 +197,7 @@ impl Tree<'_> {
 
     /// The status of a node whose descriptor is at hand.
     pub fn status_through(&mut self, id: NodeId, descriptor: &Descriptor) -> Result<FileStatus> {
-        let status = self.on_host(id, || FileStatus::of(descriptor))?;
+        let status = self.read_status(id, descriptor)?;
         // overlayfs may give a file another inode number when it copies it up.
         let known = self.nodes.get(id)?.identity();
         let alias = if self.mounts.is_link_in_image(&status) { known.alias } else { 0 };
@@ -203,6 +208,16 @@ impl Tree<'_> {
             }
         }
         Ok(status)
+    }
+
+    /// Like `status_through`, but leaves the node as it is.
+    pub fn read_status(&mut self, id: NodeId, descriptor: &Descriptor) -> Result<FileStatus> {
+        let node = self.nodes.get(id)?;
+        let (identity, birth) = (node.identity(), node.birth);
+        if self.mounts.is_local(identity.mount) && !self.mounts.is_overlay(identity) {
+            return FileStatus::of_known(descriptor, identity.mount, birth);
+        }
+        self.on_host(id, || FileStatus::of(descriptor))
     }
 
     /// A cached descriptor that is open with `flags`.

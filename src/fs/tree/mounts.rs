@@ -1,6 +1,5 @@
 //! Remembers what kind of file system each mount in the view has.
 
-use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, SystemTime};
 
@@ -11,6 +10,7 @@ use rustix::time::ClockId;
 
 use crate::fs::message::errno;
 use crate::fs::status::{FileIdentity, FileStatus, MountId};
+use crate::fs::table::Table;
 
 const BCACHEFS: i64 = 0xca45_1a4e;
 const ZFS: i64 = 0x2fc1_2fc1;
@@ -56,7 +56,7 @@ impl FileSystem {
 /// The file systems of the mounts that the guest has reached, by mount id.
 pub struct Mounts {
     rootfs: MountId,
-    known: HashMap<MountId, FileSystem>,
+    known: Table<MountId, FileSystem>,
     started: SystemTime,
 }
 
@@ -65,7 +65,7 @@ impl Mounts {
         // Files take their times from the coarse clock.
         let now = rustix::time::clock_gettime(ClockId::RealtimeCoarse);
         let started = SystemTime::UNIX_EPOCH + now.try_into().unwrap_or(Duration::ZERO);
-        Self { rootfs, known: HashMap::new(), started }
+        Self { rootfs, known: Table::default(), started }
     }
 
     pub fn get(&self, mount: MountId) -> Option<FileSystem> {

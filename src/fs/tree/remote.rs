@@ -42,13 +42,32 @@ pub fn uninterrupted<T>(call: impl FnMut() -> Result<T>) -> Result<T> {
 impl<'a> Tree<'a> {
     /// Locks the tables, for the worker of a remote mount or for any other thread.
     pub fn lock(mutex: &'a Mutex<Tables>, worker_of: Option<MountId>) -> Self {
-        Self { mutex, tables: Some(lock(mutex)), worker_of, wanted_worker: None }
+        Self { mutex, tables: Some(lock(mutex)), worker_of, wanted_worker: None, may_unlock: true }
     }
 
     /// Makes a call to the host about a node. Nodes of other mounts may change meanwhile.
     pub fn on_host<T>(&mut self, id: NodeId, call: impl FnMut() -> Result<T>) -> Result<T> {
         let mount = self.worker_of.and_then(|_| self.remote_mount(id));
         self.on_mount(mount, call)
+    }
+
+    /// Like `on_host`, but other vCPUs' requests go on meanwhile, so any node may change. It is for
+    /// the calls that take most of a request's time, and that find no node by its place.
+    pub fn on_host_unlocked<T>(
+        &mut self,
+        id: NodeId,
+        call: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        // What `hide` has checked must still hold, and inotify's events are told apart by when
+        // they come.
+        if self.worker_of.is_some()
+            || !self.may_unlock
+            || self.may_hide(id)
+            || self.watches.confuses_own_changes()
+        {
+            return self.on_host(id, call);
+        }
+        self.unlocked(call)
     }
 
     pub(super) fn on_mount<T>(
@@ -61,6 +80,10 @@ impl<'a> Tree<'a> {
         {
             return uninterrupted(call);
         }
+        self.unlocked(call)
+    }
+
+    fn unlocked<T>(&mut self, call: impl FnMut() -> Result<T>) -> Result<T> {
         self.tables = None;
         let result = uninterrupted(call);
         self.tables = Some(lock(self.mutex));

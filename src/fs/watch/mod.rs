@@ -6,7 +6,6 @@
 mod inotify;
 mod notifiers;
 
-use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -17,6 +16,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 
 use super::name::Name;
 use super::nodes::NodeId;
+use super::table::Table;
 use notifiers::{Notifiers, WatchId, register};
 
 /// The host allows each user only so many, which all of that user's programs and sandboxes share.
@@ -62,9 +62,10 @@ struct RawEvent {
 pub struct Watches {
     pub notifiers: Arc<Notifiers>,
     timer: OwnedFd,
-    nodes: HashMap<WatchId, Vec<NodeId>>,
-    keys: HashMap<NodeId, WatchId>,
+    nodes: Table<WatchId, Vec<NodeId>>,
+    keys: Table<NodeId, WatchId>,
     is_busy: bool,
+    is_throttled: bool,
 }
 
 impl Watches {
@@ -76,9 +77,10 @@ impl Watches {
         Ok(Self {
             notifiers: Arc::new(Notifiers::new(poller, is_enabled)?),
             timer,
-            nodes: HashMap::new(),
-            keys: HashMap::new(),
+            nodes: Table::default(),
+            keys: Table::default(),
             is_busy: false,
+            is_throttled: false,
         })
     }
 
@@ -88,6 +90,11 @@ impl Watches {
 
     pub fn covered(&self) -> Vec<NodeId> {
         self.keys.keys().copied().collect()
+    }
+
+    /// Whether two nodes have one watch, as when a directory is mounted twice.
+    pub fn has_shared(&self) -> bool {
+        self.keys.len() > self.nodes.len()
     }
 
     /// Whether some watch cannot tell the server's changes from the host's.
@@ -118,7 +125,12 @@ impl Watches {
     pub fn read(&mut self, own_names: Option<&[Name]>) -> EventBatch {
         let mut batch = EventBatch::default();
         if let Some(fanotify) = &self.notifiers.fanotify {
-            let is_complete = fanotify.read(|event| batch.unresolved.extend(self.split(event)));
+            let (has_shared, mut has_own) = (self.has_shared(), false);
+            let is_complete = fanotify.read(|event| match event.is_own && !has_shared {
+                true => has_own = true,
+                false => batch.unresolved.extend(self.split(event)),
+            });
+            self.is_busy |= has_own;
             batch.has_overflowed |= !is_complete;
         }
         if let Some(inotify) = self.notifiers.inotify() {
@@ -173,15 +185,26 @@ impl Watches {
     pub fn throttle(&mut self, has_host_changes: bool) {
         let is_throttled = std::mem::take(&mut self.is_busy) && !has_host_changes;
         let Some(fanotify) = &self.notifiers.fanotify else { return };
-        let (flags, it_value) = match is_throttled {
-            true => (epoll::EventFlags::empty(), THROTTLE_TIME),
-            false => (epoll::EventFlags::IN, Timespec::default()),
+        self.poll_after(if is_throttled { THROTTLE_TIME } else { Timespec::default() });
+        // With an empty set of events, epoll would still wake its thread for each of fanotify's.
+        let poller = &self.notifiers.poller;
+        let changed = match (self.is_throttled, is_throttled) {
+            (false, true) => epoll::delete(poller, fanotify),
+            (true, false) => register(poller, fanotify),
+            _ => Ok(()),
         };
+        match changed {
+            Ok(()) => self.is_throttled = is_throttled,
+            // The timer goes on standing in for epoll.
+            Err(_) => self.poll_after(THROTTLE_TIME),
+        }
+    }
+
+    /// No time at all stops the timer.
+    fn poll_after(&self, it_value: Timespec) {
         let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        // Neither can fail on descriptors that are open and registered.
+        // This cannot fail on a descriptor that is open.
         let _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
-        let _ =
-            epoll::modify(&self.notifiers.poller, fanotify, epoll::EventData::new_u64(0), flags);
     }
 }
 

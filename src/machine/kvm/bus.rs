@@ -15,7 +15,7 @@ use crate::machine::Ram;
 use crate::machine::virtio::{
     Balloon, Console, Device, Events, Files, Mmio, MmioState, Net, Outcome, Wake,
 };
-use crate::machine::x86::layout::Slot;
+use crate::machine::x86::layout::{FILES_PORT, Slot};
 use crate::machine::x86::serial::Ports;
 
 /// Routes the guest's MMIO and port accesses to the devices, and raises their interrupts.
@@ -97,17 +97,32 @@ impl Bus {
                 _ => format!("register {offset:#x}"),
             }
         );
+        if (slot, offset) == (Slot::Files, Mmio::NOTIFY) {
+            return self.serve_files();
+        }
         self.drive(slot, |transport| transport.write(offset, data))
+    }
+
+    /// Answers a vCPU's requests with the device unlocked, so that the other vCPUs can have theirs
+    /// answered too.
+    fn serve_files(&self) -> Result<()> {
+        let work = lock(&self.devices[Slot::Files as usize].transport).hand_out();
+        let done = work.and_then(|work| work.map_or(Ok(()), |work| work()));
+        self.drive(Slot::Files, |transport| done.and_then(|()| transport.serve(Wake::Worked)))
     }
 
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
         data.fill(lock(&self.ports).read(port));
     }
 
-    pub fn write_port(&self, port: u16, data: &[u8]) {
+    pub fn write_port(&self, port: u16, data: &[u8]) -> Result<()> {
+        if port == FILES_PORT {
+            return self.write(Slot::Files.address() + Mmio::NOTIFY, data);
+        }
         if let [byte] = *data {
             lock(&self.ports).write(port, byte, &mut io::stderr());
         }
+        Ok(())
     }
 
     pub fn wake(&self, token: u64) -> Result<()> {

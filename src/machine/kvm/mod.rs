@@ -24,8 +24,11 @@ use super::{Image, x86};
 use crate::jail;
 use crate::plan::Shape;
 
-/// Our interrupts are edges, so the driver can spare itself two exits for each.
-const KERNEL_PARAMETERS: &str = "virtio_mmio.no_ack=1";
+/// Our interrupts are edges, so the driver can spare itself two exits for each. And an exit for a
+/// port costs half as much as one for memory, for which KVM must decode the instruction.
+fn kernel_parameters() -> String {
+    format!("virtio_mmio.no_ack=1 virtio_mmio.fs_port={}", x86::layout::FILES_PORT)
+}
 
 /// The `kvm` backend's part of a snapshot: the vCPUs and the devices.
 #[derive(Serialize, Deserialize)]
@@ -82,7 +85,7 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         let saved = match &source {
             RamSource::Image(image) => Some(image.state::<State>()?),
             RamSource::Kernel(kernel) => {
-                x86::boot::load(&memory.ram, kernel, shape.vcpus, || KERNEL_PARAMETERS.into())?;
+                x86::boot::load(&memory.ram, kernel, shape.vcpus, kernel_parameters)?;
                 None
             }
         };

@@ -127,7 +127,7 @@ fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Result<()> {
             Ok(VcpuExit::MmioRead(address, data)) => bus.read(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write(address, data)?,
             Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
-            Ok(VcpuExit::IoOut(port, data)) => bus.write_port(port, data),
+            Ok(VcpuExit::IoOut(port, data)) => bus.write_port(port, data)?,
             Ok(VcpuExit::Shutdown) => bail!("the guest's kernel has stopped"),
             Ok(exit) => bail!("KVM cannot run the guest ({exit:x?}); run `agentvm doctor`"),
             Err(error) if error.errno() == libc::EINTR => {

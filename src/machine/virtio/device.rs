@@ -22,14 +22,19 @@ pub struct Layout {
     pub config: Vec<u8>,
 }
 
-/// Which side has woken a device: the guest or the host.
+/// What has woken a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wake {
     /// A queue may have something new.
     Guest,
+    /// The [`Work`] that the device handed out is done.
+    Worked,
     /// A descriptor that the device gave its [`Watcher`](super::Watcher) is ready.
     Host,
 }
+
+/// What a device leaves to the thread that notified it, to do with the device unlocked.
+pub type Work = Box<dyn FnOnce() -> Result<()>>;
 
 /// What a snapshot keeps of a device, besides its queues.
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,6 +59,12 @@ pub trait Device: Send {
 
     /// Does what can be done now, with one ring for each queue of the layout.
     fn serve(&mut self, wake: Wake, rings: &mut [Ring]) -> Result<()>;
+
+    /// Like serving the guest, but may leave the requests as work, so that several vCPUs can be
+    /// served at once. The caller then serves the device with [`Wake::Worked`].
+    fn hand_out(&mut self, rings: &mut [Ring]) -> Result<Option<Work>> {
+        self.serve(Wake::Guest, rings).map(|()| None)
+    }
 
     /// Completes each chain that it has taken, so that the rings may be saved or let go.
     fn drain(&mut self, _rings: &mut [Ring]) -> Result<()> {

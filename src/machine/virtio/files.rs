@@ -1,6 +1,7 @@
 //! virtio-fs: hands each request's buffers to the file server.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 
@@ -9,8 +10,8 @@ use rustix::event::EventfdFlags;
 use rustix::event::epoll::EventFlags;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
-use super::{Chain, Device, DeviceState, Layout, Ring, Wake, Watcher};
-use crate::fs::{Job, Outcome, Pool, Server};
+use super::{Chain, Device, DeviceState, Layout, Ring, Wake, Watcher, Work};
+use crate::fs::{Accepted, Job, Outcome, Pool, Server};
 
 /// The virtio-fs device, which passes the guest's requests to the file server.
 pub struct Files {
@@ -19,7 +20,7 @@ pub struct Files {
     is_in_use: bool,
     workers: Workers,
     finished: mpsc::Receiver<Finished>,
-    /// How many chains the workers have.
+    /// How many chains other threads have.
     unfinished: usize,
 }
 
@@ -32,7 +33,14 @@ struct Workers {
     wake: Arc<OwnedFd>,
 }
 
-/// A request whose reply a worker has written.
+/// A request that has been taken from a ring, and is yet to be answered.
+struct Taken {
+    request: Accepted,
+    ring: usize,
+    chain: Chain,
+}
+
+/// A request whose reply has been written.
 struct Finished {
     ring: usize,
     chain: Chain,
@@ -52,21 +60,31 @@ impl Files {
         Ok(Self { server, is_in_use: false, workers, finished, unfinished: 0 })
     }
 
-    fn answer(&mut self, index: usize, ring: &mut Ring, chain: Chain) -> Result<()> {
-        self.is_in_use = true;
-        match self.server.handle(&chain.readable.all(), &chain.writable.all()) {
-            Outcome::Done(len) => ring.complete(chain, len as usize),
-            Outcome::Slow(job) => {
-                let room = usize::from(Self::QUEUES.iter().sum::<u16>());
-                ensure!(self.unfinished < room, "more requests wait than the queues can hold");
-                self.workers.start(*job, index, chain).context("start a file worker")?;
-                self.unfinished += 1;
-                Ok(())
+    /// Takes the requests that wait in the rings.
+    fn accept(&mut self, rings: &mut [Ring]) -> Result<Vec<Taken>> {
+        let mut taken = Vec::new();
+        for (index, ring) in rings.iter_mut().enumerate() {
+            while let Some(chain) = ring.take()? {
+                self.is_in_use = true;
+                let accepted = self.server.accept(&chain.readable.all(), &chain.writable.all());
+                match accepted {
+                    ControlFlow::Break(len) => ring.complete(chain, len as usize)?,
+                    ControlFlow::Continue(request) => {
+                        taken.push(Taken { request, ring: index, chain });
+                    }
+                }
             }
         }
+        let room = usize::from(Self::QUEUES.iter().sum::<u16>());
+        ensure!(
+            self.unfinished + taken.len() <= room,
+            "more requests wait than the queues can hold"
+        );
+        self.unfinished += taken.len();
+        Ok(taken)
     }
 
-    /// Completes the workers' requests for as long as `next` gives any.
+    /// Completes answered requests for as long as `next` gives any.
     fn collect(
         &mut self,
         rings: &mut [Ring],
@@ -83,11 +101,27 @@ impl Files {
 }
 
 impl Workers {
+    /// Answers what this thread can without waiting, and starts jobs for the rest.
+    fn answer(&self, taken: Vec<Taken>) -> Result<()> {
+        for Taken { request, ring, chain } in taken {
+            let outcome = request.answer(&chain.readable.all(), &chain.writable.all());
+            match outcome {
+                // This fails only once the device has gone.
+                Outcome::Done(len) => drop(self.finished.send(Finished { ring, chain, len })),
+                Outcome::Slow(job) => {
+                    self.start(*job, ring, chain).context("start a file worker")?
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn start(&self, job: Job, ring: usize, chain: Chain) -> io::Result<()> {
         let workers = self.clone();
         self.pool.submit(job.queue(), move || {
             // Each fails only if there is no worker, or once the device has gone.
-            match job.run(&chain.readable.all(), &chain.writable.all()) {
+            let outcome = job.run(&chain.readable.all(), &chain.writable.all());
+            match outcome {
                 Outcome::Slow(next) => drop(workers.start(*next, ring, chain)),
                 Outcome::Done(len) => {
                     let _ = workers.finished.send(Finished { ring, chain, len });
@@ -113,16 +147,15 @@ impl Device for Files {
     }
 
     fn serve(&mut self, wake: Wake, rings: &mut [Ring]) -> Result<()> {
-        if wake == Wake::Host {
-            self.server.poll();
-            self.collect(rings, |finished| finished.try_recv().ok())?;
-        } else {
-            for (index, ring) in rings.iter_mut().enumerate() {
-                while let Some(chain) = ring.take()? {
-                    self.answer(index, ring, chain)?;
-                }
+        match wake {
+            Wake::Guest => {
+                let taken = self.accept(rings)?;
+                self.workers.answer(taken)?;
             }
+            Wake::Host => self.server.poll(),
+            Wake::Worked => {}
         }
+        self.collect(rings, |finished| finished.try_recv().ok())?;
         for job in self.server.backlog_jobs() {
             let (queue, workers) = (job.queue(), self.workers.clone());
             let run = move || {
@@ -132,6 +165,11 @@ impl Device for Files {
             self.workers.pool.submit(queue, run).context("start a file worker")?;
         }
         Ok(())
+    }
+
+    fn hand_out(&mut self, rings: &mut [Ring]) -> Result<Option<Work>> {
+        let (taken, workers) = (self.accept(rings)?, self.workers.clone());
+        Ok(Some(Box::new(move || workers.answer(taken))))
     }
 
     fn drain(&mut self, rings: &mut [Ring]) -> Result<()> {

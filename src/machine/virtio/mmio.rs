@@ -10,7 +10,7 @@ use virtio_bindings::virtio_config::{
 };
 use virtio_bindings::virtio_mmio::*;
 
-use super::{COMMON_FEATURES, Device, DeviceState, Layout, QueueConfig, Ring, Wake};
+use super::{COMMON_FEATURES, Device, DeviceState, Layout, QueueConfig, Ring, Wake, Work};
 use crate::machine::Ram;
 
 /// The values that the driver has written to a device's MMIO registers.
@@ -178,6 +178,11 @@ impl Mmio {
     pub fn serve(&mut self, wake: Wake) -> Result<Outcome> {
         self.device.serve(wake, &mut self.rings)?;
         self.end_turn()
+    }
+
+    /// See [`Device::hand_out`].
+    pub fn hand_out(&mut self) -> Result<Option<Work>> {
+        self.device.hand_out(&mut self.rings)
     }
 
     /// Completes what is in flight. This comes before [`Mmio::save`].

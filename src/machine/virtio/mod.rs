@@ -17,7 +17,7 @@ mod tests;
 
 pub use balloon::Balloon;
 pub use console::Console;
-pub use device::{COMMON_FEATURES, Device, DeviceState, Layout, Wake};
+pub use device::{COMMON_FEATURES, Device, DeviceState, Layout, Wake, Work};
 pub use events::{Events, Watcher};
 pub use files::Files;
 pub use mmio::{Mmio, MmioState, Outcome};

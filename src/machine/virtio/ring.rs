@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::VolatileSlice;
@@ -15,6 +16,11 @@ use crate::machine::ram::{Extent, Ram};
 
 /// The most buffers in a chain, and the most that one vectored system call takes.
 pub const MAX_BUFFERS: usize = 1024;
+/// A list of this many buffers needs no allocation.
+const USUAL_BUFFERS: usize = 4;
+
+/// Guest memory, in pieces.
+pub type Slices<'a> = SmallVec<[VolatileSlice<'a>; USUAL_BUFFERS]>;
 
 /// A virtqueue's size and the guest addresses of its three parts, as the driver gave them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +40,8 @@ pub struct Ring {
     /// How many more chains this turn may take, so that a guest cannot keep a thread for ever.
     budget: u16,
     has_completed: bool,
+    /// The driver has been told to notify us of the next chain.
+    is_notifying: bool,
 }
 
 /// One request from a virtqueue: the buffers that the device may read, and those that it may write.
@@ -48,12 +56,18 @@ pub struct Chain {
 #[derive(Debug)]
 pub struct Buffers {
     ram: Arc<Ram>,
-    extents: Vec<Extent>,
+    extents: SmallVec<[Extent; USUAL_BUFFERS]>,
 }
 
 impl Ring {
     pub fn stopped(ram: &Arc<Ram>) -> Self {
-        Self { ram: ram.clone(), queue: Queue::default(), budget: 0, has_completed: false }
+        Self {
+            ram: ram.clone(),
+            queue: Queue::default(),
+            budget: 0,
+            has_completed: false,
+            is_notifying: false,
+        }
     }
 
     /// Starts a queue of at most `max_size` entries, in which all before `position` is complete.
@@ -76,7 +90,13 @@ impl Ring {
             used_ring: config.used,
         })?;
         ensure!(queue.is_valid(ram.guest()), "a queue lies outside RAM");
-        Ok(Self { ram: ram.clone(), budget: queue.size(), queue, has_completed: false })
+        Ok(Self {
+            ram: ram.clone(),
+            budget: queue.size(),
+            queue,
+            has_completed: false,
+            is_notifying: false,
+        })
     }
 
     pub fn position(&self) -> u16 {
@@ -90,13 +110,15 @@ impl Ring {
         }
         let memory = self.ram.guest();
         let is_empty = self.queue.avail_idx(memory, Ordering::Acquire)?.0 == self.position();
-        if is_empty && !self.queue.enable_notification(memory)? {
+        self.is_notifying =
+            is_empty && (self.is_notifying || !self.queue.enable_notification(memory)?);
+        if self.is_notifying {
             return Ok(None);
         }
         let descriptors = self.queue.iter(memory)?.next().context("a chain was taken back")?;
         self.budget -= 1;
 
-        let buffers = || Buffers { ram: self.ram.clone(), extents: Vec::new() };
+        let buffers = || Buffers { ram: self.ram.clone(), extents: SmallVec::new() };
         let head = descriptors.head_index();
         let mut chain = Chain { head, readable: buffers(), writable: buffers() };
         let mut is_whole = false;
@@ -153,8 +175,12 @@ impl Buffers {
         self.extents.iter().filter_map(part).collect()
     }
 
-    pub fn all(&self) -> Vec<VolatileSlice<'_>> {
-        self.slices(0..usize::MAX)
+    pub fn all(&self) -> Slices<'_> {
+        let mut slices = Slices::new();
+        for extent in self.extents.iter().filter(|extent| !extent.is_empty()) {
+            slices.push(self.ram.slice(extent.clone()));
+        }
+        slices
     }
 
     /// Fills `bytes` from the start.

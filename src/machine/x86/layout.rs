@@ -31,6 +31,8 @@ const HOLE: Range<usize> = 3 << 30..4 << 30;
 const VIRTIO_BASE: u64 = 0xfeb0_0000;
 pub const VIRTIO_STRIDE: u64 = 0x200;
 const VIRTIO_FIRST_IRQ: u8 = 5;
+/// On `kvm`, a write to this I/O port notifies the virtio-fs device.
+pub const FILES_PORT: u16 = 0x700;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel, just above the one it takes by default.
