@@ -72,6 +72,7 @@ impl Guest {
         let (mut agent, service) = UnixStream::pair().unwrap();
         nic.set_read_timeout(Some(patience())).unwrap();
         let (relay, sockets) = UnixStream::pair().unwrap();
+        sockets.set_nonblocking(true).unwrap();
         let broker = thread::spawn(move || {
             let mut broker = Broker::new(frames, service, commands, Some(sockets), limits)?;
             config.map_or(Ok(()), |config| broker.start_firewall(config))?;
