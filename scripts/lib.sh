@@ -58,6 +58,27 @@ debian_proxy() {
     echo "$proxy"
 }
 
+# debian_apt SUITE ARG...: apt-get for another release of Debian. It keeps its state in the working
+# directory, and leaves the system's alone.
+debian_apt() {
+    local apt=(apt-get -qq -o APT::Sandbox::User=root -o Dir::Etc::SourceList=/dev/null
+        -o "Dir::Etc::SourceParts=$PWD/$1/sources" -o "Dir::State::Lists=$PWD/$1/lists" -o "Dir::Cache=$PWD/$1")
+    if [[ ! -d $1 ]]; then
+        mkdir -p "$1"/{sources,lists/partial}
+        printf "%s [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $(debian_mirror) $1 main\n" deb deb-src \
+            >"$1/sources/debian.list"
+        "${apt[@]}" update
+    fi
+    "${apt[@]}" "${@:2}"
+}
+
+# debian_source SUITE PACKAGE DIR: unpacks the upstream source of a Debian package.
+debian_source() {
+    mkdir -p "$3"
+    debian_apt "$1" source --download-only --tar-only "$2"
+    tar -C "$3" --strip-components=1 -xf "$2"_*.orig.tar.*
+}
+
 # The ordinary user of rootless tests. It exists only in the lab and under with-engine.
 TESTER=tester TESTER_ID=47000 TESTER_SUBIDS=4700000
 
