@@ -11,6 +11,7 @@ use agentvm_protocol::{Endpoint, Relay, StreamId, Ticket};
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, Uid};
 use rustix::pty::OpenptFlags;
+use rustix::termios::{OptionalActions, OutputModes};
 
 /// A new process's own ends of its pipes and sockets, by descriptor number. The terminal's are
 /// missing: it is made in the container.
@@ -107,10 +108,10 @@ impl Terminal {
         let Some(&Descriptor::Terminal(size)) = process.descriptors.first() else {
             return Ok(None);
         };
-        Self::open_sized(size, process.uid).map(Some).context("open /dev/ptmx")
+        Self::open_sized(size, process).map(Some).context("open /dev/ptmx")
     }
 
-    fn open_sized(size: WindowSize, owner: u32) -> io::Result<Self> {
+    fn open_sized(size: WindowSize, process: &Process) -> io::Result<Self> {
         let master = rustix::fs::open(
             "/dev/ptmx",
             OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
@@ -120,7 +121,12 @@ impl Terminal {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
         rustix::termios::tcsetwinsize(&slave, size.into())?;
-        rustix::fs::fchown(&slave, Some(Uid::from_raw(owner)), None)?;
+        if process.has_bare_newlines {
+            let mut settings = rustix::termios::tcgetattr(&slave)?;
+            settings.output_modes -= OutputModes::ONLCR;
+            rustix::termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
+        }
+        rustix::fs::fchown(&slave, Some(Uid::from_raw(process.uid)), None)?;
         rustix::process::ioctl_tiocsctty(&slave)?;
         // Out of the way of the numbers that `ChildEnds::install` fills.
         let above =

@@ -95,7 +95,14 @@ fn add_mount(
     let waits = attributes.contains(MountAttrFlags::MOUNT_ATTR_RDONLY)
         && matches!(&spec.source, MountSource::Guest { kind, .. } if kind == "tmpfs");
     let (mounted, target) = match &spec.source {
-        MountSource::Host | MountSource::HostSocket { .. } => {
+        MountSource::HostBelow if host.find(&spec.destination).is_err() => return Ok(None),
+        MountSource::Alias { path } => {
+            let mounted = mount::clone(tree.find(path)?, "", false)?;
+            let clear = libc::MOUNT_ATTR__ATIME;
+            Attributes { set: spec.attributes, clear, ..Attributes::default() }.apply(&mounted)?;
+            (mounted, tree.make(&spec.destination, true)?)
+        }
+        MountSource::Host | MountSource::HostBelow | MountSource::HostSocket { .. } => {
             let source =
                 disks::engine_storage(index).map_or_else(|| host.find(&spec.destination), Ok)?;
             let mounted = mount::clone(source, "", false)?;

@@ -64,7 +64,7 @@ pub fn spawn(
         let above = i32::try_from(process.descriptors.len())?;
         let reports = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(theirs, above)?);
         match prepare(container, additions, process, mode, child_ends, &reports) {
-            Ok(program) => execute(container, process, &program).map(|never| match never {}),
+            Ok(program) => execute(container, process, mode, &program).map(|never| match never {}),
             Err(error) => {
                 Ok(socket::send(&reports, &Report::Failed(errors::one_line(&error))).map(|()| 1)?)
             }
@@ -138,18 +138,32 @@ fn prepare(
     drop(master);
     if let SpawnMode::First { .. } = mode {
         reports.read_exact(&mut [0])?;
-        agentvm_sys::hook::run_all(
-            "startContainer",
-            &container.start_hooks,
-            &container.hook_state,
-        )?;
+        if process.no_new_privileges {
+            install_seccomp(container)?;
+        }
+        run_start_hooks(container, &env)?;
     }
     Ok(program)
 }
 
+/// A hook with no environment of its own has the container's, as under runc.
+fn run_start_hooks(container: &Container, env: &[String]) -> Result<()> {
+    let mut hooks = container.start_hooks.clone();
+    for hook in hooks.iter_mut().filter(|hook| hook.env.as_ref().is_none_or(Vec::is_empty)) {
+        hook.env = Some(env.to_vec());
+    }
+    agentvm_sys::hook::run_all("startContainer", &hooks, &container.hook_state)
+}
+
 /// A failure here goes to the process's own stderr, as under runc.
-fn execute(container: &Container, process: &Process, program: &Program) -> Result<Infallible> {
-    if process.no_new_privileges {
+fn execute(
+    container: &Container,
+    process: &Process,
+    mode: SpawnMode<'_>,
+    program: &Program,
+) -> Result<Infallible> {
+    // The first process has had the filter since before its hooks.
+    if process.no_new_privileges && matches!(mode, SpawnMode::Exec { .. }) {
         install_seccomp(container)?;
     }
     Err(program.execute())

@@ -123,6 +123,10 @@ pub enum MountSource {
     Host,
     /// Likewise, but a Unix socket, which the host knows by this number.
     HostSocket { number: u16 },
+    /// A mount of the host's that came along below another. It is left out if it has gone.
+    HostBelow,
+    /// A folder that an earlier mount has put at this path of the container.
+    Alias { path: PathBuf },
     /// A file system of the guest's own.
     Guest {
         kind: String,
@@ -174,6 +178,9 @@ pub struct Process {
     pub cgroup: Option<PathBuf>,
     /// What the process finds open, by number.
     pub descriptors: Vec<Descriptor>,
+    /// Its terminal adds no carriage return to a newline, since the caller's own terminal does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_bare_newlines: bool,
 }
 
 /// A process's five capability sets. Each is a mask, by capability number.

@@ -45,8 +45,8 @@ fn describe(error: &clap::Error) -> String {
     agentvm_sys::errors::printable(&(text + &near.unwrap_or_default()))
 }
 
-/// Rewrites `-name` as `--name`, and `--switch=true` or `=false` as the switch or nothing. What
-/// follows a command's first operand belongs to the container, and is left alone.
+/// Rewrites `-name` as `--name`, and `--switch=true` or `=false` as the switch or nothing. Where
+/// a command ends in another's arguments, what follows its first operand is left alone.
 fn from_go_style(mut command: &Command, arguments: Vec<OsString>) -> Vec<OsString> {
     let mut rest = arguments.into_iter();
     let mut rewritten: Vec<OsString> = rest.next().into_iter().collect();
@@ -56,10 +56,12 @@ fn from_go_style(mut command: &Command, arguments: Vec<OsString>) -> Vec<OsStrin
             text.strip_prefix("--").or(text.strip_prefix('-')).filter(|word| !word.is_empty());
         let Some(word) = word else {
             let subcommand = command.find_subcommand(text);
+            let is_last = text == "--" || command.get_positionals().any(takes_the_rest);
             rewritten.push(argument);
             match subcommand {
                 Some(subcommand) => command = subcommand,
-                None => break,
+                None if is_last => break,
+                None => {}
             }
             continue;
         };
@@ -93,6 +95,10 @@ fn from_go_style(mut command: &Command, arguments: Vec<OsString>) -> Vec<OsStrin
     rewritten
 }
 
+fn takes_the_rest(operand: &Arg) -> bool {
+    operand.is_trailing_var_arg_set() || operand.is_allow_hyphen_values_set()
+}
+
 /// runc cannot tell an empty value from none. Our own flags can: an unset variable in
 /// `--profile="$NAME"` must not start a container with no policy.
 fn empty_means_absent(command: &Command, flag: &Arg) -> bool {
@@ -123,6 +129,7 @@ mod tests {
             "x --root=run restore --no-subreaper --detach --bundle=dir id"
         );
         assert_eq!(rewritten("x update --memory -1 id"), "x update --memory=-1 id");
+        assert_eq!(rewritten("x update id --cpu-quota -1"), "x update id --cpu-quota=-1");
     }
 
     #[test]

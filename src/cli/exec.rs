@@ -1,6 +1,6 @@
 //! `exec`: runs another process in a container.
 
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 
 use agentvm_protocol::spec::Process;
 use anyhow::{Context, Result, ensure};
@@ -88,6 +88,11 @@ impl Exec {
         // The guest has one hierarchy, so a controller's name adds nothing.
         process.cgroup =
             self.cgroup.last().map(|group| group.rsplit(':').next().unwrap_or(group).into());
+        let climbs = |path: &PathBuf| path.components().any(|it| it == Component::ParentDir);
+        ensure!(
+            !process.cgroup.iter().any(climbs),
+            "bad sub cgroup path: --cgroup cannot have `..`"
+        );
         let io = self.io.into_io(self.detach);
         let exec_proxy = container.exec(container::Exec {
             process,

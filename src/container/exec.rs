@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use super::io::{Attached, Io};
 use super::record::Status;
 use super::store::Container;
-use crate::monitor::exec_proxy;
+use crate::monitor::{Terminal, exec_proxy};
 use crate::plan::egress;
 
 /// A process to start in a running container, with how it is tied to the caller.
@@ -38,6 +38,7 @@ impl Container {
             egress::set_variables(&mut process.env, &profile.variables);
         }
         let (streams, terminal) = io.open(terminal)?;
+        process.has_bare_newlines = terminal.as_ref().is_some_and(Terminal::is_borrowed);
         let monitor = self.monitor()?;
         // From here on, the exec is killed if we fail and so close the connection.
         monitor.exec(process, streams).context("unable to start container process")?;

@@ -10,6 +10,9 @@ use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 
+/// The name of the process that reports out-of-memory kills to the engine.
+pub const OOM_REPORTER: &CStr = c"agentvm-oom";
+
 /// The file server may make devices and set file capabilities only if the container may.
 pub fn file_server_capabilities(container: CapabilitySet) -> CapabilitySet {
     crate::fs::CAPABILITIES | container & (CapabilitySet::MKNOD | CapabilitySet::SETFCAP)

@@ -7,6 +7,7 @@ use agentvm_sys::errors::one_line;
 use anyhow::{Result, bail, ensure};
 use oci_spec::runtime::{LinuxMemory, LinuxResources};
 
+use super::host_process::OOM_REPORTER;
 use super::lock::Locked;
 use super::procfs;
 use super::record::Status;
@@ -58,6 +59,9 @@ impl Container {
         let sandbox = namespace(monitor.pid);
         let mut proxies = self.record.cgroup.pids()?;
         proxies.retain(|&pid| namespace(pid).is_some_and(|other| Some(other) != sandbox));
+        proxies.retain(|&pid| {
+            procfs::read(pid, "comm").trim_end().as_bytes() != OOM_REPORTER.to_bytes()
+        });
         Ok([vec![monitor.pid], proxies].concat())
     }
 
@@ -124,8 +128,14 @@ impl Locked<Container> {
 
     pub fn update(&mut self, resources: &LinuxResources) -> Result<()> {
         ensure!(self.status() != Status::Stopped, "container not running");
+        let mut corrected = resources.clone();
+        resources::correct_pids_limit(
+            &mut corrected,
+            self.record.annotations.get(resources::MANAGER),
+        );
+        let resources = &corrected;
         resources::check_update(resources, self.record.shape)?;
-        let (limits, monitor) = (resources::for_guest(resources)?, self.monitor()?);
+        let (mut limits, monitor) = (resources::for_guest(resources)?, self.monitor()?);
         if resources.memory().as_ref().and_then(LinuxMemory::check_before_update) == Some(true)
             && let Some(limit) = resources::memory_limit(resources)?
         {
@@ -136,7 +146,11 @@ impl Locked<Container> {
                 .unwrap_or(0);
             ensure!(used < limit, "rejecting memory limit {limit} <= usage {used}");
         }
+        let old_quota = self.record.cgroup.cpu_max();
         self.record.cgroup.apply(&resources::for_host_group(resources))?;
+        // An update may name only the period, and the guest's copy of the quota must follow.
+        let new_quota = self.record.cgroup.cpu_max().filter(|it| Some(it) != old_quota.as_ref());
+        limits.extend(new_quota.map(|quota| ("cpu.max".into(), quota)));
         if !limits.is_empty() {
             monitor.call(&Request::Update(limits))?;
         }

@@ -24,6 +24,7 @@ pub enum LandlockPolicy<'a> {
     Supervisor,
     /// It signals no other process. Landlock's rules for files are left off: they can refuse a
     /// rename or a link between folders, and a file that the host has moved while it was open.
+    /// The OOM reporter has this too, since its root holds only what it must write.
     FileServer,
     /// It makes sockets and removes files below its root, opens none, and signals no other process.
     Sockets,

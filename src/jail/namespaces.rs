@@ -27,7 +27,7 @@ impl OpenNamespaces {
         };
         let is_rootless = !users::can_make_namespaces();
         anyhow::ensure!(
-            !is_rootless || namespaces.id_maps.is_some(),
+            !is_rootless || namespaces.id_maps.is_some() && namespaces.joined_user.is_none(),
             "a rootless container needs a user namespace; `agentvm spec --rootless` writes a sample"
         );
         let user = match (&namespaces.joined_user, &namespaces.id_maps) {

@@ -1,13 +1,15 @@
 //! Makes user namespaces, and writes their id maps.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Command;
 
 use agentvm_sys::process::{self, CloneFlags};
 use anyhow::{Context, Result, ensure};
-use oci_spec::runtime::LinuxIdMapping;
+use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
 use rustix::io::Errno;
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread::CapabilitySet;
@@ -34,6 +36,43 @@ pub fn make_namespace(maps: &IdMaps) -> Result<OwnedFd> {
     drop(writer);
     holder.wait()?;
     namespace
+}
+
+/// The mappings of the user namespace at `path`, which only a process inside it can show.
+pub fn read_maps(path: &Path) -> Result<IdMaps> {
+    let namespace = File::open(path)?;
+    let (ours, mut theirs) = UnixStream::pair()?;
+    let mut ours = Some(ours);
+    let holder = process::fork(|| {
+        ours.take();
+        let joined = nix::sched::setns(&namespace, CloneFlags::CLONE_NEWUSER);
+        theirs.write_all(&joined.err().map_or(0, |errno| errno as i32).to_ne_bytes())?;
+        Ok(theirs.read(&mut [0]).map(|_| 0)?)
+    })?;
+    drop(theirs);
+    let read = |kind| -> Result<Vec<LinuxIdMapping>> {
+        let text = fs::read_to_string(format!("/proc/{}/{kind}_map", holder.pid().as_raw_pid()))?;
+        let numbers: Vec<u32> =
+            text.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+        let range = |&[inside, outside, size]: &[u32; 3]| {
+            Ok(LinuxIdMappingBuilder::default()
+                .container_id(inside)
+                .host_id(outside)
+                .size(size)
+                .build()?)
+        };
+        numbers.as_chunks().0.iter().map(range).collect()
+    };
+    let mut errno = [0; 4];
+    let heard = ours.as_ref().map_or(Ok(()), |mut ours| ours.read_exact(&mut errno));
+    let maps = match (heard, i32::from_ne_bytes(errno)) {
+        (Ok(()), 0) => read("uid").and_then(|uids| Ok(IdMaps { uids, gids: read("gid")? })),
+        (Ok(()), errno) => Err(io::Error::from_raw_os_error(errno).into()),
+        (Err(error), _) => Err(error.into()),
+    };
+    drop(ours);
+    holder.wait()?;
+    maps
 }
 
 pub fn write_maps(pid: Pid, maps: &IdMaps) -> Result<()> {

@@ -96,6 +96,11 @@ fn open_source(source: &ViewSource, id_mapping: Option<&OwnedFd>) -> Result<Opti
             if *read_only {
                 Attributes { recursive: *read_only_below, ..Attributes::read_only() }
                     .apply(&bound)?;
+            } else {
+                // The options may ask to write a read-only source. Linux may refuse, and then it
+                // stays as it is.
+                let _ = Attributes { clear: libc::MOUNT_ATTR_RDONLY, ..Attributes::default() }
+                    .apply(&bound);
             }
             Ok(Some(bound))
         }

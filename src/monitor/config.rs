@@ -8,7 +8,7 @@ use agentvm_protocol::StreamId;
 use agentvm_protocol::spec::Container;
 use agentvm_sys::signal::Signals;
 
-use super::{HostMemory, HostProcesses, OomTrigger, Streams, exec_proxy};
+use super::{HostMemory, HostProcesses, OomReports, Streams, exec_proxy};
 use crate::jail::Syscalls;
 
 /// Says how the monitor's container comes to exist: newly made, restored from a checkpoint, or
@@ -42,7 +42,7 @@ pub struct MonitorConfig {
     pub host_processes: HostProcesses,
     pub host_memory: Option<HostMemory>,
     /// Present if our cgroup has a memory limit.
-    pub oom_trigger: Option<OomTrigger>,
+    pub oom_reports: Option<OomReports>,
     /// After this, the container is killed.
     pub lifetime: Option<Duration>,
 }
@@ -62,7 +62,7 @@ impl MonitorConfig {
         let services = services.chain([self.broker_reconnect.as_fd()]);
         let all =
             own.into_iter().chain(streams.as_fds()).chain(services).chain(host_processes.pidfds());
-        let all = all.chain(self.oom_trigger.as_ref().and_then(OomTrigger::descriptor));
+        let all = all.chain(self.oom_reports.as_ref().map(OomReports::descriptor));
         let all = all.chain(self.host_memory.as_ref().map(HostMemory::descriptor));
         let all = all.chain(self.notices.as_ref().map(AsFd::as_fd));
         all.map(|fd| fd.as_raw_fd()).collect()

@@ -48,7 +48,7 @@ impl HostProcesses {
         self.processes.iter().map(|(_, process)| process.as_fd())
     }
 
-    pub(super) fn are_all_running(&self) -> bool {
+    fn are_all_running(&self) -> bool {
         self.ended().next().is_none()
     }
 

@@ -26,6 +26,6 @@ pub(crate) use config::{MonitorConfig, StartMode, syscalls};
 pub(crate) use host_memory::HostMemory;
 pub(crate) use host_processes::HostProcesses;
 pub(crate) use machine_sockets::MachineSockets;
-pub(crate) use oom::{MemoryLimiter, OomTrigger};
+pub(crate) use oom::OomReports;
 pub(crate) use serve::serve;
 pub(crate) use streams::{Streams, Terminal};

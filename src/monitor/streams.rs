@@ -10,7 +10,7 @@ use agentvm_protocol::{Endpoint, Relay, StreamId, Ticket};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::pty::OpenptFlags;
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios::{self, OptionalActions, OutputModes, Termios};
 
 const MAX_PRESERVED: u32 = 128;
 pub(super) const OUT_OF_DESCRIPTORS: &str = "the monitor is out of descriptors; end some execs";
@@ -58,7 +58,7 @@ impl Streams {
         let master = rustix::pty::openpt(flags).context("open a terminal")?;
         rustix::pty::unlockpt(&master)?;
         let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
-        make_raw(slave.as_fd())?;
+        make_raw(slave.as_fd(), OutputModes::empty())?;
         termios::tcsetwinsize(&slave, size.into())?;
         let streams =
             Self::terminal(slave.try_clone()?, slave.try_clone()?, size)?.preserve(preserved)?;
@@ -89,7 +89,8 @@ impl Streams {
             private_copy(stdout.as_fd(), OFlags::WRONLY)?,
         );
         let streams = Self::terminal(input, output, size)?.preserve(preserved)?;
-        let saved = make_raw(tty.as_fd())?;
+        // As under runc, this terminal adds the carriage returns, so that a file or pipe gets none.
+        let saved = make_raw(tty.as_fd(), OutputModes::OPOST)?;
         Ok((streams, Terminal::Borrowed { tty, saved }))
     }
 
@@ -165,6 +166,10 @@ impl Streams {
 }
 
 impl Terminal {
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self, Self::Borrowed { .. })
+    }
+
     /// Leaves the caller's session and standard streams, since engines wait for those to close.
     /// A lent terminal becomes the controlling one, which is how a resize is heard of.
     pub fn detach_from_caller(terminal: Option<&Self>) -> io::Result<()> {
@@ -191,11 +196,12 @@ pub(super) fn window_size(fd: BorrowedFd<'_>) -> Option<WindowSize> {
         .map(|size| WindowSize { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// Returns the settings that it had.
-fn make_raw(tty: BorrowedFd<'_>) -> io::Result<Termios> {
+/// Makes it raw but for the `kept` modes, and returns the settings that it had.
+fn make_raw(tty: BorrowedFd<'_>, kept: OutputModes) -> io::Result<Termios> {
     let saved = termios::tcgetattr(tty)?;
     let mut raw = saved.clone();
     raw.make_raw();
+    raw.output_modes |= saved.output_modes & kept;
     termios::tcsetattr(tty, OptionalActions::Now, &raw)?;
     Ok(saved)
 }

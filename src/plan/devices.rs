@@ -66,13 +66,10 @@ pub fn program(spec: &[LinuxDeviceCgroup]) -> Result<Vec<u64>> {
 /// `None` for a rule about all devices.
 fn parse(entry: &LinuxDeviceCgroup) -> Result<Option<Rule>> {
     let letters = entry.access().as_deref().unwrap_or_default();
-    ensure!(!letters.is_empty(), "access cannot be empty");
-    let access = letters.chars().try_fold(0, |access, letter| match letter {
-        'm' => Ok(access | MKNOD),
-        'r' => Ok(access | READ),
-        'w' => Ok(access | WRITE),
-        _ => bail!("access {letters:?} has letters other than r, w and m"),
-    })?;
+    // runc passes over other letters.
+    let known = [('m', MKNOD), ('r', READ), ('w', WRITE)];
+    let access = known.iter().filter(|it| letters.contains(it.0)).fold(0, |all, it| all | it.1);
+    ensure!(access != 0, "access {letters:?} has none of r, w and m");
     let kind = match entry.typ().unwrap_or_default() {
         LinuxDeviceType::A => return Ok(None),
         LinuxDeviceType::B => BLOCK,
@@ -226,8 +223,8 @@ mod tests {
     #[test]
     fn a_bad_rule_is_named() {
         for (rule, reason) in [
-            (json!({"allow": true}), "access cannot be empty"),
-            (json!({"allow": true, "access": "rx"}), "letters other than"),
+            (json!({"allow": true}), "has none of"),
+            (json!({"allow": true, "access": "x"}), "has none of"),
             (json!({"allow": true, "type": "c", "major": -2, "access": "r"}), "-2 is not"),
         ] {
             let error = format!("{:#}", program(&rules(json!([rule]))).unwrap_err());

@@ -35,6 +35,8 @@ pub struct HostInputs {
     /// The profile's, which replace the image's.
     pub variables: Vec<(String, String)>,
     pub descriptors: Vec<Descriptor>,
+    /// Whether its terminal is relayed to the caller's own.
+    pub borrows_terminal: bool,
     /// How many of the descriptors are from socket activation.
     pub listen_fds: u32,
     /// What a `startContainer` hook reads.
@@ -76,6 +78,9 @@ impl Draft {
             guest.process.env.extend([format!("LISTEN_FDS={count}"), "LISTEN_PID=1".into()]);
         }
         guest.process.descriptors = inputs.descriptors;
+        guest.process.has_bare_newlines = inputs.borrows_terminal;
+        // The spec's is for execs alone.
+        guest.process.cpu_affinity = None;
         guest.additions = inputs.additions;
         guest.seccomp = inputs.seccomp;
         guest.hook_state = inputs.hook_state;

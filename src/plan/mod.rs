@@ -9,6 +9,7 @@ mod draft;
 pub mod egress;
 mod hooks;
 mod mount_options;
+mod mount_order;
 mod mounts;
 mod namespaces;
 mod network;
@@ -57,6 +58,21 @@ pub trait Host {
     /// The folder's path with no link in it.
     fn resolve_rootfs(&self, path: PathBuf) -> Result<PathBuf> {
         Ok(path)
+    }
+    fn is_link(&self, _path: &Path) -> bool {
+        false
+    }
+    /// The `MOUNT_ATTR_*` bits of the mount that holds a path.
+    fn mount_attributes(&self, _path: &Path) -> u64 {
+        0
+    }
+    /// The mounts of local file systems below a folder, by their paths from it, outermost first.
+    fn mounts_below(&self, _folder: &Path) -> Vec<PathBuf> {
+        Vec::new()
+    }
+    /// The mappings of a user namespace that exists.
+    fn id_maps(&self, _namespace: &Path) -> Result<Option<IdMaps>> {
+        Ok(None)
     }
 }
 
@@ -110,13 +126,27 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
     let masked_paths = paths(linux.masked_paths());
     // The spec has no word for it. This is what engines do for `--privileged`.
     let is_privileged = masked_paths.is_empty() && capabilities.contains(CapabilitySet::SYS_ADMIN);
-    let namespaces = namespaces::translate(linux, spec.hostname().as_deref())?;
-    let context =
-        mounts::Context { bundle, host, is_privileged, id_maps: namespaces.id_maps.as_ref() };
+    let mut namespaces = namespaces::translate(linux, spec.hostname().as_deref())?;
+    if let Some(path) = &namespaces.joined_user {
+        namespaces.id_maps = host.id_maps(path)?;
+    }
+    let named_root = bundle.join(root.path());
+    let rootfs = host.resolve_rootfs(named_root.clone())?;
+    let context = mounts::Context {
+        bundle,
+        roots: [&rootfs, &named_root],
+        host,
+        is_privileged,
+        has_profile: settings.profile.is_some(),
+        id_maps: namespaces.id_maps.as_ref(),
+    };
     let (view_mounts, guest_mounts) =
         mounts::translate(spec.mounts().as_deref().unwrap_or_default(), &context)?;
 
-    let resources = linux.resources().clone().unwrap_or_default();
+    let mut resources = linux.resources().clone().unwrap_or_default();
+    let manager = spec.annotations().as_ref().and_then(|all| all.get(resources::MANAGER));
+    resources::correct_pids_limit(&mut resources, manager);
+    resources::check_scheduler(&process, &resources, host)?;
     let shape = resources::shape(&resources, settings, host)?;
     let hooks = Hooks::translate(spec.hooks().as_ref())?;
     let read_only_root = root.readonly().unwrap_or_default();
@@ -148,7 +178,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
         shape,
         network: network::translate(&guest, &view_mounts, &namespaces, is_privileged),
         view: View {
-            root: host.resolve_rootfs(bundle.join(root.path()))?,
+            root: rootfs,
             read_only: read_only_root,
             mounts: view_mounts,
             working_directory,

@@ -1,6 +1,6 @@
 //! The options of one mount.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use libc::{
     MOUNT_ATTR__ATIME, MOUNT_ATTR_NOATIME, MOUNT_ATTR_NODEV, MOUNT_ATTR_NODIRATIME,
     MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NOSYMFOLLOW, MOUNT_ATTR_RDONLY,
@@ -30,6 +30,9 @@ const ATTRIBUTES: [(&str, u64, u64); 18] = [
     ("relatime", MOUNT_ATTR__ATIME, MOUNT_ATTR_RELATIME),
     ("norelatime", 0, 0),
 ];
+const ATIME: u64 = MOUNT_ATTR__ATIME | MOUNT_ATTR_NODIRATIME;
+/// What a mount cannot shed in a user namespace below that of its source.
+const LOCKED: u64 = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;
 const PROPAGATIONS: [(&str, u64); 4] = [
     ("private", MS_PRIVATE),
     ("shared", MS_SHARED),
@@ -48,6 +51,14 @@ pub struct Options {
     pub attributes: u64,
     /// Those of `attributes` that reach the mounts below.
     pub recursive_attributes: u64,
+    /// The bits that options decide, either way, for the mounts below.
+    pub recursive_mask: u64,
+    /// What the options for this mount alone set, and what they clear.
+    set: u64,
+    cleared: u64,
+    /// Whether there is such an option, and whether one of them chooses a rule for access times.
+    has_own_flags: bool,
+    has_own_atime: bool,
     pub propagation: u64,
     /// For a bind mount, whether it takes the mounts below its source.
     pub bind: Option<bool>,
@@ -65,13 +76,50 @@ impl Options {
         parsed
     }
 
+    pub fn names_flags(&self) -> bool {
+        self.has_own_flags || self.recursive_mask != 0
+    }
+
+    /// A bind mount's attributes, given its source's, by runc's rules. It keeps them all unless an
+    /// option replaces them. In a user namespace, Linux does not let it shed the source's.
+    pub fn for_bind(&self, source: u64, has_user_namespace: bool) -> Result<u64> {
+        let mut attributes = source;
+        if self.has_own_flags {
+            let atime = if self.has_own_atime { self.set } else { source } & ATIME;
+            attributes = self.set & !ATIME | atime;
+            if has_user_namespace {
+                ensure!(
+                    source & self.cleared == 0 && atime == source & ATIME,
+                    "in a user namespace, its options cannot undo those of the source's mount; \
+                     drop them, or change that mount"
+                );
+                attributes |= source & LOCKED;
+            }
+        }
+        let locked = if has_user_namespace { source & LOCKED } else { 0 };
+        Ok(self.for_mount_below(attributes) | locked)
+    }
+
+    /// The attributes of a mount below a bind mount, given those that it has on the host.
+    pub fn for_mount_below(&self, source: u64) -> u64 {
+        source & !self.recursive_mask | self.recursive_attributes
+    }
+
     fn add(&mut self, option: &str) {
         let attribute = |name| ATTRIBUTES.iter().find(|(known, ..)| *known == name);
         let recursive = option.strip_prefix('r').and_then(attribute);
-        if let Some(&(_, mask, value)) = attribute(option).or(recursive) {
+        if let Some(&(name, mask, value)) = attribute(option).or(recursive) {
             self.attributes = self.attributes & !mask | value;
             if recursive.is_some() {
                 self.recursive_attributes = self.recursive_attributes & !mask | value;
+                // As in runc, any word on access times replaces the whole rule.
+                let is_atime = name.ends_with("atime") && !name.ends_with("diratime");
+                self.recursive_mask |= if is_atime { MOUNT_ATTR__ATIME } else { mask };
+            } else {
+                self.set = self.set & !mask | value;
+                self.cleared = self.cleared & !mask | if value == 0 { mask & LOCKED } else { 0 };
+                self.has_own_flags = true;
+                self.has_own_atime |= value & ATIME != 0 || name == "relatime";
             }
             return;
         }

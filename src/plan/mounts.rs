@@ -11,9 +11,11 @@ use anyhow::{Context as _, Result, ensure};
 use oci_spec::runtime as oci;
 
 use super::mount_options::Options;
+use super::mount_order::{self, Placed};
 use super::{Host, IdMaps, Source, nodes, normal_part};
 
-const MAX_MOUNTS: usize = 4096;
+/// The most mounts below one bind mount that the guest sees as mounts of their own.
+const MAX_BELOW: usize = 64;
 
 /// File systems that the guest's kernel provides. Any other is mounted on the host.
 const GUEST_KINDS: [&str; 10] = [
@@ -78,8 +80,11 @@ pub enum ViewSource {
 /// What planning a mount needs to know of the container and the host.
 pub struct Context<'a, H> {
     pub bundle: &'a Path,
+    /// The rootfs, with its links resolved and as the spec names it.
+    pub roots: [&'a Path; 2],
     pub host: &'a H,
     pub is_privileged: bool,
+    pub has_profile: bool,
     pub id_maps: Option<&'a IdMaps>,
 }
 
@@ -87,34 +92,30 @@ pub fn translate(
     mounts: &[oci::Mount],
     context: &Context<'_, impl Host>,
 ) -> Result<(Vec<ViewMount>, Vec<Mount>)> {
-    ensure!(
-        mounts.len() <= MAX_MOUNTS,
-        "config.json has over {MAX_MOUNTS} mounts; mount their parent instead"
-    );
-    let destinations: Vec<PathBuf> =
-        mounts.iter().map(|mount| Path::new("/").join(normal_part(mount.destination()))).collect();
+    let placed = mount_order::arrange(mounts, context.bundle, &context.roots)?;
     let (mut view, mut guest) = (Vec::<ViewMount>::new(), Vec::new());
-    for (index, (mount, destination)) in mounts.iter().zip(&destinations).enumerate() {
-        ensure!(destination != Path::new("/"), "a mount's destination cannot be /; use root.path");
-        if destinations[index + 1..].iter().any(|later| destination.starts_with(later)) {
-            continue;
-        }
-        let options = Options::parse(mount.options().as_deref().unwrap_or_default());
-        let (mut attributes, propagation) = (options.attributes, options.propagation);
+    for (index, one) in placed.iter().enumerate() {
+        let Placed { mount, destination, alias_of } = one;
+        let mut options = Options::parse(mount.options().as_deref().unwrap_or_default());
         if destination == Path::new(SYSTEMD_CGROUPS) && is_bound_in_place(mount, destination) {
             // The guest has one hierarchy, so that is the one in which systemd may make groups.
             let is_cgroups = |it: &&mut Mount| it.destination == Path::new(CGROUPS);
             if let Some(cgroups) = guest.iter_mut().rfind(is_cgroups) {
-                cgroups.attributes &= attributes | !libc::MOUNT_ATTR_RDONLY;
+                cgroups.attributes &= options.attributes | !libc::MOUNT_ATTR_RDONLY;
                 continue;
             }
         }
         if binds_writable_hierarchies(mount, destination, &options, context.host) {
-            attributes &= !libc::MOUNT_ATTR_RDONLY;
+            options.attributes &= !libc::MOUNT_ATTR_RDONLY;
         }
-        let sources = sources(mount, index.try_into()?, destination, options, context)
-            .with_context(|| format!("mount {destination:?}"))?;
+        let sources = match alias_of.clone() {
+            Some(path) => Some((ViewSource::Blank { copy_up: false }, MountSource::Alias { path })),
+            None => sources(mount, index.try_into()?, destination, &mut options, context)
+                .with_context(|| format!("mount {destination:?}"))?,
+        };
         let Some((on_host, source)) = sources else { continue };
+        let below = mounts_below(&on_host, &options, &placed[index..], context);
+        let (attributes, propagation) = (options.attributes, options.propagation);
 
         let parent = view.iter().rfind(|earlier| destination.starts_with(&earlier.destination));
         let is_blank_already =
@@ -123,6 +124,7 @@ pub fn translate(
             view.push(ViewMount { destination: destination.clone(), source: on_host });
         }
         guest.push(Mount { destination: destination.clone(), source, attributes, propagation });
+        guest.extend(below);
     }
     Ok((view, guest))
 }
@@ -146,12 +148,52 @@ fn binds_writable_hierarchies(
         && matches!(host.inspect(destination), Source::Tmpfs { .. })
 }
 
+/// The guest sees a bind mount and those below it as one, unless the options treat them differently.
+/// Under a profile it always does, since nothing below a read-only mount is writable there.
+/// `placed` is that bind mount, and then the later mounts.
+fn mounts_below(
+    source: &ViewSource,
+    options: &Options,
+    placed: &[Placed],
+    context: &Context<'_, impl Host>,
+) -> Vec<Mount> {
+    let (
+        ViewSource::Bind { path, recursive: true, read_only, read_only_below, .. },
+        [top, later @ ..],
+    ) = (source, placed)
+    else {
+        return Vec::new();
+    };
+    let differs =
+        *read_only && !read_only_below || options.recursive_mask & !libc::MOUNT_ATTR_RDONLY != 0;
+    if !differs || context.has_profile {
+        return Vec::new();
+    }
+    let mount = |rest: PathBuf| Mount {
+        destination: top.destination.join(&rest),
+        source: MountSource::HostBelow,
+        attributes: options.for_mount_below(context.host.mount_attributes(&path.join(rest))),
+        propagation: 0,
+    };
+    let is_visible =
+        |it: &Mount| !later.iter().any(|over| it.destination.starts_with(&over.destination));
+    context
+        .host
+        .mounts_below(path)
+        .into_iter()
+        .take(MAX_BELOW)
+        .map(mount)
+        .filter(is_visible)
+        .collect()
+}
+
 /// What each side mounts, or `None` for a device of the host's that `--privileged` brought along.
+/// A bind mount's attributes in `options` are settled against those of its source.
 fn sources(
     mount: &oci::Mount,
     number: u16,
     destination: &Path,
-    options: Options,
+    options: &mut Options,
     context: &Context<'_, impl Host>,
 ) -> Result<Option<(ViewSource, MountSource)>> {
     let kind = mount.typ().as_deref().unwrap_or_default();
@@ -161,6 +203,12 @@ fn sources(
     if options.bind.is_none() && kind != "bind" {
         ensure!(!kind.is_empty(), "the mount has neither a type nor the bind option; add one");
         ensure!(id_maps.is_none(), "only a bind mount can be id-mapped; remove its mappings");
+        // An image could otherwise steer them away from the paths that are masked.
+        ensure!(
+            !matches!(kind, "proc" | "sysfs")
+                || !context.host.is_link(&context.roots[0].join(normal_part(destination))),
+            "filesystem {kind:?} must be mounted on ordinary directory; remove the image's link"
+        );
         return Ok(Some(new_file_system(kind, &source, options, read_only)));
     }
 
@@ -188,12 +236,15 @@ fn sources(
         }
         _ => {}
     }
+    let inherited = context.host.mount_attributes(&path);
+    options.attributes = options.for_bind(inherited, context.id_maps.is_some())?;
     let bind = ViewSource::Bind {
         path,
         recursive: options.bind.unwrap_or_default(),
-        read_only,
+        read_only: options.attributes & libc::MOUNT_ATTR_RDONLY != 0,
         read_only_below: options.recursive_attributes & libc::MOUNT_ATTR_RDONLY != 0,
-        follows_host: options.propagation & (libc::MS_PRIVATE | libc::MS_UNBINDABLE) == 0,
+        // The file server keeps files open, which would stop the host from unmounting them.
+        follows_host: options.propagation & (libc::MS_SLAVE | libc::MS_SHARED) != 0,
         id_maps,
     };
     let is_socket = found == Source::Socket;
@@ -203,17 +254,17 @@ fn sources(
 fn new_file_system(
     kind: &str,
     source: &Path,
-    options: Options,
+    options: &Options,
     read_only: bool,
 ) -> (ViewSource, MountSource) {
     let name = if source.as_os_str().is_empty() { kind.into() } else { source.to_string_lossy() };
     match kind {
-        "tmpfs" => in_guest(kind, &name, options.data, options.copy_up),
+        "tmpfs" => in_guest(kind, &name, options.data.clone(), options.copy_up),
         // The guest's is always version 2, whose options are not the container's to set.
         "cgroup" | "cgroup2" => in_guest("cgroup2", &name, Vec::new(), false),
-        _ if GUEST_KINDS.contains(&kind) => in_guest(kind, &name, options.data, false),
+        _ if GUEST_KINDS.contains(&kind) => in_guest(kind, &name, options.data.clone(), false),
         _ => {
-            let options = [vec![format!("source={name}")], options.data].concat();
+            let options = [vec![format!("source={name}")], options.data.clone()].concat();
             (ViewSource::New { kind: kind.to_owned(), options, read_only }, MountSource::Host)
         }
     }

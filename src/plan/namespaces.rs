@@ -22,7 +22,7 @@ pub struct Namespaces {
     pub new: CloneFlags,
     pub joined: Vec<Namespace>,
     pub joined_user: Option<PathBuf>,
-    /// For a new user namespace.
+    /// Those of the user namespace, whether it is new or joined.
     pub id_maps: Option<IdMaps>,
 }
 
@@ -132,6 +132,7 @@ pub fn sysctls(linux: &Linux) -> Result<BTreeMap<String, String>> {
             _ if path.split('/').any(|part| part == "..") => None,
             _ if IPC_SYSCTLS.iter().any(|prefix| path.starts_with(prefix)) => Some(Kind::Ipc),
             _ if path.starts_with("net/") => Some(Kind::Network),
+            _ if path.starts_with("user/") => Some(Kind::User),
             "kernel/domainname" => Some(Kind::Uts),
             _ => None,
         };

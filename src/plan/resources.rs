@@ -1,12 +1,14 @@
 //! Divides `linux.resources`. Memory and process limits bind the workload, in the guest. The rest
-//! bind the whole sandbox, on the host. Engines send 0 for what they leave unset.
+//! bind the whole sandbox, on the host. Engines send 0 for what they leave unset, except for pids.
 
-use agentvm_protocol::spec::Limits;
+use agentvm_protocol::spec::{Limits, Process};
 use anyhow::{Context, Result, bail, ensure};
 use oci_spec::runtime::{LinuxMemory, LinuxResources};
 
 use super::{BackendKind, Host, Settings, Shape, process};
 
+/// The annotation in which Podman and CRI-O name themselves.
+pub const MANAGER: &str = "io.container.manager";
 const MIB: u64 = 1 << 20;
 const MIN_MEMORY_MIB: u32 = 192;
 /// No limit makes a VM larger than this many times the host's memory.
@@ -31,6 +33,23 @@ pub fn shape(resources: &LinuxResources, settings: &Settings, host: &impl Host) 
         cpuset.map_or(Ok(host.cpus()), |list| process::cpu_list(list).map(|cpus| cpus.len()))?;
     let vcpus = u8::try_from(cpus).unwrap_or(u8::MAX).min(settings.max_vcpus).max(1);
     Ok(Shape { memory_mib: size_class(wanted), vcpus })
+}
+
+/// Linux gives a deadline only to a process that may use every CPU. The guest's kernel cannot see
+/// the cpuset, and would promise what the host does not keep.
+pub fn check_scheduler(
+    process: &Process,
+    resources: &LinuxResources,
+    host: &impl Host,
+) -> Result<()> {
+    let cpus = resources.cpu().as_ref().and_then(|cpu| cpu.cpus().as_deref()).unwrap_or_default();
+    if process.scheduler.is_some_and(|it| it.policy == libc::SCHED_DEADLINE.cast_unsigned()) {
+        ensure!(
+            cpus.is_empty() || process::cpu_list(cpus)?.len() >= host.cpus(),
+            "process scheduler can't be used together with AllowedCPUs; drop SCHED_DEADLINE or the cpuset"
+        );
+    }
+    Ok(())
 }
 
 /// The limit, plus the kernel and its 64 bytes for each page.
@@ -68,6 +87,15 @@ fn belongs_to_guest(file: &str) -> bool {
     file.starts_with("pids.") || matches!(file, "memory.high" | "memory.max" | "memory.oom.group")
 }
 
+/// Podman and CRI-O write a pids limit of 0 when they mean none, and name themselves in `manager`.
+pub fn correct_pids_limit(resources: &mut LinuxResources, manager: Option<&String>) {
+    if manager.is_some_and(|name| name == "libpod" || name == "cri-o")
+        && let Some(pids) = resources.pids_mut().as_mut().filter(|pids| pids.limit() == 0)
+    {
+        pids.set_limit(-1);
+    }
+}
+
 /// The workload's limits, at creation or for an update.
 pub fn for_guest(resources: &LinuxResources) -> Result<Limits> {
     let maximum = |value: i64| positive(value).map_or("max".to_owned(), |value| value.to_string());
@@ -84,7 +112,9 @@ pub fn for_guest(resources: &LinuxResources) -> Result<Limits> {
         );
     }
     let pids = resources.pids().as_ref().map(|pids| pids.limit());
-    limits.extend(pids.filter(is_set).map(|limit| ("pids.max".into(), maximum(limit))));
+    // As in runc 1.4, a limit of 0 leaves room for the first process and no other.
+    let pids = pids.map(|limit| if limit == 0 { 1 } else { limit });
+    limits.extend(pids.map(|limit| ("pids.max".into(), maximum(limit))));
     // The host enforces the quota. Language runtimes read it here, to size their thread pools.
     if let Some(cpu) = resources.cpu()
         && let Some(quota) = cpu.quota().filter(is_set)
@@ -127,7 +157,7 @@ pub fn for_host_group(resources: &LinuxResources) -> LinuxResources {
     let mut unified = resources.unified().clone();
     unified.iter_mut().for_each(|files| files.retain(|file, _| !belongs_to_guest(file)));
     let pids = resources.pids().map(|mut pids| {
-        if pids.limit() > 0 {
+        if pids.limit() >= 0 {
             pids.set_limit(pids.limit().max(MIN_HOST_PIDS));
         }
         pids

@@ -129,6 +129,7 @@ fn the_view_has_each_visible_bind_and_one_blank_for_nested_guest_mounts() {
     let describe = |mount: &agentvm_protocol::spec::Mount| match &mount.source {
         MountSource::Host => "host".to_owned(),
         MountSource::HostSocket { .. } => "socket".to_owned(),
+        MountSource::HostBelow | MountSource::Alias { .. } => "other".to_owned(),
         MountSource::Guest { options, .. } => options.join(","),
     };
     let guest: Vec<_> = plan.guest.mounts.iter().map(describe).collect();
@@ -193,6 +194,37 @@ fn scheduler_flags_have_the_specs_names() {
 }
 
 #[test]
+fn a_pids_limit_of_zero_is_one_process_unless_the_engine_means_none() {
+    let limit = |pids, manager| {
+        let annotations = json!({resources::MANAGER: manager});
+        let plan = plan_with(&[("linux.resources.pids", pids), ("annotations", annotations)]);
+        plan.unwrap().guest.limits.remove("pids.max")
+    };
+    assert_eq!(limit(json!({"limit": 0}), "").unwrap(), "1");
+    assert_eq!(limit(json!({"limit": 0}), "libpod").unwrap(), "max");
+    assert_eq!(limit(json!({"limit": 0}), "cri-o").unwrap(), "max");
+    assert_eq!(limit(json!({"limit": -1}), "").unwrap(), "max");
+    assert_eq!(limit(json!({}), ""), None);
+}
+
+#[test]
+fn a_bind_mount_has_its_sources_flags_unless_it_names_its_own() {
+    use libc::{
+        MOUNT_ATTR_NOATIME as NOATIME, MOUNT_ATTR_NODEV as NODEV, MOUNT_ATTR_NOEXEC as NOEXEC,
+    };
+    let settle = |options: &str, has_user_namespace| {
+        let options: Vec<_> = options.split(',').map(String::from).collect();
+        mount_options::Options::parse(&options).for_bind(NOEXEC | NOATIME, has_user_namespace).ok()
+    };
+    assert_eq!(settle("rbind,rprivate", false), Some(NOEXEC | NOATIME));
+    assert_eq!(settle("nodev", false), Some(NODEV | NOATIME));
+    assert_eq!(settle("relatime", false), Some(0));
+    assert_eq!(settle("rnodev,ratime", false), Some(NOEXEC | NODEV));
+    assert_eq!(settle("nodev", true), Some(NOEXEC | NODEV | NOATIME));
+    assert_eq!([settle("exec", true), settle("relatime", true)], [None, None]);
+}
+
+#[test]
 fn a_sysctl_may_name_an_interface_with_a_dot() {
     let plan =
         plan_with(&[("linux.sysctl", json!({"net.ipv4.conf.eth0/1.forwarding": "1"}))]).unwrap();
@@ -212,6 +244,7 @@ fn what_cannot_be_applied_is_refused_by_name() {
             json!([{"path": "/dev/sda", "type": "b", "major": 8, "minor": 0}]),
             "/dev/sda",
         ),
+        ("linux.sysctl", json!({"user.max_user_namespaces": "0"}), "user.max_user_namespaces"),
         ("linux.sysctl", json!({"kernel.panic": "1"}), "kernel.panic"),
         ("linux.sysctl", json!({"net/../kernel/panic": "1"}), "kernel/panic"),
         ("linux.resources.memory.disableOOMKiller", json!(true), "disableOOMKiller"),

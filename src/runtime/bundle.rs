@@ -5,14 +5,16 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use agentvm_protocol::spec::{Rlimit, SeccompFilter};
+use agentvm_protocol::spec::{Capabilities, Rlimit, SeccompFilter};
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxResources, Spec};
 use rustix::process::Resource;
+use rustix::thread::CapabilitySet;
 
+use super::host_mounts;
 use crate::container::{read_json, terminal};
-use crate::jail::seccomp;
-use crate::plan::{self, DeviceNumber, Draft, Settings, Shape, Source};
+use crate::jail::{seccomp, users};
+use crate::plan::{self, DeviceNumber, Draft, IdMaps, Settings, Shape, Source};
 
 /// An OCI bundle whose `config.json` has been read and checked.
 pub struct Bundle {
@@ -37,6 +39,7 @@ impl Bundle {
     pub fn plan(path: &Path, spec: &Spec, settings: &Settings) -> Result<Self> {
         let path = absolute(path)?;
         let (draft, linux) = (plan::plan(spec, &path, settings, &ThisHost)?, spec.linux().as_ref());
+        warn_of_ambient_capabilities(draft.guest.process.capabilities);
         let filter = linux
             .and_then(|linux| linux.seccomp().as_ref())
             .map(|it| seccomp::compile(it, &settings.cache_dir));
@@ -48,6 +51,15 @@ impl Bundle {
             cgroups_path: linux.and_then(|linux| linux.cgroups_path().clone()),
             terminal: spec.process().as_ref().and_then(terminal),
         })
+    }
+}
+
+fn warn_of_ambient_capabilities(sets: Capabilities) {
+    let lost = CapabilitySet::from_bits_retain(sets.ambient & !(sets.permitted & sets.inheritable));
+    for (name, _) in lost.iter_names() {
+        log::warn!(
+            "can't raise ambient capability CAP_{name}: make it permitted and inheritable too"
+        );
     }
 }
 
@@ -109,6 +121,23 @@ impl plan::Host for ThisHost {
                 path.display()
             )
         })
+    }
+
+    fn is_link(&self, path: &Path) -> bool {
+        path.is_symlink()
+    }
+
+    fn mount_attributes(&self, path: &Path) -> u64 {
+        host_mounts::attributes(path)
+    }
+
+    fn mounts_below(&self, folder: &Path) -> Vec<PathBuf> {
+        host_mounts::below(folder)
+    }
+
+    fn id_maps(&self, namespace: &Path) -> Result<Option<IdMaps>> {
+        let context = || format!("join the user namespace {}", namespace.display());
+        users::read_maps(namespace).map(Some).with_context(context)
     }
 
     fn has_device(&self, DeviceNumber { is_block, major, minor }: DeviceNumber) -> bool {

@@ -9,12 +9,13 @@ use agentvm_sys::process::Child;
 use agentvm_sys::signal::Signals;
 use anyhow::{Context, Result};
 use oci_spec::runtime::Spec;
+use rustix::thread::CpuSet;
 
 use super::bundle::Bundle;
 use super::delete::delete_after_error;
 use super::init::{self, SandboxInit};
 use super::socket_plan::SocketPlan;
-use super::{neighbours, notify};
+use super::{neighbours, notify, oom_reporter};
 use crate::container::{
     Attached, Container, ContainerData, Id, Io, Locked, ProcessId, Record, Socket, Status, Store,
     debug,
@@ -24,7 +25,7 @@ use crate::jail::cgroup::{Cgroup, Driver};
 use crate::jail::namespaces::OpenNamespaces;
 use crate::jail::{users, view};
 use crate::machine::{self, BootSource};
-use crate::monitor::{Client, StartMode};
+use crate::monitor::{Client, OomReports, StartMode, Terminal};
 use crate::plan::private::Disk;
 use crate::plan::{HostInputs, IdMaps, Settings};
 use crate::private::{self, Start};
@@ -72,6 +73,7 @@ struct Prepared {
 pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
     // What is kept under a running container's id must not be touched.
     store.check_free(&options.id)?;
+    use_every_cpu();
     let data = ContainerData::new(&options.settings.data_dir, &options.id);
     let (record, prepared) = prepare(store, options).inspect_err(|_| {
         // Another state root may have the same id.
@@ -92,6 +94,13 @@ pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
             Err(error)
         }
     }
+}
+
+/// As under runc, only the cpuset binds a container, and not the CPUs that its engine is kept to.
+fn use_every_cpu() {
+    let mut all = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+    let _ = rustix::thread::sched_setaffinity(None, &all);
 }
 
 fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepared)> {
@@ -181,6 +190,7 @@ fn launch(
         private_disks,
         variables: applied.variables,
         descriptors: streams.descriptors(),
+        borrows_terminal: terminal.as_ref().is_some_and(Terminal::is_borrowed),
         listen_fds: options.io.listen_fds,
         hook_state: record.hook_state(Status::Created, Some(1))?,
         reports_timeline: log::log_enabled!(log::Level::Debug),
@@ -202,8 +212,9 @@ fn launch(
         None if machine.is_none() => (StartMode::AwaitMachine, streams.with_all_in_use()),
         None => (StartMode::Create { container: Box::new(plan.guest), is_booting }, streams),
     };
-    let memory_limit =
-        plan.resources.memory().and_then(|memory| u64::try_from(memory.limit()?).ok());
+    let has_memory_limit = plan.resources.memory().is_some_and(|it| it.limit().is_some());
+    let (oom_reports, for_reporter) = has_memory_limit.then(UnixStream::pair).transpose()?.unzip();
+    let is_new = matches!(start_mode, StartMode::Create { .. });
     let id_maps = plan.namespaces.id_maps.as_ref();
     let sandbox = SandboxInit {
         id_mappings: view::IdMappings::make(&plan.view)?,
@@ -214,6 +225,8 @@ fn launch(
         oom_score_adj,
         capabilities: plan.capabilities,
         hooks: &plan.hooks.create_container,
+        waits_for_hooks: !plan.hooks.create_runtime.is_empty()
+            || !plan.hooks.create_container.is_empty(),
         hook_state: record.hook_state(Status::Creating, Some(1))?,
         machine,
         start_mode,
@@ -225,7 +238,7 @@ fn launch(
         network: &plan.network,
         firewall: applied.firewall,
         socket_relay,
-        memory_limit: memory_limit.zip(record.cgroup.directory("memory")),
+        oom_reports: oom_reports.map(|socket| OomReports::new(socket, is_new)),
     };
 
     let debug_log = debug::subscription_for_start(container);
@@ -242,7 +255,12 @@ fn launch(
     log::debug!(target: "timeline", "the monitor is forked");
 
     let ours = ours.context("the child took the parent's socket")?;
-    let client = run_create_steps(container, &process, ours, id_maps.filter(|_| is_rootless))
+    let reporter =
+        for_reporter.map(|socket| oom_reporter::spawn(&record.cgroup, socket, oom_score_adj));
+    let client = reporter
+        .unwrap_or(Ok(()))
+        .context("start the OOM reporter")
+        .and_then(|()| run_create_steps(container, &process, ours, id_maps.filter(|_| is_rootless)))
         .and_then(|client| publish(container, &process, options).map(|()| client));
     if client.is_err() {
         process.kill();

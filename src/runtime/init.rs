@@ -4,7 +4,6 @@
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
 
 use agentvm_protocol::StreamId;
 use agentvm_sys::errors::{ContainerFault, one_line};
@@ -22,8 +21,7 @@ use crate::jail::namespaces::OpenNamespaces;
 use crate::jail::{self, LandlockPolicy, view};
 use crate::machine::{MachineSetup, PreparedMachine};
 use crate::monitor::{
-    self, HostMemory, HostProcesses, MemoryLimiter, MonitorConfig, OomTrigger, Reply, StartMode,
-    Streams, Terminal,
+    self, HostMemory, HostProcesses, MonitorConfig, OomReports, Reply, StartMode, Streams, Terminal,
 };
 use crate::plan::{Network, View};
 use crate::{broker, fs, sockets};
@@ -41,6 +39,8 @@ pub struct SandboxInit<'a> {
     /// The `createContainer` hooks, and what they read.
     pub hooks: &'a [Hook],
     pub hook_state: String,
+    /// Whether a hook of the command's or ours may mount something in the view.
+    pub waits_for_hooks: bool,
     /// `None` if a snapshot is to bring one later.
     pub machine: Option<(PreparedMachine, fs::ShareOptions)>,
     pub start_mode: StartMode,
@@ -52,8 +52,8 @@ pub struct SandboxInit<'a> {
     pub network: &'a Network,
     pub firewall: Option<broker::firewall::FirewallConfig>,
     pub socket_relay: Option<sockets::RelayConfig>,
-    /// With the folder of the cgroup that has it.
-    pub memory_limit: Option<(u64, &'a Path)>,
+    /// Present if the container has a memory limit.
+    pub oom_reports: Option<OomReports>,
 }
 
 /// Ends one of the child's waits. If it has gone, its last reply says why.
@@ -97,8 +97,6 @@ impl SandboxInit<'_> {
         }
 
         // Opened while we have the host's ids.
-        let limiter =
-            self.memory_limit.map_or(Ok(None), |(_, cgroup)| MemoryLimiter::open(cgroup))?;
         let host_memory = HostMemory::open();
         jail::stop_propagation()?;
         rustix::process::fchdir(
@@ -117,7 +115,7 @@ impl SandboxInit<'_> {
 
         // The machine takes a copy of the view, so it must follow hooks that may add to it.
         // Without those, it starts while the command runs its own hooks.
-        if !self.hooks.is_empty() {
+        if self.waits_for_hooks {
             wait_for(&command)?;
             hook::run_all("createContainer", self.hooks, &self.hook_state)
                 .map_err(ContainerFault::from)?;
@@ -161,9 +159,7 @@ impl SandboxInit<'_> {
             firewall: self.firewall,
         };
         host_processes.add("the network broker", [broker::spawn(wiring)?]);
-        let oom_trigger = self.memory_limit.map(|(limit, _)| OomTrigger::new(limit, limiter));
-        let oom_trigger = oom_trigger.transpose()?;
-        if self.hooks.is_empty() {
+        if !self.waits_for_hooks {
             wait_for(&command)?;
         }
         let config = MonitorConfig {
@@ -178,7 +174,7 @@ impl SandboxInit<'_> {
             notices,
             host_processes,
             host_memory,
-            oom_trigger,
+            oom_reports: self.oom_reports,
             lifetime,
         };
         Ok((config, proc))

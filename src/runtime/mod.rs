@@ -7,9 +7,11 @@ mod create;
 mod start;
 
 mod delete;
+mod host_mounts;
 mod init;
 mod neighbours;
 mod notify;
+mod oom_reporter;
 mod socket_plan;
 
 mod bundle;

@@ -65,9 +65,21 @@ impl Hook {
         let outcome = match (status.code(), status.signal()) {
             (Some(0), _) => return Ok(()),
             (Some(code), _) => format!("exit status {code}"),
-            (None, signal) => format!("signal {}", signal.unwrap_or_default()),
+            (None, signal) => format!("signal: {}", describe_signal(signal.unwrap_or_default())),
         };
         bail!("{outcome}, stdout: {}, stderr: {}", quote(stdout)?, quote(stderr)?)
+    }
+}
+
+/// In the words that Go, and so runc, has for the signals that commonly end a hook.
+fn describe_signal(number: i32) -> String {
+    match number {
+        libc::SIGABRT => "aborted".into(),
+        libc::SIGKILL => "killed".into(),
+        libc::SIGSEGV => "segmentation fault".into(),
+        libc::SIGSYS => "bad system call".into(),
+        libc::SIGTERM => "terminated".into(),
+        other => other.to_string(),
     }
 }
 

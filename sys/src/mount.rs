@@ -103,6 +103,19 @@ pub fn is_directory(fd: impl AsFd) -> io::Result<bool> {
     Ok(FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode).is_dir())
 }
 
+/// Reads a path in the kernel's table of mounts, where white space and backslashes are written as
+/// a backslash and three octal digits.
+pub fn unescape(field: &[u8]) -> Option<PathBuf> {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut bytes = parts.next()?.to_vec();
+    for part in parts {
+        let (digits, rest) = part.split_at_checked(3)?;
+        bytes.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
+        bytes.extend(rest);
+    }
+    Some(OsString::from_vec(bytes).into())
+}
+
 /// Finds and makes paths inside a directory tree that is not trusted. Its symbolic links resolve as
 /// if it were the root directory.
 #[derive(Clone, Copy, Debug)]

@@ -82,3 +82,17 @@ fn a_create_container_hook_can_add_to_the_rootfs() {
     add(&mut bundle, "createContainer", "mount -t tmpfs none home && echo by the hook >home/added");
     assert_eq!(bundle.run(), "by the hook\n");
 }
+
+#[test]
+fn a_start_container_hook_has_the_containers_filter_and_environment() {
+    let mut bundle = Bundle::new("cat /work/seen");
+    let script = "mkdir /work/made 2>/dev/null; echo $? $COLOUR $HOME >/work/seen";
+    let rule = json!({"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO"});
+    bundle
+        .push("process.env", "COLOUR=red")
+        .set("linux.seccomp", json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]}))
+        .push("hooks.startContainer", json!({"path": "/bin/sh", "args": ["sh", "-c", script]}));
+    for no_new_privileges in [true, false] {
+        assert_eq!(bundle.set("process.noNewPrivileges", no_new_privileges).run(), "1 red /root\n");
+    }
+}

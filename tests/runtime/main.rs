@@ -9,6 +9,7 @@ mod hostile_text;
 mod jail;
 mod lifecycle;
 mod memory;
+mod mounts;
 mod refusals;
 mod settings;
 mod shortages;

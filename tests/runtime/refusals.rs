@@ -52,3 +52,19 @@ fn state_and_settings_that_another_user_could_change_are_refused() {
         succeed(&mut bundle.agentvm(words));
     }
 }
+
+#[test]
+fn a_cgroup_below_a_frozen_one_is_refused() {
+    let mut bundle = Bundle::new("true");
+    let (mount, file, state) = match fs::exists("/sys/fs/cgroup/freezer").unwrap() {
+        true => ("/sys/fs/cgroup/freezer", "freezer.state", "FROZEN"),
+        false => ("/sys/fs/cgroup", "cgroup.freeze", "1"),
+    };
+    let folder = format!("{mount}/{}", bundle.id);
+    fs::create_dir(&folder).unwrap();
+    fs::write(format!("{folder}/{file}"), state).unwrap();
+    bundle.set("linux.cgroupsPath", format!("/{}/below", bundle.id));
+    assert_has(&fail(&mut bundle.command("run")), "cgroup unexpectedly frozen");
+    fs::remove_dir(folder).unwrap();
+    bundle.assert_gone();
+}

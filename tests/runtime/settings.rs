@@ -157,3 +157,21 @@ fn nine_tenths_of_a_small_memory_limit_can_be_used() {
 fn nine_tenths_of_a_large_memory_limit_can_be_used() {
     fill_nine_tenths(2048);
 }
+
+#[test]
+fn the_guests_quota_follows_an_update_of_either_half() {
+    let mut bundle = Bundle::idle();
+    bundle.set("linux.resources.cpu", json!({"quota": 200_000, "period": 100_000})).start();
+    for (flags, expected) in
+        [("--cpu-period 50000", "200000 50000\n"), ("--cpu-quota -1", "max 50000\n")]
+    {
+        succeed(bundle.command("update").args(flags.split(' ')));
+        assert_eq!(succeed(&mut bundle.exec("", "cat /sys/fs/cgroup/cpu.max")), expected);
+    }
+}
+
+#[test]
+fn a_pids_limit_of_zero_allows_only_the_first_process() {
+    let mut bundle = Bundle::new("read limit </sys/fs/cgroup/pids.max; echo $limit");
+    assert_eq!(bundle.set("linux.resources.pids.limit", 0).run(), "1\n");
+}

@@ -88,3 +88,23 @@ fn preserved_descriptors_are_relayed_and_no_others() {
         ["through", "0", "1", "2", "3", "4"]
     );
 }
+
+#[test]
+fn a_foreground_terminal_leaves_carriage_returns_to_the_callers_own() {
+    let mut bundle = Bundle::new("echo one; echo two");
+    let run = bundle.set("process.terminal", true).command("run");
+    let words = std::iter::once(run.get_program()).chain(run.get_args());
+    let line: String = words.map(|word| format!("'{}' ", word.display())).collect();
+    let mut script = Command::new("script");
+    script.args(["-qec", &format!("{line} </dev/null | tee copy"), "/dev/null"]);
+    let mut script = script
+        .current_dir(bundle.path(""))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let shown = std::io::read_to_string(script.stdout.take().unwrap()).unwrap();
+    assert!(script.wait().unwrap().success());
+    assert_eq!(shown, "one\r\ntwo\r\n");
+    assert_eq!(fs::read_to_string(bundle.path("copy")).unwrap(), "one\ntwo\n");
+}

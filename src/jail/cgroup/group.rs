@@ -96,6 +96,17 @@ impl Group {
         !self.is_ours() && pids(&self.path).is_ok_and(|pids| !pids.is_empty())
     }
 
+    /// This folder or one above it, if that would stop each process that enters.
+    pub fn frozen_folder(&self) -> Option<&Path> {
+        let (file, thawed) =
+            if self.is_cgroup2() { ("cgroup.freeze", "0") } else { ("freezer.state", "THAWED") };
+        let is_frozen = |folder: &&Path| {
+            fs::read_to_string(folder.join(file)).is_ok_and(|state| state.trim() != thawed)
+        };
+        let can_freeze = self.is_cgroup2() || self.has("freezer");
+        self.path.ancestors().take_while(|at| can_freeze && at.starts_with(MOUNT)).find(is_frozen)
+    }
+
     /// Whether the caller may make this group and put a child in it.
     pub fn is_permitted(&self, hierarchy: &Hierarchy) -> bool {
         let writable = |path: &Path| access(path, Access::WRITE_OK).is_ok();

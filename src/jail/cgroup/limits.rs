@@ -50,7 +50,10 @@ pub fn translate(
     let mut unified: Vec<_> = resources.unified().iter().flatten().collect();
     unified.sort();
     for (file, value) in unified {
-        ensure!(version == Version::V2, "linux.resources.unified needs a host with cgroup v2");
+        ensure!(
+            version == Version::V2,
+            "invalid configuration: linux.resources.unified needs a host with cgroup v2"
+        );
         value.lines().for_each(|line| list.set(file, Some(line)));
     }
     for Limit { file, .. } in &list.limits {

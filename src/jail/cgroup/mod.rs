@@ -3,6 +3,7 @@
 mod bus;
 mod group;
 mod limits;
+mod oom;
 mod spawner;
 mod stats;
 mod systemd;
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use self::group::{Group, Hierarchy};
 use self::limits::Limit;
+pub use self::oom::OomKiller;
 pub use self::spawner::Spawner;
 pub use self::stats::Stats;
 use self::systemd::Scope;
@@ -85,6 +87,19 @@ impl Cgroup {
             scope.update(&limits)?;
         }
         self.write(&limits)
+    }
+
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// The CPU quota and its period, in the form of cgroup v2's `cpu.max`.
+    pub fn cpu_max(&self) -> Option<String> {
+        if self.version == Version::V2 {
+            return self.read("cpu.max");
+        }
+        let (quota, period) = (self.read("cpu.cfs_quota_us")?, self.read("cpu.cfs_period_us")?);
+        Some(format!("{} {period}", quota.trim().replace("-1", "max")))
     }
 
     pub fn stats(&self) -> Stats {

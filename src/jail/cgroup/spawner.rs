@@ -10,9 +10,10 @@ use std::os::fd::AsFd;
 use agentvm_sys::process::{Child, CloneFlags, fork_into};
 use anyhow::{Context, Result, bail};
 use oci_spec::runtime::LinuxResources;
+use rustix::fs::FlockOperation;
 use rustix::process::Pid;
 
-use super::{Cgroup, Version};
+use super::{Cgroup, Group, Version};
 
 /// Forks one child into a cgroup, by the fastest way that the host allows.
 pub struct Spawner<'a> {
@@ -27,7 +28,16 @@ impl Cgroup {
     /// Makes the cgroup and sets its limits. With systemd, both wait for `Spawner::fork`.
     pub fn create<'a>(&'a self, resources: &'a LinuxResources) -> Result<Spawner<'a>> {
         if let Some(group) = self.groups.iter().find(|group| group.is_taken()) {
-            bail!("the cgroup {} is not empty; choose another cgroupsPath", group.path.display());
+            let path = group.path.display();
+            bail!(
+                "container's cgroup is not empty: {path} has processes; choose another cgroupsPath"
+            );
+        }
+        if let Some(folder) = self.groups.iter().find_map(Group::frozen_folder) {
+            let path = folder.display();
+            bail!(
+                "container's cgroup unexpectedly frozen: thaw {path}, or choose another cgroupsPath"
+            );
         }
         if self.scope.is_some() {
             return Ok(Spawner {
@@ -51,6 +61,22 @@ impl Cgroup {
 impl Spawner<'_> {
     /// Like `fork_into`, with the child in the cgroup before `body` runs.
     pub fn fork(self, namespaces: CloneFlags, body: impl FnOnce() -> Result<i32>) -> Result<Child> {
+        // The OOM reporter holds this lock while the cgroup can take no process. The child shares
+        // the descriptor, so closing ours would not release it.
+        let folder = self.cgroup.directory("memory").filter(|_| self.cgroup.version == Version::V2);
+        let lock = folder.and_then(|folder| File::open(folder).ok());
+        let flock = |operation| lock.as_ref().map(|lock| rustix::fs::flock(lock, operation));
+        flock(FlockOperation::LockShared);
+        let child = self.fork_unlocked(namespaces, body);
+        flock(FlockOperation::Unlock);
+        child
+    }
+
+    fn fork_unlocked(
+        self,
+        namespaces: CloneFlags,
+        body: impl FnOnce() -> Result<i32>,
+    ) -> Result<Child> {
         if self.is_moved_by_parent {
             return self.fork_and_move(namespaces, body);
         }

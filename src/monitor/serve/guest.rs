@@ -7,7 +7,7 @@ use super::Monitor;
 use crate::monitor::channel::Phase;
 use crate::monitor::failure::clip_reason;
 use crate::monitor::peers::Event;
-use crate::monitor::{HostMemory, Reply};
+use crate::monitor::{HostMemory, OomReports, Reply};
 
 impl Monitor {
     pub(super) fn on_guest_message(&mut self, message: GuestMessage) -> Result<()> {
@@ -35,7 +35,7 @@ impl Monitor {
             }
             GuestMessage::OutOfMemory => {
                 log::debug!(target: "monitor", "guest: killed a process for lack of memory");
-                self.has_run_out_of_memory = true;
+                self.oom_reports.iter_mut().for_each(OomReports::add);
                 self.peers.announce(Event::OutOfMemory);
             }
             GuestMessage::CacheIdle => self.on_cache_idle()?,

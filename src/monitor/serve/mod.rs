@@ -19,7 +19,9 @@ use super::forwarding::Forwarding;
 use super::guest_processes::GuestProcesses;
 use super::peers::{Event, Peers};
 use super::timeline::StepLimiter;
-use super::{HostMemory, HostProcesses, MachineSockets, MonitorConfig, Reply, StartMode, Streams};
+use super::{
+    HostMemory, HostProcesses, MachineSockets, MonitorConfig, OomReports, Reply, StartMode, Streams,
+};
 
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
 const KILL_GRACE: Duration = Duration::from_secs(3);
@@ -45,7 +47,7 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
         kill_deadline: None,
         has_answered: false,
         steps: StepLimiter::default(),
-        has_run_out_of_memory: false,
+        oom_reports: config.oom_reports,
         expiry: config.lifetime.map(|lifetime| Instant::now() + lifetime),
     };
     let code = match monitor.open(config.start_mode, config.streams).and_then(|()| monitor.run()) {
@@ -55,11 +57,9 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
     // Its last words, such as `STOPPING=1`.
     let _ = (0..MAX_LAST_FORWARDS).all(|_| monitor.forward());
     log::debug!(target: "monitor", "the container ended with code {code}");
-    if code == KILLED
-        && monitor.has_run_out_of_memory
-        && let Some(oom_trigger) = config.oom_trigger
-    {
-        oom_trigger.trigger(&monitor.host_processes);
+    // Whoever has sent SIGKILL will not wait. The reporter goes on without us.
+    if let Some(reports) = monitor.oom_reports.filter(|_| monitor.kill_deadline.is_none()) {
+        reports.finish(|| monitor.host_processes.kill_machine());
     }
     Ok(code)
 }
@@ -83,7 +83,7 @@ struct Monitor {
     /// Whether the guest has said that the container exists.
     has_answered: bool,
     steps: StepLimiter,
-    has_run_out_of_memory: bool,
+    oom_reports: Option<OomReports>,
     expiry: Option<Instant>,
 }
 
@@ -233,7 +233,7 @@ impl Monitor {
         self.channel.relay.reset_for_new_peer(|stream| self.processes.contains(stream.owner));
         self.machine_sockets =
             Some(MachineSockets::open(&mut self.channel.relay, &self.broker_reconnect)?);
-        (self.adopting_peer, self.has_run_out_of_memory) = (None, false);
+        self.adopting_peer = None;
         Ok(())
     }
 

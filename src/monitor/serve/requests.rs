@@ -14,7 +14,7 @@ use super::Monitor;
 use crate::debug_log::Subscription;
 use crate::monitor::channel::Phase;
 use crate::monitor::peers::Event;
-use crate::monitor::{HostProcesses, Reply, Request, Streams, streams};
+use crate::monitor::{HostProcesses, OomReports, Reply, Request, Streams, streams};
 
 impl Monitor {
     pub(super) fn on_peer_request(&mut self, peer: Ticket) {
@@ -58,7 +58,10 @@ impl Monitor {
             {
                 bail!("a rewind of the container has not finished; run `agentvm rewind` again")
             }
-            Request::Start => self.channel.send(HostMessage::Start { ticket: peer })?,
+            Request::Start => {
+                self.oom_reports.iter_mut().for_each(OomReports::release);
+                self.channel.send(HostMessage::Start { ticket: peer })?;
+            }
             Request::Exec(process) => self.exec(peer, process, fds)?,
             Request::Signal(number) if self.processes.contains(peer) => {
                 self.signal(peer, number)?

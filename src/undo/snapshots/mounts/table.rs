@@ -1,8 +1,8 @@
 //! The kernel's list of a process's mounts.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+
+use agentvm_sys::mount::unescape;
 
 /// A line of `mountinfo`.
 #[derive(Debug, PartialEq)]
@@ -33,18 +33,6 @@ fn entry(line: &[u8]) -> Option<Entry> {
         is_writable: has(b"rw"),
         is_id_mapped: has(b"idmapped"),
     })
-}
-
-/// White space and backslashes are written as a backslash and three octal digits.
-fn unescape(field: &[u8]) -> Option<PathBuf> {
-    let mut parts = field.split(|&byte| byte == b'\\');
-    let mut bytes = parts.next()?.to_vec();
-    for part in parts {
-        let (digits, rest) = part.split_at_checked(3)?;
-        bytes.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
-        bytes.extend(rest);
-    }
-    Some(OsString::from_vec(bytes).into())
 }
 
 #[cfg(test)]
