@@ -12,6 +12,7 @@ from pathlib import Path
 from harness import SUBJECT, Backend, Bundle, Row, Sandbox, benchmark, output, timed, with_profile
 
 MIRROR = "192.0.2.1", 4873
+ADDRESS = f"{MIRROR[0]}:{MIRROR[1]}"
 
 
 def prepared() -> Path:
@@ -59,26 +60,32 @@ def mirror_of(folder: Path) -> Iterator[None]:
             server.shutdown()
 
 
+def npm_ci(runtime: str) -> list[float]:
+    inputs = prepared()
+    with unpacked(inputs / "npm-root.tar") as root, unpacked(inputs / "npm-work.tar") as work:
+        lock = work / "package-lock.json"
+        lock.write_text(lock.read_text().replace("MIRROR", ADDRESS))
+        with Sandbox(runtime, bundle_on(root, work)) as sandbox, mirror_of(inputs / "mirror"):
+            took = timed(
+                *sandbox.exec_command("npm", "ci", "--no-audit", "--no-fund", "--no-update-notifier")
+            )
+            output(*sandbox.exec_command("test", "-s", "node_modules/express/lib/express.js"))
+    return [took]
+
+
 @benchmark("kvm", prepare=prepared)
 def build_npm(_: Backend) -> Iterator[Row]:
-    inputs, address = prepared(), f"{MIRROR[0]}:{MIRROR[1]}"
+    yield Row(
+        "`npm ci` of Express, from a local mirror", "ms", {name: npm_ci(name) for name in (SUBJECT, "runc")}
+    )
 
-    def install(runtime: str) -> list[float]:
-        with unpacked(inputs / "npm-work.tar") as work:
-            lock = work / "package-lock.json"
-            lock.write_text(lock.read_text().replace("MIRROR", address))
-            with Sandbox(runtime, bundle_on(root, work)) as sandbox, mirror_of(inputs / "mirror"):
-                took = timed(
-                    *sandbox.exec_command("npm", "ci", "--no-audit", "--no-fund", "--no-update-notifier")
-                )
-                output(*sandbox.exec_command("test", "-s", "node_modules/express/lib/express.js"))
-        return [took]
 
-    with unpacked(inputs / "npm-root.tar") as root:
-        peer, plain = install("runc"), install(SUBJECT)
-        private = install(with_profile(f'allow = ["{address}"]\nprivate = ["node_modules"]'))
-    yield Row("`npm ci` of Express, from a local mirror", "ms", {SUBJECT: plain, "runc": peer})
-    yield Row("The same, with `node_modules` private", "ms", {SUBJECT: private, "runc": peer})
+@benchmark("kvm", prepare=prepared)
+def build_npm_private(_: Backend) -> Iterator[Row]:
+    runtime = with_profile(f'allow = ["{ADDRESS}"]\nprivate = ["node_modules"]')
+    yield Row(
+        "`npm ci` with `node_modules` private", "ms", {SUBJECT: npm_ci(runtime), "runc": npm_ci("runc")}
+    )
 
 
 @benchmark("kvm", prepare=prepared)
