@@ -35,6 +35,22 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) }).map(drop)
 }
 
+/// Makes the clock run faster than its oscillator by the fraction `rate`, of at most a tenth.
+#[expect(clippy::cast_possible_truncation, reason = "both numbers are small, and rounded")]
+pub fn set_clock_rate(rate: f64) -> io::Result<()> {
+    /// In microseconds. Each one more adds 100 parts in a million, and `freq` adds the rest.
+    const TICK: i64 = 10_000;
+    let ppm = rate * 1e6;
+    let microseconds = (ppm / 100.0).round();
+    // SAFETY: a `timex` is only integers, for which zero is valid.
+    let mut setting: libc::timex = unsafe { std::mem::zeroed() };
+    setting.modes = libc::ADJ_TICK | libc::ADJ_FREQUENCY;
+    setting.tick = TICK + microseconds as i64;
+    setting.freq = ((ppm - microseconds * 100.0) * 65_536.0).round() as i64;
+    // SAFETY: `setting` outlives the call.
+    check(unsafe { libc::adjtimex(&raw mut setting) }).map(drop)
+}
+
 /// Binds this process and its children to the CPUs that are `chosen`.
 pub fn use_cpus(chosen: impl Fn(usize) -> bool) -> io::Result<()> {
     let mut set = CpuSet::new();

@@ -3,8 +3,10 @@
 //! template for any container.
 
 mod additions;
+mod binfmt;
 mod boot;
 mod cgroup;
+mod clock;
 mod container;
 mod credentials;
 mod descriptors;

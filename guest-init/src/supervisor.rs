@@ -15,17 +15,17 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::mount::MountAttrFlags;
 use rustix::process::WaitOptions;
-use rustix::time::ClockId;
 
 use crate::boot::Booted;
 use crate::cgroup::WorkloadCgroup;
+use crate::clock::Clock;
 use crate::container::Container;
 use crate::files::disks::Disks;
 use crate::network::Network;
 use crate::page_cache::PageCache;
 use crate::paths::HOST_TREE;
 use crate::services::Service;
-use crate::{drain, files, kernel};
+use crate::{binfmt, drain, files, kernel};
 
 /// The state of guest-init's event loop, which carries out the host's requests and reports on the
 /// container.
@@ -35,6 +35,7 @@ pub struct Supervisor {
     workload: WorkloadCgroup,
     network: Network,
     page_cache: PageCache,
+    clock: Clock,
     /// The root of the host's tree, once there is a container.
     host_tree: Option<File>,
     disks: Disks,
@@ -53,6 +54,7 @@ impl Supervisor {
             workload,
             network,
             page_cache: PageCache::watch().context("watch the page cache")?,
+            clock: Clock::default(),
             host_tree: None,
             disks: Disks::default(),
             container: None,
@@ -91,6 +93,7 @@ impl Supervisor {
 
     /// Waits for the host or the container, and deals with whatever the container has done.
     fn wait_for_events(&mut self) -> Result<()> {
+        self.clock.take_query().iter().try_for_each(|query| self.relay.send(query))?;
         let mut fds =
             vec![PollFd::new(&self.signals, PollFlags::IN), self.workload.memory_events()];
         let (mut report_sockets, mut deadline) = (Vec::new(), None);
@@ -108,7 +111,8 @@ impl Supervisor {
         fds.extend(socket_requests.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
         let growth_index = fds.len();
         fds.extend(self.page_cache.growth());
-        let deadline = deadline.into_iter().chain(self.page_cache.next_check()).min();
+        let deadline = [deadline, self.page_cache.next_check(), self.clock.next_query()];
+        let deadline = deadline.into_iter().flatten().min();
         let mut ready = self.relay.wait(&fds, deadline)?;
         if ready.split_off(growth_index) == [true] {
             self.page_cache.on_growth(&self.workload)?;
@@ -158,7 +162,8 @@ impl Supervisor {
         let container = self.container.as_mut().context("there is no container");
         match message {
             HostMessage::Attach(attach) => self.attach(&attach).context("attach"),
-            HostMessage::Clock(now) => set_clock(now),
+            HostMessage::Clock(now) => self.clock.on_notice(now),
+            HostMessage::ClockAnswer { asked, now } => self.clock.on_answer(asked, now),
             HostMessage::Quiesce => self.quiesce().context("quiesce"),
             HostMessage::DropCache => self.page_cache.drop_all(),
             HostMessage::Create(spec) => {
@@ -222,6 +227,7 @@ impl Supervisor {
         self.disks = Disks::mount(&spec, mount::Tree::new(File::as_fd(host_tree)))?;
         self.report_step("the host's tree is mounted")?;
 
+        binfmt::register(&spec.binfmt_handlers).context("register the host's binfmt handlers")?;
         self.workload.apply(&spec.limits)?;
         if !spec.device_filter.is_empty() {
             kernel::attach_device_filter(self.workload.directory(), &spec.device_filter)
@@ -255,7 +261,7 @@ impl Supervisor {
     }
 
     fn attach(&mut self, attach: &Attach) -> Result<()> {
-        set_clock(attach.clock)?;
+        self.clock.on_attach(attach.clock)?;
         kernel::reseed(attach.seed)?;
         self.relay.hold(false);
         self.is_quiesced = false;
@@ -286,8 +292,4 @@ impl Supervisor {
         }
         Ok(())
     }
-}
-
-fn set_clock(now: Duration) -> Result<()> {
-    Ok(rustix::time::clock_settime(ClockId::Realtime, now.try_into()?)?)
 }

@@ -29,8 +29,15 @@ pub enum HostMessage {
     Attach(Attach),
     /// Freeze the workload and flush its files. The host then sends nothing until it attaches.
     Quiesce,
-    /// The time since the Unix epoch. That of [`Attach`] grew stale while the guest was restored.
+    /// The time since the Unix epoch. That of [`Attach`] grew stale while the guest was restored,
+    /// or the host's clock has since been stepped or changed its rate.
     Clock(Duration),
+    /// The time since the Unix epoch. Sent only in answer to [`GuestMessage::ClockQuery`], whose
+    /// `asked` it repeats, so a guest that an earlier release saved never gets it.
+    ClockAnswer {
+        asked: Duration,
+        now: Duration,
+    },
     /// The host is short of memory. Sent only in answer to [`GuestMessage::CacheIdle`], so a guest
     /// that an earlier release saved never gets it.
     DropCache,
@@ -139,6 +146,10 @@ pub enum GuestMessage {
     OutOfMemory,
     /// The workload is idle, and the guest holds a page cache that it could do without.
     CacheIdle,
+    /// Asks for the time. `asked` is a clock of the guest's, by which it times the answer.
+    ClockQuery {
+        asked: Duration,
+    },
     /// A step of the timeline that has just been reached. Sent only under `--debug`.
     Step(String),
 }

@@ -44,6 +44,9 @@ pub struct Container {
     pub additions: Vec<Addition>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub private_disks: Vec<PrivateDisk>,
+    /// In the order in which to register them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub binfmt_handlers: Vec<BinfmtHandler>,
 }
 
 /// The file in a volume that holds a nested engine's storage. Its name has the format's version.
@@ -69,6 +72,35 @@ pub struct PrivateFolder {
     pub copy_up: bool,
     /// Otherwise the folder is left out if the one that is to hold it is missing.
     pub makes_parents: bool,
+}
+
+/// One of the host's `binfmt_misc` handlers, which names the interpreter for a kind of program.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BinfmtHandler {
+    pub name: String,
+    pub pattern: BinfmtPattern,
+    /// A path in the container, or with the flag `F`, in the host's tree.
+    pub interpreter: PathBuf,
+    pub flags: String,
+}
+
+impl BinfmtHandler {
+    /// Whether the kernel opens the interpreter once, so that no image needs to have it.
+    pub fn is_fixed(&self) -> bool {
+        self.flags.contains('F')
+    }
+}
+
+/// Says which programs a [`BinfmtHandler`] runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum BinfmtPattern {
+    Extension(String),
+    /// An empty mask compares every bit.
+    Magic {
+        offset: u32,
+        bytes: Vec<u8>,
+        mask: Vec<u8>,
+    },
 }
 
 /// Files that the container sees in one directory, though they are not in its image.

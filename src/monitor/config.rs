@@ -8,7 +8,7 @@ use agentvm_protocol::StreamId;
 use agentvm_protocol::spec::Container;
 use agentvm_sys::signal::Signals;
 
-use super::{HostMemory, HostProcesses, OomReports, Streams, exec_proxy};
+use super::{HostClock, HostMemory, HostProcesses, OomReports, Streams, exec_proxy};
 use crate::jail::Syscalls;
 
 /// Says how the monitor's container comes to exist: newly made, restored from a checkpoint, or
@@ -41,6 +41,7 @@ pub struct MonitorConfig {
     pub notices: Option<OwnedFd>,
     pub host_processes: HostProcesses,
     pub host_memory: Option<HostMemory>,
+    pub host_clock: HostClock,
     /// Present if our cgroup has a memory limit.
     pub oom_reports: Option<OomReports>,
     /// After this, the container is killed.
@@ -56,6 +57,7 @@ impl MonitorConfig {
             creator.as_fd(),
             listener.as_fd(),
             signals.as_fd(),
+            self.host_clock.descriptor(),
             host_processes.log.as_fd(),
         ];
         let services = services.iter().map(|(_, socket)| socket.as_fd());

@@ -11,6 +11,7 @@ pub(crate) mod exec_proxy;
 mod failure;
 mod forwarding;
 mod guest_processes;
+mod host_clock;
 mod host_memory;
 mod host_processes;
 mod log_tail;
@@ -23,6 +24,7 @@ mod timeline;
 
 pub(crate) use client::{Client, Reply, Request};
 pub(crate) use config::{MonitorConfig, StartMode, syscalls};
+pub(crate) use host_clock::HostClock;
 pub(crate) use host_memory::HostMemory;
 pub(crate) use host_processes::HostProcesses;
 pub(crate) use machine_sockets::MachineSockets;

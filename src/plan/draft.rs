@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::path::PathBuf;
 
-use agentvm_protocol::spec::{Addition, Descriptor, SeccompFilter};
+use agentvm_protocol::spec::{Addition, BinfmtHandler, Descriptor, SeccompFilter};
 use anyhow::Result;
 use oci_spec::runtime::LinuxResources;
 
@@ -34,6 +34,8 @@ pub struct HostInputs {
     pub private_disks: Vec<(Disk, PathBuf)>,
     /// The profile's, which replace the image's.
     pub variables: Vec<(String, String)>,
+    /// The host's, oldest first.
+    pub binfmt_handlers: Vec<BinfmtHandler>,
     pub descriptors: Vec<Descriptor>,
     /// Whether its terminal is relayed to the caller's own.
     pub borrows_terminal: bool,
@@ -72,6 +74,7 @@ impl Draft {
             plan.mount_trust_folder(folder);
         }
         inputs.private_disks.into_iter().for_each(|(disk, file)| plan.add_private_disk(disk, file));
+        plan.add_binfmt_handlers(inputs.binfmt_handlers);
         let (guest, count) = (&mut plan.guest, inputs.listen_fds);
         egress::set_variables(&mut guest.process.env, &inputs.variables);
         if count > 0 {

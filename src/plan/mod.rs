@@ -3,6 +3,7 @@
 //! Each field of the spec is applied, refused by name, or listed in `docs/compatibility.md` as one
 //! that the VM replaces.
 
+pub mod binfmt;
 pub mod confinement;
 pub mod devices;
 mod draft;

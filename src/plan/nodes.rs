@@ -18,10 +18,11 @@ const STANDARD: [(&str, u32, u32); 6] = [
     ("/dev/tty", 5, 0),
 ];
 /// The guest's other character devices, which a privileged container gets without asking.
-const OPTIONAL: [(&str, u32, u32); 4] = [
+const OPTIONAL: [(&str, u32, u32); 5] = [
     ("/dev/kmsg", 1, 11),
     ("/dev/net/tun", 10, 200),
     ("/dev/fuse", 10, 229),
+    ("/dev/autofs", 10, 235),
     ("/dev/loop-control", 10, 237),
 ];
 const PTMX: (u32, u32) = (5, 2);

@@ -30,7 +30,7 @@ impl Host for Laptop {
 
     fn inspect(&self, source: &Path) -> Source {
         match source.to_str() {
-            Some("/engine/shm" | "/dev/shm") => Source::Tmpfs { bytes: 4096 },
+            Some("/engine/shm" | "/dev/shm" | "/sys/fs/cgroup") => Source::Tmpfs { bytes: 4096 },
             Some("/dev/sda") => Source::Device(DISK),
             Some("/run/docker.sock" | "/tmp/agent.sock") => Source::Socket,
             _ => Source::Other,
@@ -318,4 +318,53 @@ fn no_sysctl_is_set_in_another_processes_network_namespace() {
     };
     assert_eq!(set_on_host("/run/netns/own"), ["net/ipv4/ping_group_range"]);
     assert!(set_on_host("/proc/42/ns/net").is_empty());
+}
+
+#[test]
+fn systemds_own_hierarchy_becomes_the_guests_one() {
+    let is_writable = |mounts: Value| {
+        let plan = plan_with(&[("mounts", mounts)]).unwrap();
+        let [mount] = &plan.guest.mounts[..] else { panic!("{:?}", plan.guest.mounts) };
+        assert!(matches!(&mount.source, MountSource::Guest { kind, .. } if kind == "cgroup2"));
+        assert_eq!(plan.view.mounts.len(), 1);
+        mount.attributes & libc::MOUNT_ATTR_RDONLY == 0
+    };
+    let cgroups = json!({"type": "cgroup", "destination": "/sys/fs/cgroup", "options": ["ro"]});
+    let in_place =
+        |path, option| json!({"source": path, "destination": path, "options": ["rbind", option]});
+    assert!(!is_writable(json!([cgroups])));
+    assert!(is_writable(json!([cgroups, in_place("/sys/fs/cgroup/systemd", "rw")])));
+    assert!(!is_writable(json!([cgroups, in_place("/sys/fs/cgroup/systemd", "ro")])));
+    assert!(is_writable(json!([in_place("/sys/fs/cgroup", "ro")])));
+    assert!(!is_writable(json!([in_place("/sys/fs/cgroup", "rro")])));
+}
+
+#[test]
+fn a_fixed_interpreter_is_mounted_read_only_where_only_guest_init_sees_it() {
+    let handler = |name: &str, flags| {
+        let text = format!("enabled\ninterpreter /bin/{name}\nflags: {flags}\nextension .x\n");
+        binfmt::parse(name.into(), &text).unwrap()
+    };
+    let interpreters = |mounts: Value| {
+        let mut plan = plan_with(&[("mounts", mounts)]).unwrap();
+        let in_guest = plan.guest.mounts.clone();
+        plan.add_binfmt_handlers(vec![handler("qemu", "PF"), handler("java", "")]);
+        assert_eq!(plan.guest.mounts, in_guest);
+        for mount in &plan.view.mounts[in_guest.len()..] {
+            assert_eq!(mount.destination, plan.guest.binfmt_handlers[0].interpreter);
+            assert!(matches!(
+                &mount.source,
+                ViewSource::Bind { path, read_only: true, .. } if path == Path::new("/bin/qemu")
+            ));
+        }
+        plan.guest.binfmt_handlers.into_iter().map(|it| it.interpreter).collect::<Vec<_>>()
+    };
+    let [dev, sys] =
+        [("tmpfs", "/dev"), ("sysfs", "/sys")].map(|(a, b)| json!({"type": a, "destination": b}));
+    assert_eq!(interpreters(json!([sys, dev])), ["/dev/.binfmt/qemu", "/bin/java"].map(Path::new));
+    assert_eq!(
+        interpreters(json!([sys, dev, bind("/dev", "/dev")])),
+        ["/sys/.binfmt/qemu", "/bin/java"].map(Path::new)
+    );
+    assert_eq!(interpreters(json!([])), [Path::new("/bin/java")]);
 }

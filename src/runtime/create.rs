@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use oci_spec::runtime::Spec;
 use rustix::thread::CpuSet;
 
+use super::binfmt;
 use super::bundle::Bundle;
 use super::delete::delete_after_error;
 use super::init::{self, SandboxInit};
@@ -189,6 +190,7 @@ fn launch(
         additions: applied.additions,
         private_disks,
         variables: applied.variables,
+        binfmt_handlers: binfmt::host_handlers(),
         descriptors: streams.descriptors(),
         borrows_terminal: terminal.as_ref().is_some_and(Terminal::is_borrowed),
         listen_fds: options.io.listen_fds,

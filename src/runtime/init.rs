@@ -21,7 +21,8 @@ use crate::jail::namespaces::OpenNamespaces;
 use crate::jail::{self, LandlockPolicy, view};
 use crate::machine::{MachineSetup, PreparedMachine};
 use crate::monitor::{
-    self, HostMemory, HostProcesses, MonitorConfig, OomReports, Reply, StartMode, Streams, Terminal,
+    self, HostClock, HostMemory, HostProcesses, MonitorConfig, OomReports, Reply, StartMode,
+    Streams, Terminal,
 };
 use crate::plan::{Network, View};
 use crate::{broker, fs, sockets};
@@ -174,6 +175,7 @@ impl SandboxInit<'_> {
             notices,
             host_processes,
             host_memory,
+            host_clock: HostClock::watch().context("watch the host's clock")?,
             oom_reports: self.oom_reports,
             lifetime,
         };

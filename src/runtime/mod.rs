@@ -14,6 +14,7 @@ mod notify;
 mod oom_reporter;
 mod socket_plan;
 
+mod binfmt;
 mod bundle;
 
 pub use bundle::{default_shape, read_spec};

@@ -150,7 +150,7 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
     let kinds: &[&[(&str, usize)]] = match (role, is_kvm) {
         (Role::Monitor, _) => &[
             &[("null", 2), ("log", 1), ("pipe", 3), ("signalfd", 1), ("socket", 8), ("meminfo", 1)],
-            &[("pidfd", if is_kvm { 3 } else { 4 })],
+            &[("pidfd", if is_kvm { 3 } else { 4 }), ("timerfd", 1)],
         ],
         (Role::Machine, true) => &[
             &server,

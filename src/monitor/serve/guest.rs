@@ -39,6 +39,9 @@ impl Monitor {
                 self.peers.announce(Event::OutOfMemory);
             }
             GuestMessage::CacheIdle => self.on_cache_idle()?,
+            GuestMessage::ClockQuery { asked } => {
+                self.send_time(HostMessage::ClockAnswer { asked, now: wall_clock() })?
+            }
             GuestMessage::Step(step) => {
                 if let Some(step) = self.steps.admit(&step) {
                     self.peers.reply(INIT, &Reply::Step(step, wall_clock()));
@@ -46,6 +49,12 @@ impl Monitor {
             }
         }
         Ok(())
+    }
+
+    /// A time must not wait to be sent. A guest that is not attached gets a new one when it is, and
+    /// one that does not read finds out by its next query.
+    pub(super) fn send_time(&mut self, message: HostMessage) -> Result<()> {
+        if self.channel.relay.has_room() { self.channel.send(message) } else { Ok(()) }
     }
 
     /// A guest that does not read its answers gets no more of them, and nor does a paused one.

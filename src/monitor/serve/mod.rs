@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use agentvm_protocol::{Endpoint, HostMessage, INIT, Relay, StreamId, Ticket};
+use agentvm_protocol::{Endpoint, HostMessage, INIT, Relay, StreamId, Ticket, wall_clock};
 use agentvm_sys::signal::Signals;
 use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
@@ -20,7 +20,8 @@ use super::guest_processes::GuestProcesses;
 use super::peers::{Event, Peers};
 use super::timeline::StepLimiter;
 use super::{
-    HostMemory, HostProcesses, MachineSockets, MonitorConfig, OomReports, Reply, StartMode, Streams,
+    HostClock, HostMemory, HostProcesses, MachineSockets, MonitorConfig, OomReports, Reply,
+    StartMode, Streams,
 };
 
 /// After SIGKILL, the time that the guest has to flush files and output. Podman waits 5 s.
@@ -38,6 +39,7 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
         signals: config.signals,
         host_processes: config.host_processes,
         host_memory: config.host_memory,
+        host_clock: config.host_clock,
         peers: Peers::new(config.listener, config.creator),
         processes: GuestProcesses::default(),
         broker_reconnect: config.broker_reconnect,
@@ -71,6 +73,7 @@ struct Monitor {
     signals: Signals,
     host_processes: HostProcesses,
     host_memory: Option<HostMemory>,
+    host_clock: HostClock,
     peers: Peers,
     processes: GuestProcesses,
     broker_reconnect: UnixStream,
@@ -173,12 +176,17 @@ impl Monitor {
     fn wait(&mut self) -> Result<()> {
         let (tickets, sockets): (Vec<_>, Vec<_>) = self.peers.sockets().unzip();
         let own = [self.signals.as_fd(), self.peers.listener(), self.host_processes.log.as_fd()];
-        let fds = own.into_iter().chain(sockets).chain(self.forwarding.sources());
-        let fds = fds.chain(self.host_processes.pidfds());
+        let fds = [self.host_clock.descriptor()].into_iter().chain(own).chain(sockets);
+        let fds = fds.chain(self.forwarding.sources()).chain(self.host_processes.pidfds());
         let fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let mut ready =
-            self.channel.relay.wait(&fds, self.kill_deadline.or(self.expiry))?.into_iter();
+        let deadlines = [self.kill_deadline.or(self.expiry), Some(self.host_clock.next_check())];
+        let deadline = deadlines.into_iter().flatten().min();
+        let mut ready = self.channel.relay.wait(&fds, deadline)?.into_iter();
 
+        if self.host_clock.take_change(ready.next() == Some(true)) {
+            log::debug!(target: "monitor", "the host's clock has jumped or changed its rate");
+            self.send_time(HostMessage::Clock(wall_clock()))?;
+        }
         let [is_signalled, has_caller, has_logged] = [(); 3].map(|()| ready.next() == Some(true));
         let readable: Vec<Ticket> =
             tickets.into_iter().filter(|_| ready.next() == Some(true)).collect();
