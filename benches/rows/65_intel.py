@@ -1,10 +1,8 @@
 """A start and work on small files beside crun, by the Intel lab's clock, which counts instructions."""
 
 import functools
-import io
 import json
 import re
-import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,10 +22,11 @@ from harness import (
     timed,
     with_profile,
 )
+from harness.archive import write_archive
 from harness.timing import Argument
 
 PEER = "crun"
-FOLDERS, FILES_IN_EACH = 20, 50
+FILES = 1000
 EVENTS = {"kvm:kvm_exit": "VM exits", "raw_syscalls:sys_enter": "Host system calls"}
 TIME = "time"
 # What one command cost, by the name of the event, or by TIME.
@@ -66,16 +65,6 @@ def intel_start(backend: Backend) -> Iterator[Row]:
     yield from count_rows("in that", {name: events_of(bundle.run_command(name)) for name in samples})
 
 
-def write_archive(path: Path) -> None:
-    """Files of 100 to 5,000 bytes."""
-    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
-        for folder in range(FOLDERS):
-            for file in range(FILES_IN_EACH):
-                member = tarfile.TarInfo(f"tree/folder{folder}/file{file}")
-                member.size = 100 * (file + 1)
-                archive.addfile(member, io.BytesIO(b"x" * member.size))
-
-
 def bundle_on(work: Path) -> Bundle:
     bundle = Bundle("sleep", "86400")
     config = json.loads((bundle.path / "config.json").read_text())
@@ -88,7 +77,7 @@ def unpack_and_remove(sandbox: Sandbox, work: Path, meter: Callable[[list[Argume
     """What each of the two steps costs beyond an exec of `true`."""
     empty = meter(sandbox.exec_command("true"))
     unpack = meter(sandbox.exec_command("tar", "-C", "/work", "-xf", "/work/tree.tar"))
-    if len(list(work.glob("tree/*/*"))) != FOLDERS * FILES_IN_EACH:
+    if len(list(work.glob("tree/*/*"))) != FILES:
         raise RuntimeError(f"under {sandbox.runtime}, some files did not reach the host")
     remove = meter(sandbox.exec_command("rm", "-r", "/work/tree"))
     return [{key: round(step[key] - empty[key], 2) for key in empty} for step in (unpack, remove)]
@@ -97,10 +86,7 @@ def unpack_and_remove(sandbox: Sandbox, work: Path, meter: Callable[[list[Argume
 def both_in_private_folder(sandbox: Sandbox) -> float:
     empty = timed(*sandbox.exec_command("true"))
     unpack = timed(*sandbox.exec_command("tar", "-C", "/work/private", "-xf", "/work/tree.tar"))
-    if (
-        len(output(*sandbox.exec_command("find", "/work/private", "-type", "f")).split())
-        != FOLDERS * FILES_IN_EACH
-    ):
+    if len(output(*sandbox.exec_command("find", "/work/private", "-type", "f")).split()) != FILES:
         raise RuntimeError(f"under {sandbox.runtime}, some files are missing")
     remove = timed(*sandbox.exec_command("rm", "-r", "/work/private/tree"))
     return round(unpack + remove - 2 * empty, 2)
@@ -122,14 +108,14 @@ def intel_files(backend: Backend) -> Iterator[Row]:
     # The lab's /tmp is a tmpfs.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         work = Path(folder)
-        write_archive(work / "tree.tar")
+        write_archive(work / "tree.tar", "tree", FILES)
         for name in SUBJECT, PEER:
             with Sandbox(name, bundle_on(work)) as sandbox:
                 rounds = [unpack_and_remove(sandbox, work, time_of) for _ in range(ROUNDS[backend] + 1)]
                 times[name] = rounds[1:]
                 counts[name] = unpack_and_remove(sandbox, work, events_of)
         private = private_row(work, ROUNDS[backend])
-    for step, title in enumerate((f"Unpacking {FOLDERS * FILES_IN_EACH:,} small files", "Removing them")):
+    for step, title in enumerate((f"Unpacking {FILES:,} small files", "Removing them")):
         samples = {name: [costs[step][TIME] for costs in rounds] for name, rounds in times.items()}
         yield Row(title, "ms", samples, [Target(2.5, 1.3, PEER)])
         yield from count_rows("in that", {name: costs[step] for name, costs in counts.items()})
