@@ -8,10 +8,12 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::checkpoint;
-use super::store::{Description, DiskStore, IsPinned, Key, StoredDisk, Use, identity_of};
+use super::store::{
+    Description, DiskStore, IsPinned, Key, StoredDisk, Use, file_system_of, identity_of,
+};
 use crate::container::{Container, ContainerData, Locked, PrivateDisk};
 use crate::plan::private::{Disk, is_volume};
 use crate::plan::{IdMaps, Plan};
@@ -51,7 +53,8 @@ pub fn claim(
             profile: container.record.settings.profile.as_ref().map(|it| it.name.clone()),
             uid: plan.guest.process.uid,
         };
-        let wanted = Description { key, user: user.clone(), name: disk.name() };
+        let file_system = key.project.as_ref().and_then(|(path, _)| file_system_of(path));
+        let wanted = Description { key, file_system, user: user.clone(), name: disk.name() };
         let Some(file) = claim_one(&store, wanted, &container.data(), start, is_pinned)? else {
             continue;
         };
@@ -92,7 +95,16 @@ fn claim_one(
     };
     all.extract_if(.., |disk| is_stale(disk)).try_for_each(|disk| disk.remove())?;
 
-    let own = all.iter().position(|disk| is_own(disk) && (is_same || is_alike(disk)));
+    let has_key = |disk: &StoredDisk| disk.description.key == wanted.key;
+    let is_known = wanted.user.id.is_generated() || start == Start::Snapshot;
+    let own = all.iter().position(|disk| is_own(disk) && has_key(disk));
+    let own = own.or_else(|| all.iter().position(|disk| is_known && is_own(disk)));
+    ensure!(
+        own.is_some() || !all.iter().any(is_own) || !is_pinned(data),
+        "the snapshots under this id need the private folders of another project, profile or \
+         user; choose another id, or remove them with `agentvm prune {}`",
+        wanted.user.id
+    );
     let forked = Some(data.path().join(FORKED).join(&wanted.name)).filter(|it| it.exists());
     let has_nothing = match start {
         Start::Afresh => false,
@@ -102,7 +114,10 @@ fn claim_one(
     if has_nothing {
         return Ok(None);
     }
-    let found = own.or_else(|| all.iter().position(|disk| is_alike(disk) && is_free(disk)));
+    // A fork's or a checkpoint's copy would replace what another container has left.
+    let may_take_turn = start == Start::Afresh && forked.is_none();
+    let found = own
+        .or_else(|| all.iter().position(|disk| may_take_turn && is_alike(disk) && is_free(disk)));
     let mut disk =
         found.map_or_else(|| store.add(wanted.clone()), |index| Ok(all.remove(index)))?;
     let file = disk.file();

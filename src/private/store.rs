@@ -43,6 +43,8 @@ pub struct Key {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Description {
     pub key: Key,
+    /// The identity of the root of the project's file system.
+    pub file_system: Option<(u64, i64)>,
     pub user: ContainerInfo,
     /// The disk's name in that container.
     pub name: String,
@@ -70,6 +72,14 @@ pub struct DiskStore {
 pub(super) fn identity_of(folder: &Path) -> std::io::Result<(u64, i64)> {
     let status = FileStatus::of(mount::locate(folder)?)?;
     Ok((status.identity().inode, status.birth()))
+}
+
+/// The identity of the root of the file system that has `path`, or would have it if it existed.
+pub(super) fn file_system_of(path: &Path) -> Option<(u64, i64)> {
+    let mut existing = path.ancestors().filter_map(|it| Some((it, fs::metadata(it).ok()?.dev())));
+    let (nearest, device) = existing.next()?;
+    let root = existing.take_while(|it| it.1 == device).last().map_or(nearest, |it| it.0);
+    identity_of(root).ok()
 }
 
 impl DiskStore {
@@ -161,6 +171,7 @@ impl StoredDisk {
         let Some((path, identity)) = &self.description.key.project else { return false };
         let holder = path.ancestors().nth(if is_volume(path) { 2 } else { 1 });
         stalls::check_paths([path.clone()]).is_ok()
+            && file_system_of(path).is_some_and(|it| Some(it) == self.description.file_system)
             && match identity_of(path) {
                 Ok(found) => found != *identity,
                 Err(error) => {

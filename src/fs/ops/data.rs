@@ -189,6 +189,8 @@ impl Session<'_> {
         self.tree.check_same_worker(caller.node, copy.target)?;
         let source = self.tree.open_contents(caller.node, access(copy.handle)?)?;
         let target = self.tree.open(copy.target, access(copy.target_handle)?)?;
+        // The source could be hidden, and be given a secret, while the tables are unlocked.
+        self.tree.may_unlock &= !self.tree.may_hide(caller.node);
         let len = usize::try_from(copy.length.min(MAX_COPY)).map_err(|_| Errno::INVAL)?;
         let bytes = span(copy.target_offset, len as u64);
         let (count, _) = self.modify(caller, copy.target, &target, bytes, |_| {

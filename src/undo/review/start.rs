@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::Mode;
 
 use super::base::{Base, Entry, below};
@@ -137,6 +137,19 @@ impl Review {
         let wanted = Description { is_lazy, is_overlay, ..wanted };
         if wanted == self.description {
             return Ok(());
+        }
+        if wanted.excluded != self.description.excluded {
+            // No command would show such an edit again, and it would go with the review.
+            let is_covered =
+                |path: &TreePath| wanted.excluded.iter().any(|it| path.starts_with(it));
+            let mut edits = self.changes()?.files.into_iter();
+            if let Some((path, _)) = edits.find(|(path, it)| !it.is_directory() && is_covered(path))
+            {
+                bail!(
+                    "a mount or a private folder would cover {path}, which has an edit under \
+                     review; run `agentvm accept --ignored` or `agentvm discard` first"
+                );
+            }
         }
         self.hidden = HidePatterns::parse(&wanted.hide)?;
         self.description = wanted;
