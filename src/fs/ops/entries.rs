@@ -254,6 +254,7 @@ impl Session<'_> {
             flags.contains(RenameFlags::EXCHANGE),
         )?;
         let places = [(parent, old), (to.new_parent, new)];
+        places.iter().try_for_each(|&(parent, name)| self.tree.check_private_move(parent, name))?;
         let flags = self.prepare_rename(id, places, flags)?;
         let source = self.tree.path(parent)?;
         let rename = |session: &mut Self, _: &FileStatus| {

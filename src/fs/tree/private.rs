@@ -64,6 +64,30 @@ impl Tree<'_> {
         self.holder_of(parent, name).map_or_else(|| self.path(parent), Ok)
     }
 
+    /// Refuses to move a directory that has the host's own folder under a mount point. That folder
+    /// would come into view at its new path, where the guest would take it for its own.
+    pub fn check_private_move(&mut self, parent: NodeId, name: &Name) -> Result<()> {
+        let config = self.config.clone();
+        if config.mount_points.is_empty() {
+            return Ok(());
+        }
+        // No mount point lies below a path that is too long to spell.
+        let Ok(moved) = self.path_in_view(parent).and_then(|it| it.join(name.as_bytes())) else {
+            return Ok(());
+        };
+        for point in &config.mount_points {
+            let Some(rest) = point.parent.below(&moved) else { continue };
+            let covered = TreePath::try_from(name.as_bytes().to_vec())?
+                .join(rest.as_bytes())?
+                .join(point.name.as_bytes())?;
+            let directory = self.path(parent)?;
+            if self.on_host(parent, || covered.find(&directory))?.is_some() {
+                return Err(Errno::BUSY);
+            }
+        }
+        Ok(())
+    }
+
     /// The mount points that a listing has yet to show, each with the offset after it, and the
     /// host's offset from which the listing then goes on.
     pub fn mount_points_from(&self, directory: NodeId, offset: u64) -> (Vec<(Name, u64)>, u64) {

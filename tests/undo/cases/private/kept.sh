@@ -1,12 +1,13 @@
-# Neither a fork, nor a `prune` while the project's drive is away, nor a new private folder loses work.
+# No work is lost by a fork, a rename, a `prune` while the project's drive is away, or a new private folder.
 # shellcheck source=tests/undo/review.sh
 . "$REVIEW_LIB"
 export RUNTIME=agentvm-private
 mkdir -p drive away
 mount -t tmpfs drive drive
-mkdir drive/project
+mkdir -p drive/project/web/build
 PROJECT=drive/project agent "$BUSYBOX"
 PROJECT=drive/project NAME=$TAG-second agent "$BUSYBOX"
+inside 'mv web moved 2>&1 | grep -o busy; mkdir other; mv other moved; ls -d moved'
 inside 'echo second >node_modules/file' "$TAG-second"
 quiet engine stop --time 0 "$TAG-second"
 quiet agentvm fork "$TAG" "$TAG-copy"
