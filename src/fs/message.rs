@@ -53,7 +53,18 @@ impl<'a> Cursor<'a> {
         Ok(pieces.filter(|piece| !piece.is_empty()))
     }
 
+    /// Skips the next `len` bytes and returns them, if all are in the first buffer, as most are.
+    fn take_from_first(&mut self, len: usize) -> Option<VolatileSlice<'a>> {
+        let piece = self.buffers.first()?.subslice(self.position, len).ok()?;
+        self.position += len;
+        Some(piece)
+    }
+
     fn read(&mut self, target: &mut [u8]) -> Result<()> {
+        if let Some(piece) = self.take_from_first(target.len()) {
+            piece.copy_to(target);
+            return Ok(());
+        }
         let mut done = 0;
         for piece in self.peek(target.len())? {
             done += piece.copy_to(&mut target[done..]);
@@ -63,6 +74,10 @@ impl<'a> Cursor<'a> {
     }
 
     fn write(&mut self, source: &[u8]) -> Result<()> {
+        if let Some(piece) = self.take_from_first(source.len()) {
+            piece.copy_from(source);
+            return Ok(());
+        }
         let mut done = 0;
         for piece in self.peek(source.len())? {
             piece.copy_from(&source[done..]);

@@ -134,10 +134,11 @@ impl Session<'_> {
     }
 
     pub fn set_attributes(&mut self, id: NodeId, wanted: SetattrIn) -> Result<AttrOut> {
-        let path = self.tree.path(id)?;
+        self.tree.fill(id)?;
+        let (path, before) = self.tree.status(id)?;
         let asks = |field| wanted.valid & field != 0;
         let cut = if asks(set::SIZE) { wanted.size..u64::MAX } else { NO_BYTES };
-        let ((), status) = self.alter(id, &path, cut, |session, _| {
+        let apply = |session: &mut Self, _: &FileStatus| {
             // A change of owner clears privilege bits, so the mode comes after it.
             if asks(set::UID | set::GID) {
                 let id_if = |field, id| if asks(field) { id } else { Owner::UNCHANGED };
@@ -156,6 +157,9 @@ impl Session<'_> {
                 session.tree.on_host(id, set)?;
             }
             Ok(())
+        };
+        let ((), status) = self.with_file_change(id, &path, cut, |session| {
+            session.change_from(&before, id, &path, apply)
         })?;
         let has_no_xattrs = asks(KNOWS_NO_XATTRS) || self.has_no_xattrs(id, &path);
         self.describe(id, &status, has_no_xattrs)
@@ -204,7 +208,18 @@ impl Session<'_> {
         apply: impl FnOnce(&mut Self, &FileStatus) -> Result<T>,
     ) -> Result<(T, FileStatus)> {
         let before = self.tree.read_status(id, descriptor)?;
-        let result = apply(self, &before);
+        self.change_from(&before, id, descriptor, apply)
+    }
+
+    /// Like `change`, for a file whose status has just been read.
+    fn change_from<T>(
+        &mut self,
+        before: &FileStatus,
+        id: NodeId,
+        descriptor: &Descriptor,
+        apply: impl FnOnce(&mut Self, &FileStatus) -> Result<T>,
+    ) -> Result<(T, FileStatus)> {
+        let result = apply(self, before);
         let after = self.tree.status_through(id, descriptor)?;
         let node = self.tree.nodes.get_mut(id)?;
         node.birth = after.birth();

@@ -190,6 +190,12 @@ impl Tree<'_> {
     }
 
     pub fn status(&mut self, id: NodeId) -> Result<(Descriptor, FileStatus)> {
+        let node = self.nodes.get(id)?;
+        let parent = node.place().filter(|_| node.kind != FileType::Directory).map(|it| it.parent);
+        if let Some(parent) = parent.filter(|_| self.held(id).is_none()) {
+            // Finding the file reads its status anyway.
+            return self.path(parent).and_then(|directory| self.open_in(&directory, id));
+        }
         let descriptor = self.path(id)?;
         let status = self.status_through(id, &descriptor)?;
         Ok((descriptor, status))
