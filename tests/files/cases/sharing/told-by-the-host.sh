@@ -58,4 +58,4 @@ END
 c=$(start -v "$PWD:/work" "$DEV" sleep 600)
 mkfifo answers
 # shellcheck disable=SC2094 # the two programs talk through the FIFO
-engine exec -i "$c" python3 /work/inside.py <answers | python3 outside.py 2>&1 >answers
+engine exec -i "$c" python3 /work/inside.py <answers | { python3 outside.py >answers; } 2>&1

@@ -26,5 +26,5 @@ agent "$BUSYBOX"
 inside 'mkdir -p web/build; echo work >web/build/report'
 quiet engine stop --time 0 "$TAG"
 mkdir project/web
-engine start "$TAG" >&2 2>"$HERE/stderr" || named web/build/report
+engine start "$TAG" >&2 2>stderr || named web/build/report
 changes
