@@ -81,7 +81,9 @@ fn any_request_gets_a_well_formed_reply_or_none() {
     let each = |(opcode, node, body, room): (u32, u64, Vec<u32>, usize)| {
         let header = InHeader { opcode, node, ..InHeader::default() };
         let reply = guest.borrow_mut().send([header.as_bytes(), body.as_bytes()].concat(), room);
-        let stated = reply.first_chunk().map_or(0, |len| u32::from_le_bytes(*len) as usize);
+        let stated = reply
+            .first_chunk()
+            .map_or(0, |len| (u32::from_le_bytes(*len) & !(news::CURRENT | news::NONE)) as usize);
         prop_assert_eq!((stated, reply.is_empty()), (reply.len(), room < 16));
         Ok(())
     };

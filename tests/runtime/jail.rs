@@ -230,7 +230,11 @@ fn a_rewind_brings_a_machine_in_the_same_jail() {
     succeed(&mut bundle.exec("", "mkdir /work/new; mv /work/old /work/new"));
     succeed(&mut bundle.command("rewind"));
     assert_eq!(words(names_in(bundle.work(""))), "old");
-    assert_jailed(&bundle, &[(Role::Machine, &[("undo-log", 1)])]);
+    // With a memory limit, the monitor also has its line to the OOM reporter.
+    assert_jailed(
+        &bundle,
+        &[(Role::Monitor, &[("socket", 1)]), (Role::Machine, &[("undo-log", 1)])],
+    );
 }
 
 #[test]
