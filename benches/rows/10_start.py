@@ -47,12 +47,10 @@ def cold_start(_: Backend) -> Iterator[Row]:
     yield Row("The same without a template", "ms", samples, [Target(0.6, 0.4, "QEMU microvm")])
 
 
-def file_doorbell() -> int:
-    """The address of virtio-fs's QueueNotify register, which the guest writes once for each request."""
-    find = "cat /proc/cmdline; readlink -f $(grep -l 0x001a /sys/bus/virtio/devices/*/device)"
-    text = output(*Bundle("sh", "-c", find).run_command(SUBJECT))
-    index = int(re.findall(r"virtio-mmio\.(\d+)", text)[0])
-    return int(re.findall(r"virtio_mmio\.device=\w+@(\w+)", text)[index], 0) + 0x50
+def file_port() -> int:
+    """The I/O port through which the guest notifies the virtio-fs device."""
+    arguments = output(*Bundle("cat", "/proc/cmdline").run_command(SUBJECT))
+    return int(re.findall(r"virtio_mmio\.fs_port=(\d+)", arguments)[0])
 
 
 @benchmark("kvm")
@@ -63,9 +61,9 @@ def counts(_: Backend) -> Iterator[Row]:
     ours = {
         "kvm:kvm_exit": "VM exits",
         "kvm:kvm_page_fault": "Guest memory faults",
-        "kvm:kvm_mmio": "File requests",
+        "kvm:kvm_pio": "File requests",
     }
-    events = [f"--event={event}" for event in anyone | ours] + [f"--filter=gpa == {file_doorbell()}"]
+    events = [f"--event={event}" for event in anyone | ours] + [f"--filter=port == {file_port()}"]
     bundle = Bundle("true")
     report = Path(tempfile.mkdtemp()) / "perf"
     samples: dict[str, dict[str, list[float]]] = {event: {} for event in ours | anyone}
