@@ -19,7 +19,7 @@ pub type Version = (u64, u64);
 pub const FIRST_TO_SAVE: Version = (8, 2);
 
 /// The kernel's `CONFIG_HZ`.
-const HZ: u64 = 250;
+const HZ: u64 = 100;
 /// The most that translated code may take, in MiB. The host's cgroup pays for it.
 const TRANSLATION_CACHE_MIB: u32 = 128;
 
