@@ -62,6 +62,8 @@ impl Container {
         proxies.retain(|&pid| {
             procfs::read(pid, "comm").trim_end().as_bytes() != OOM_REPORTER.to_bytes()
         });
+        // An older KVM puts a worker of its own in each VM's cgroup.
+        proxies.retain(|&pid| !procfs::is_kernel_thread(&procfs::read(pid, "stat")));
         Ok([vec![monitor.pid], proxies].concat())
     }
 

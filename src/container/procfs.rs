@@ -22,6 +22,13 @@ pub fn stat_fields(stat: &str) -> impl Iterator<Item = &str> {
     stat.rsplit_once(')').map_or("", |(_, rest)| rest).split_whitespace()
 }
 
+/// Whether a `stat` file is that of one of the kernel's own threads.
+pub fn is_kernel_thread(stat: &str) -> bool {
+    const PF_KTHREAD: u32 = 0x0020_0000;
+    let flags = stat_fields(stat).nth(6).and_then(|flags| flags.parse::<u32>().ok());
+    flags.is_some_and(|flags| flags & PF_KTHREAD != 0)
+}
+
 /// A process and its descendants, counted as a cgroup would count them.
 pub struct ProcessTree(Vec<i32>);
 
@@ -60,6 +67,13 @@ mod tests {
     #[test]
     fn a_name_cannot_shift_the_fields() {
         assert_eq!(stat_fields("7 (a) R 9 (b) S 1\n").collect::<Vec<_>>(), ["S", "1"]);
+    }
+
+    #[test]
+    fn a_kernel_thread_is_known_by_its_flags() {
+        assert!(is_kernel_thread("2 (kthreadd) S 0 0 0 0 -1 2129984 0 0 0 0\n"));
+        assert!(!is_kernel_thread(&read(std::process::id().cast_signed(), "stat")));
+        assert!(!is_kernel_thread(""));
     }
 
     #[test]

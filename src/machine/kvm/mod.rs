@@ -96,7 +96,10 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         let vcpus = x86::kvm::create_vcpus(&vm, &model, shape.vcpus)?;
         match &saved {
             Some(state) => state.processors.restore(&vm, &vcpus).context("restore the vCPUs")?,
-            None => x86::kvm::prepare_boot(&vcpus)?,
+            None => {
+                x86::kvm::pass_on_microcode_revision(&kvm, &vcpus)?;
+                x86::kvm::prepare_boot(&vcpus)?;
+            }
         }
         let prefault_ranges = memory.prefault_ranges(&source);
         drop((kvm, source));

@@ -38,9 +38,12 @@ pub fn for_vcpu(supported: &[Leaf], id: u8, count: u8) -> Vec<Leaf> {
     let (id, count) = (u32::from(id), u32::from(count));
     let mut leaves: Vec<Leaf> =
         supported.iter().filter(|leaf| !WITHHELD.contains(&leaf.function)).copied().collect();
+    // Some cores of a hybrid CPU list no third level. Without a shared cache, the guest's scheduler
+    // would not look for an idle vCPU.
+    let shared_level = leaves.iter().filter_map(cache_level).max().unwrap_or(0).clamp(2, 3);
     for leaf in &mut leaves {
         choose_features(leaf);
-        place_in_socket(leaf, id, count);
+        place_in_socket(leaf, id, count, shared_level);
     }
     // Threads, cores, and the end of the list: how many id bits and CPUs each level spans.
     let levels = [(0, 1, 1), (id_bits(count), count, 2), (0, 0, 0)];
@@ -82,11 +85,18 @@ fn choose_features(leaf: &mut Leaf) {
     }
 }
 
-fn place_in_socket(leaf: &mut Leaf, id: u32, count: u32) {
+/// The level of the cache that a leaf describes, if it describes one.
+fn cache_level(leaf: &Leaf) -> Option<u32> {
+    (matches!(leaf.function, 4 | 0x8000_001d) && leaf.eax & 0x1f != 0).then_some(leaf.eax >> 5 & 7)
+}
+
+/// Each core has the caches below `shared_level` to itself.
+fn place_in_socket(leaf: &mut Leaf, id: u32, count: u32, shared_level: u32) {
     let last_id = count.next_power_of_two() - 1;
-    // Each core has its first two levels of cache to itself.
-    let cache = |eax: u32| eax & 0x3fff | if eax >> 5 & 7 >= 3 { last_id << 14 } else { 0 };
-    let is_cache = leaf.eax & 0x1f != 0;
+    let level = cache_level(leaf);
+    let cache =
+        |eax: u32| eax & 0x3fff | if level >= Some(shared_level) { last_id << 14 } else { 0 };
+    let is_cache = level.is_some();
     match leaf.function {
         1 => {
             leaf.ebx = id << 24 | (last_id + 1) << 16 | leaf.ebx & 0xffff;
@@ -136,6 +146,22 @@ mod tests {
         assert_eq!(leaf(0x8000_0008, 0).unwrap().ecx, 0x3005);
         assert_eq!(leaf(0x8000_001e, 0).unwrap().eax, 4);
         assert!(leaf(0x1f, 0).is_none());
+    }
+
+    #[test]
+    fn all_vcpus_share_the_last_cache_whichever_core_was_asked() {
+        let sharers = |caches: &[u32]| {
+            let leaf = |(index, &eax)| Leaf { function: 4, index, eax, ..Leaf::default() };
+            let host: Vec<_> = (0..).zip(caches).map(leaf).collect();
+            let guest = for_vcpu(&host, 0, 4);
+            let caches = guest.iter().filter(|leaf| cache_level(leaf).is_some());
+            caches.map(|leaf| (leaf.eax >> 14 & 0xfff) + 1).collect::<Vec<_>>()
+        };
+        // EAX of leaf 4 on a Core Ultra 9 288V. Meteor Lake's cores of each kind give the same.
+        let performance = [0xfc00_4121, 0xfc00_4122, 0xfc01_c143, 0xfc0f_c163, 0];
+        let low_power = [0xfc00_0121, 0xfc00_0122, 0xfc01_c143, 0];
+        assert_eq!(sharers(&performance), [1, 1, 1, 4]);
+        assert_eq!(sharers(&low_power), [1, 1, 4]);
     }
 
     #[test]

@@ -42,6 +42,7 @@ pub const IOCTLS: &[u32] = &[
 const IRQCHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
 
 const TSC: u32 = 0x10;
+const MICROCODE_REVISION: u32 = 0x8b;
 const TSC_DEADLINE: u32 = 0x6e0;
 const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
@@ -133,6 +134,18 @@ fn disable_perf_counters(vm: &VmFd) -> Result<()> {
     if u32::try_from(choices).is_ok_and(|choices| choices & KVM_PMU_CAP_DISABLE != 0) {
         let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
         vm.enable_cap(&kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() })?;
+    }
+    Ok(())
+}
+
+/// Gives a guest that is about to boot the host's microcode revision, where KVM knows it. Otherwise
+/// Linux works around faults that the host has had fixed, as by turning PCID off on Alder Lake.
+pub fn pass_on_microcode_revision(kvm: &Kvm, vcpus: &[VcpuFd]) -> Result<()> {
+    let mut list = msr_list(&[(MICROCODE_REVISION, 0)])?;
+    if kvm.get_msrs(&mut list) == Ok(1) && list.as_slice()[0].data != 0 {
+        for vcpu in vcpus {
+            vcpu.set_msrs(&list).context("set the microcode revision")?;
+        }
     }
     Ok(())
 }
