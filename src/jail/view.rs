@@ -75,6 +75,7 @@ fn shared_with_guest(propagation: u64) -> Attributes<'static> {
     Attributes { set, propagation, recursive: true, ..Attributes::default() }
 }
 
+/// A source that is read-only on the host stays so, since engines say `rw` when their user has not.
 fn open_source(source: &ViewSource, id_mapping: Option<&OwnedFd>) -> Result<Option<OwnedFd>> {
     match source {
         ViewSource::Blank { .. } => Ok(None),
@@ -96,11 +97,6 @@ fn open_source(source: &ViewSource, id_mapping: Option<&OwnedFd>) -> Result<Opti
             if *read_only {
                 Attributes { recursive: *read_only_below, ..Attributes::read_only() }
                     .apply(&bound)?;
-            } else {
-                // The options may ask to write a read-only source. Linux may refuse, and then it
-                // stays as it is.
-                let _ = Attributes { clear: libc::MOUNT_ATTR_RDONLY, ..Attributes::default() }
-                    .apply(&bound);
             }
             Ok(Some(bound))
         }

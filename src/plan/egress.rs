@@ -23,12 +23,6 @@ impl Plan {
                 socket.display()
             );
         }
-        for mount in &mut self.view.mounts {
-            // Review passes over a read-only mount, so nothing below one may be writable.
-            if let ViewSource::Bind { read_only: true, read_only_below, .. } = &mut mount.source {
-                *read_only_below = true;
-            }
-        }
         // The broker takes its resolvers from this file, and Docker keeps edits over a restart.
         let is_resolv_conf = |destination: &Path| destination == Path::new(RESOLV_CONF);
         for mount in self.view.mounts.iter_mut().filter(|it| is_resolv_conf(&it.destination)) {

@@ -139,6 +139,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
         host,
         is_privileged,
         has_profile: settings.profile.is_some(),
+        is_ro_recursive: mounts::lacks_rro(spec.version(), bundle),
         id_maps: namespaces.id_maps.as_ref(),
     };
     let (view_mounts, guest_mounts) =

@@ -80,6 +80,11 @@ impl Options {
         self.has_own_flags || self.recursive_mask != 0
     }
 
+    /// Adds `rro`.
+    pub fn extend_read_only(&mut self) {
+        self.add("rro");
+    }
+
     /// A bind mount's attributes, given its source's, by runc's rules. It keeps them all unless an
     /// option replaces them. In a user namespace, Linux does not let it shed the source's.
     pub fn for_bind(&self, source: u64, has_user_namespace: bool) -> Result<u64> {

@@ -85,7 +85,16 @@ pub struct Context<'a, H> {
     pub host: &'a H,
     pub is_privileged: bool,
     pub has_profile: bool,
+    /// Whether a bind mount's `ro` is taken for `rro`.
+    pub is_ro_recursive: bool,
     pub id_maps: Option<&'a IdMaps>,
+}
+
+/// Whether the engine's user has no way to ask for `rro`, and so means that by `ro`, as Docker's do.
+/// The option came with version 1.1 of the spec, and Podman has never had it. Podman and CRI-O are
+/// known by their bundle, since an image can set annotations.
+pub fn lacks_rro(version: &str, bundle: &Path) -> bool {
+    ["1.0.", "1.1.0-"].iter().any(|old| version.starts_with(old)) || bundle.ends_with("userdata")
 }
 
 pub fn translate(
@@ -113,8 +122,12 @@ pub fn translate(
             None => sources(mount, index.try_into()?, destination, &mut options, context)
                 .with_context(|| format!("mount {destination:?}"))?,
         };
-        let Some((on_host, source)) = sources else { continue };
+        let Some((mut on_host, source)) = sources else { continue };
         let below = mounts_below(&on_host, &options, &placed[index..], context);
+        if let ViewSource::Bind { read_only: true, read_only_below, .. } = &mut on_host {
+            // Where the container can write nothing, nor can its kernel.
+            *read_only_below = below.iter().all(|it| it.attributes & libc::MOUNT_ATTR_RDONLY != 0);
+        }
         let (attributes, propagation) = (options.attributes, options.propagation);
 
         let parent = view.iter().rfind(|earlier| destination.starts_with(&earlier.destination));
@@ -149,7 +162,8 @@ fn binds_writable_hierarchies(
 }
 
 /// The guest sees a bind mount and those below it as one, unless the options treat them differently.
-/// Under a profile it always does, since nothing below a read-only mount is writable there.
+/// Under a profile it always does: review passes over a read-only mount, so nothing below one may
+/// be writable.
 /// `placed` is that bind mount, and then the later mounts.
 fn mounts_below(
     source: &ViewSource,
@@ -235,6 +249,9 @@ fn sources(
             return Ok(None);
         }
         _ => {}
+    }
+    if read_only && context.is_ro_recursive {
+        options.extend_read_only();
     }
     let inherited = context.host.mount_attributes(&path);
     options.attributes = options.for_bind(inherited, context.id_maps.is_some())?;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-/// Has 16 GiB, 12 CPUs, a disk, and an engine's shared memory.
+/// Has 16 GiB, 12 CPUs, a disk in `/media`, and an engine's shared memory.
 struct Laptop;
 
 const DISK: DeviceNumber = DeviceNumber { is_block: true, major: 8, minor: 0 };
@@ -40,10 +40,18 @@ impl Host for Laptop {
     fn has_device(&self, device: DeviceNumber) -> bool {
         device == DISK
     }
+
+    fn mounts_below(&self, folder: &Path) -> Vec<PathBuf> {
+        if folder == Path::new("/media") { vec!["disk".into()] } else { Vec::new() }
+    }
 }
 
 /// Plans a minimal spec, with a value put at each dotted path.
 pub(super) fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
+    plan_in("/bundle", changes)
+}
+
+fn plan_in(bundle: &str, changes: &[(&str, Value)]) -> Result<Plan> {
     let mut spec = json!({
         "ociVersion": "1.0.2",
         "root": {"path": "rootfs"},
@@ -68,7 +76,7 @@ pub(super) fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
         page_cache_timeout: std::time::Duration::ZERO,
         profile: None,
     };
-    plan(&parse::json(spec.to_string().as_bytes())?, Path::new("/bundle"), &settings, &Laptop)
+    plan(&parse::json(spec.to_string().as_bytes())?, Path::new(bundle), &settings, &Laptop)
         .map(|draft| draft.plan)
 }
 
@@ -222,6 +230,31 @@ fn a_bind_mount_has_its_sources_flags_unless_it_names_its_own() {
     assert_eq!(settle("rnodev,ratime", false), Some(NOEXEC | NODEV));
     assert_eq!(settle("nodev", true), Some(NOEXEC | NODEV | NOATIME));
     assert_eq!([settle("exec", true), settle("relatime", true)], [None, None]);
+}
+
+#[test]
+fn the_host_lets_nothing_below_a_read_only_mount_be_written_unless_the_container_may() {
+    let is_writable_below = |(bundle, version), source, option| {
+        let mount = json!({"source": source, "destination": "/m", "options": ["rbind", option]});
+        let plan =
+            plan_in(bundle, &[("ociVersion", json!(version)), ("mounts", json!([mount]))]).unwrap();
+        let in_guest =
+            plan.guest.mounts.iter().any(|it| it.attributes & libc::MOUNT_ATTR_RDONLY == 0);
+        let on_host = !matches!(
+            plan.view.mounts[0].source,
+            ViewSource::Bind { read_only: true, read_only_below: true, .. }
+        );
+        assert_eq!(in_guest, on_host);
+        on_host
+    };
+    let new = ("/bundle", "1.2.0");
+    assert!(is_writable_below(new, "/media", "ro"));
+    assert!(!is_writable_below(new, "/media", "rro"));
+    assert!(!is_writable_below(new, "/no-local-mounts", "ro"));
+    for without_rro in [("/bundle", "1.0.2-dev"), ("/overlay-containers/1/userdata", "1.2.0")] {
+        assert!(!is_writable_below(without_rro, "/media", "ro"));
+        assert!(is_writable_below(without_rro, "/media", "rw"));
+    }
 }
 
 #[test]

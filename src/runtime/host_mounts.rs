@@ -19,11 +19,9 @@ const FLAGS: [(u64, u64); 7] = [
 /// File systems that hold ordinary files, and that never keep a lookup waiting.
 const LOCAL: [&str; 7] = ["bcachefs", "btrfs", "ext4", "f2fs", "tmpfs", "xfs", "zfs"];
 
-/// The `MOUNT_ATTR_*` bits of the mount that holds `path`. One that cannot be asked is read-only.
+/// The `MOUNT_ATTR_*` bits of the mount that holds `path`, or none if it cannot be asked.
 pub fn attributes(path: &Path) -> u64 {
-    let Ok(flags) = rustix::fs::statvfs(path).map(|status| status.f_flag.bits()) else {
-        return if path.exists() { libc::MOUNT_ATTR_RDONLY } else { 0 };
-    };
+    let Ok(flags) = rustix::fs::statvfs(path).map(|status| status.f_flag.bits()) else { return 0 };
     let is_strict = flags & (libc::ST_NOATIME | libc::ST_RELATIME) == 0;
     let atime = if is_strict { libc::MOUNT_ATTR_STRICTATIME } else { libc::MOUNT_ATTR_RELATIME };
     FLAGS.iter().filter(|(flag, _)| flags & flag != 0).fold(atime, |all, (_, bit)| all | bit)

@@ -35,13 +35,13 @@ fn a_link_at_proc_or_sys_is_refused() {
 }
 
 #[test]
-fn a_bind_mount_keeps_its_sources_flags_unless_it_names_its_own() {
+fn a_bind_mount_may_shed_its_sources_flags_but_cannot_write_a_read_only_source() {
     let mut bundle = Bundle::new(
         "exec 2>&-; for at in work own; do /$at/true; echo $?; touch /$at/new; echo $?; done",
     );
     bundle.bind("work", "/own", &["rw"]);
     let script = "cp rootfs/bin/busybox work/true; mount --bind -o ro,noexec work work";
-    assert_eq!(run_after(script, &bundle, "run"), "126\n1\n0\n0\n");
+    assert_eq!(run_after(script, &bundle, "run"), "126\n1\n0\n1\n");
 }
 
 #[test]
