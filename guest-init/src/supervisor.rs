@@ -109,6 +109,9 @@ impl Supervisor {
         let sockets_index = fds.len();
         let socket_requests = self.network.socket_requests();
         fds.extend(socket_requests.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
+        let firewall_index = fds.len();
+        let firewall_changes = self.network.firewall_changes();
+        fds.extend(firewall_changes.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
         let growth_index = fds.len();
         fds.extend(self.page_cache.growth());
         let deadline = [deadline, self.page_cache.next_check(), self.clock.next_query()];
@@ -116,6 +119,10 @@ impl Supervisor {
         let mut ready = self.relay.wait(&fds, deadline)?;
         if ready.split_off(growth_index) == [true] {
             self.page_cache.on_growth(&self.workload)?;
+        }
+        if ready.split_off(firewall_index) == [true] {
+            self.network.on_firewall_change();
+            self.report_firewall()?;
         }
         if ready.split_off(sockets_index) == [true] {
             self.network.on_socket_request();
@@ -137,6 +144,13 @@ impl Supervisor {
             self.relay.send(&GuestMessage::OutOfMemory)?;
         }
         if signalled { self.reap() } else { Ok(()) }
+    }
+
+    fn report_firewall(&mut self) -> Result<()> {
+        if self.network.has_firewall() {
+            self.relay.send(&GuestMessage::FirewallSet)?;
+        }
+        Ok(())
     }
 
     fn reap(&mut self) -> Result<()> {
@@ -233,6 +247,9 @@ impl Supervisor {
             kernel::attach_device_filter(self.workload.directory(), &spec.device_filter)
                 .context("apply the device rules")?;
         }
+        if spec.watches_firewall {
+            self.network.watch_firewall().context("watch the container's firewall")?;
+        }
         self.relays_sockets = spec.relays_sockets;
         self.container = Some(Container::create(spec, self.network.namespace(), &self.workload)?);
         self.start_services()?;
@@ -281,6 +298,7 @@ impl Supervisor {
             self.relay.reset_for_new_peer(is_relayed);
             files::settle()?;
             self.start_services()?;
+            self.report_firewall()?;
         }
         self.workload.thaw()
     }

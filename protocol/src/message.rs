@@ -146,6 +146,8 @@ pub enum GuestMessage {
     OutOfMemory,
     /// The workload is idle, and the guest holds a page cache that it could do without.
     CacheIdle,
+    /// The container has set a firewall rule for its network's own traffic.
+    FirewallSet,
     /// Asks for the time. `asked` is a clock of the guest's, by which it times the answer.
     ClockQuery {
         asked: Duration,

@@ -40,6 +40,9 @@ pub struct Container {
     /// Whether the host has a [relay](crate::sockets) for Unix sockets.
     #[serde(default)]
     pub relays_sockets: bool,
+    /// Whether to send [`GuestMessage::FirewallSet`](crate::GuestMessage::FirewallSet).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub watches_firewall: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub additions: Vec<Addition>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -48,6 +48,12 @@ pub struct Record {
     /// Whether it has `NET_ADMIN`, and is not privileged.
     #[serde(default)]
     pub may_set_firewall: bool,
+    /// Whether it is privileged, and its monitor knows if it has set a firewall.
+    #[serde(default)]
+    pub watches_firewall: bool,
+    /// Whether it is such a one, and has joined a pod's or another container's network.
+    #[serde(default)]
+    pub has_neighbours: bool,
     /// The inode of a network namespace that it may share with other containers.
     #[serde(default)]
     pub joined_network: Option<u64>,
@@ -199,6 +205,8 @@ impl Record {
             process: plan.guest.process.clone(),
             has_engine_socket: plan.network.has_engine_socket,
             may_set_firewall: plan.network.may_set_firewall,
+            watches_firewall: plan.guest.watches_firewall,
+            has_neighbours: false,
             joined_network: None,
             firewall_of: None,
             named_sockets: Vec::new(),

@@ -57,6 +57,8 @@ pub enum Request {
     Processes,
     /// Comes with two datagram sockets. What arrives on the first is sent on the second.
     ForwardNotifications,
+    /// Another container shares the network. The reply is [`Reply::FirewallSet`] if it is too late.
+    AddNeighbour,
 }
 
 impl Request {
@@ -74,6 +76,7 @@ impl Request {
             Self::KernelLog(_) => "kernel log",
             Self::Stats => "stats",
             Self::ForwardNotifications => "forward notifications",
+            Self::AddNeighbour => "add neighbour",
             Self::Processes => "list processes",
             Self::AwaitOutOfMemory => "await out of memory",
             Self::Execs => "list execs",
@@ -94,6 +97,8 @@ pub enum Reply {
     Stats(BTreeMap<String, String>),
     Execs(Vec<Ticket>),
     Exited(u8),
+    /// The container has set a firewall, which would not apply to a neighbour.
+    FirewallSet,
     /// A step of the timeline, and its time since the Unix epoch. The real reply follows.
     Step(String, Duration),
 }
@@ -137,6 +142,16 @@ impl Client {
     pub fn forward_notifications(&self, from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> Result<()> {
         socket::send_with(&self.socket, &Request::ForwardNotifications, &[from, to])?;
         self.wait_until_done()
+    }
+
+    /// Says that another container shares the network. Returns false if this one has set a firewall.
+    pub fn add_neighbour(&self) -> Result<bool> {
+        self.send(&Request::AddNeighbour)?;
+        match self.reply()? {
+            Reply::Done => Ok(true),
+            Reply::FirewallSet => Ok(false),
+            other => Err(failure(other)),
+        }
     }
 
     /// The files of the workload's cgroup in the guest, by name.

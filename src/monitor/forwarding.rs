@@ -32,8 +32,7 @@ impl Forwarding {
         {
             match rustix::io::read(notices, &mut buffer) {
                 Ok(len @ 1..) => {
-                    let log = log.filter(|&log| is_ready(log, PollFlags::OUT));
-                    let _ = log.map(|log| rustix::io::write(log, &buffer[..len]));
+                    write_if_ready(log, &buffer[..len]);
                     has_copied = true;
                 }
                 _ => self.notices = None,
@@ -48,6 +47,12 @@ impl Forwarding {
         }
         has_copied
     }
+}
+
+/// Writes to the container's log, unless that would wait.
+pub fn write_if_ready(log: Option<BorrowedFd<'_>>, text: &[u8]) {
+    let log = log.filter(|&log| is_ready(log, PollFlags::OUT));
+    let _ = log.map(|log| rustix::io::write(log, text));
 }
 
 fn is_ready(fd: BorrowedFd<'_>, events: PollFlags) -> bool {

@@ -9,6 +9,7 @@ mod client;
 mod config;
 pub(crate) mod exec_proxy;
 mod failure;
+mod firewall;
 mod forwarding;
 mod guest_processes;
 mod host_clock;

@@ -174,6 +174,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
         time_offsets: namespaces::time_offsets(linux)?,
         start_hooks: hooks.start_container.clone(),
         page_cache_timeout: settings.page_cache_timeout,
+        watches_firewall: is_privileged && !settings.separate_network_stacks,
         ..Container::default()
     };
     let mut plan = Plan {

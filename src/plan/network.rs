@@ -33,7 +33,7 @@ pub struct Network {
     /// Whether one of those is named as a container engine's is.
     pub has_engine_socket: bool,
     /// Whether the container was given `NET_ADMIN`. A privileged one, such as Docker-in-Docker,
-    /// does not count, since it is taken to need that for its own containers.
+    /// does not count, since it may need that for its own containers. Its rules are watched instead.
     pub may_set_firewall: bool,
 }
 

@@ -1,7 +1,8 @@
 //! Refuses a container that shares a namespace in a way that two kernels cannot honour.
 //!
 //! Each container has its own copy of the network stack, so a firewall that one sets would let its
-//! neighbours' traffic through, and a shared IPC namespace would share nothing.
+//! neighbours' traffic through, and a shared IPC namespace would share nothing. A privileged
+//! container may need `NET_ADMIN` only for its own containers, so it is judged by the rules it sets.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -67,6 +68,19 @@ fn check_network(store: &Store, container: &mut Locked<Container>, path: &Path) 
     let record = &container.record;
     let mut others = store.list()?;
     others.retain(|other| other.record.id != record.id && is_in_network(other, namespace));
+    if let Some(other) = others.iter().find(|other| refuses_neighbour(other)) {
+        return refuse(
+            &format!("the container {:.63}", name_in_pod(&other.record)),
+            "this container",
+        );
+    }
+    if record.watches_firewall {
+        container.record.has_neighbours =
+            !others.is_empty() || names_a_pod(record) || belongs_to_a_container(path);
+        container.save()?;
+    }
+
+    let record = &container.record;
     let earlier = others.iter().find_map(|it| it.record.firewall_of.clone());
     // Podman marks no infra container, and its command can be any. A pod's members join it by its PID.
     let is_joined = |other: &Record| {
@@ -98,6 +112,14 @@ fn check_network(store: &Store, container: &mut Locked<Container>, path: &Path) 
         infra.save()?;
     }
     Ok(())
+}
+
+/// Tells a privileged container that it gets a neighbour, and returns whether it has set a firewall.
+fn refuses_neighbour(other: &Container) -> bool {
+    // One that is being created has set no rule, and finds us by itself.
+    other.record.watches_firewall
+        && other.record.status != Status::Creating
+        && other.monitor().and_then(|monitor| monitor.add_neighbour()).is_ok_and(|added| !added)
 }
 
 fn refuse(with_firewall: &str, neighbour: &str) -> Result<()> {

@@ -21,6 +21,9 @@ pub fn start(container: &mut Locked<Container>) -> Result<()> {
 }
 
 fn release(container: &mut Locked<Container>) -> Result<()> {
+    if container.record.has_neighbours {
+        container.monitor()?.call(&Request::AddNeighbour)?;
+    }
     if container.record.starts_from_snapshot {
         // The command is already running in there, so no failure here is a `ContainerFault`.
         undo::rewind::start_from_snapshot(container)

@@ -11,6 +11,7 @@ pub mod hook;
 pub mod lease;
 pub mod mount;
 pub mod net;
+pub mod netlink;
 pub mod peer;
 pub mod process;
 pub mod record_lock;

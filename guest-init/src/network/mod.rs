@@ -4,6 +4,7 @@
 //!
 //! That is a system call now and then, so the supervisor makes it, and no process is spent on it.
 
+mod firewall;
 mod orphans;
 mod sockets;
 
@@ -20,6 +21,7 @@ use nix::sched::CloneFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
+use self::firewall::FirewallWatch;
 use self::sockets::UnixSockets;
 
 /// What a request gets when the kernel has done the same unasked, as with an address's own route.
@@ -37,6 +39,9 @@ pub struct Network {
     /// What has come so far of a batch.
     received: Vec<u8>,
     unix_sockets: Option<UnixSockets>,
+    /// Present from when the host asks for it until a rule is seen.
+    firewall_watch: Option<FirewallWatch>,
+    has_firewall: bool,
 }
 
 impl Network {
@@ -55,6 +60,8 @@ impl Network {
             service: None,
             received: Vec::new(),
             unix_sockets: None,
+            firewall_watch: None,
+            has_firewall: false,
         };
         nix::sched::setns(own, CloneFlags::CLONE_NEWNET)?;
         network.ask_driver(ATTACH).context("this kernel lacks agentvm's network patch")?;
@@ -95,6 +102,29 @@ impl Network {
     pub fn on_socket_request(&mut self) {
         // If this fails, so do the container's calls, since the kernel has nobody left to ask.
         self.unix_sockets.take_if(|sockets| sockets.start().is_err());
+    }
+
+    pub fn watch_firewall(&mut self) -> Result<()> {
+        let own = File::open("/proc/self/ns/net")?;
+        nix::sched::setns(&self.namespace, CloneFlags::CLONE_NEWNET)?;
+        let watch = FirewallWatch::open();
+        nix::sched::setns(own, CloneFlags::CLONE_NEWNET)?;
+        self.firewall_watch = Some(watch?);
+        Ok(())
+    }
+
+    /// When this is readable, call [`Network::on_firewall_change`].
+    pub fn firewall_changes(&self) -> Option<BorrowedFd<'_>> {
+        self.firewall_watch.as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn on_firewall_change(&mut self) {
+        self.has_firewall |= self.firewall_watch.take_if(FirewallWatch::finds_rule).is_some();
+    }
+
+    /// Whether the container has been seen to set a rule for its network's own traffic.
+    pub fn has_firewall(&self) -> bool {
+        self.has_firewall
     }
 
     /// When this is readable, call [`Network::on_broker_request`].

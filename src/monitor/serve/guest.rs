@@ -3,7 +3,7 @@
 use agentvm_protocol::{GuestMessage, HostMessage, INIT, Ticket, VERSION, wall_clock};
 use anyhow::{Result, ensure};
 
-use super::Monitor;
+use super::{Monitor, container_log};
 use crate::monitor::channel::Phase;
 use crate::monitor::failure::clip_reason;
 use crate::monitor::peers::Event;
@@ -39,6 +39,7 @@ impl Monitor {
                 self.peers.announce(Event::OutOfMemory);
             }
             GuestMessage::CacheIdle => self.on_cache_idle()?,
+            GuestMessage::FirewallSet => self.firewall.on_set(container_log(&self.channel.relay)),
             GuestMessage::ClockQuery { asked } => {
                 self.send_time(HostMessage::ClockAnswer { asked, now: wall_clock() })?
             }

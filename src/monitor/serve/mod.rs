@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::channel::{GuestChannel, Phase};
 use super::failure::{BROKEN, KILLED};
+use super::firewall::Firewall;
 use super::forwarding::Forwarding;
 use super::guest_processes::GuestProcesses;
 use super::peers::{Event, Peers};
@@ -44,6 +45,7 @@ pub fn serve(config: MonitorConfig) -> Result<u8> {
         processes: GuestProcesses::default(),
         broker_reconnect: config.broker_reconnect,
         forwarding: Forwarding { notices: config.notices, notifications: None },
+        firewall: Firewall::default(),
         machine_sockets: None,
         adopting_peer: None,
         kill_deadline: None,
@@ -78,6 +80,7 @@ struct Monitor {
     processes: GuestProcesses,
     broker_reconnect: UnixStream,
     forwarding: Forwarding,
+    firewall: Firewall,
     /// Present while there is no machine.
     machine_sockets: Option<MachineSockets>,
     /// The command whose machine has yet to show that its guest runs.

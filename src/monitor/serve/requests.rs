@@ -104,6 +104,7 @@ impl Monitor {
                 self.forwarding.notifications = fds.try_into().ok();
                 self.peers.reply(peer, &Reply::Done);
             }
+            Request::AddNeighbour => self.peers.reply(peer, &self.firewall.add_neighbour()),
             Request::Execs => self.peers.reply(peer, &Reply::Execs(self.processes.running_execs())),
             Request::EndMachine(kept_execs) => {
                 self.end_machine(&kept_execs)?;
