@@ -5,7 +5,7 @@ QUICK_SUITES := $(sort $(wildcard tests/suites/quick/*))
 FULL_SUITES := $(sort $(wildcard tests/suites/full/*))
 SOAK_SUITES := $(sort $(wildcard tests/suites/soak/*))
 
-.PHONY: build check demo install deb lint test test-all conformance soak bench fuzz test-tools
+.PHONY: build check demo install deb dist lint test test-all conformance soak bench fuzz test-tools
 .NOTPARALLEL:
 
 build:
@@ -25,10 +25,15 @@ demo: test-tools build
 	@scripts/demo
 
 install: build
-	packaging/install "$(DESTDIR)" "$(PREFIX)"
+	packaging/install target/release/agentvm "$(DESTDIR)" "$(PREFIX)"
 
 deb: build
-	packaging/make-deb
+	packaging/pack target/release/agentvm target deb
+
+# What a release publishes, in target/dist. It has a build of its own, which names no path of this machine.
+dist:
+	@scripts/install-prerequisites dist
+	@packaging/dist
 
 lint: test-tools
 	@scripts/install-prerequisites build

@@ -19,13 +19,18 @@ fn build_guest_init(out_dir: &Path) {
     // OUT_DIR is PROFILE/build/PACKAGE/out. Beside PROFILE, one build serves every profile.
     let target_dir = out_dir.ancestors().nth(4).expect("OUT_DIR is nested").join("guest-init");
 
+    // What the caller chose for the host (lints, sanitizers, a CPU) is wrong for the guest. But a
+    // path that it keeps out of the binary must stay out of this part too.
+    let inherited = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
+    let mut flags = vec!["-Ctarget-feature=+crt-static", "-Crelocation-model=static"];
+    flags.extend(inherited.split('\x1f').filter(|flag| flag.starts_with("--remap-path-prefix=")));
+
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args(["build", "--locked", "--package=guest-init", "--profile=guest"])
         .args(["--target", GUEST_TARGET])
         .arg("--target-dir")
         .arg(&target_dir)
-        // What the caller chose for the host (lints, sanitizers, a CPU) is wrong for the guest.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WRAPPER")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()

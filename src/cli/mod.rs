@@ -247,6 +247,7 @@ fn run(Cli { globals, version, command }: Cli) -> Result<i32> {
     let globals = &globals;
     // conmon leaves descriptors open that no hook or helper should get.
     agentvm_sys::fd::close_on_exec_from(3)?;
+    crate::jail::labels::apparmor::leave_named_profile();
     match command.filter(|_| !version) {
         None if version => {
             let kernel = crate::host::guest_kernel_version(globals.config.as_deref());

@@ -34,7 +34,11 @@ pub fn run_inside<T: Serialize + DeserializeOwned>(
     work: impl FnOnce(RawFd) -> Result<T>,
 ) -> Result<T> {
     let monitor = container.monitor_process()?.context("container not running")?;
-    let enter = || enter(&monitor, &container.record.rootfs).context("enter the sandbox");
+    container.share_data()?;
+    let enter = || {
+        container.record.labels.apply_to_jails()?;
+        enter(&monitor, &container.record.rootfs).context("enter the sandbox")
+    };
     let start = |body: &mut dyn FnMut() -> Result<i32>| {
         container.record.cgroup.spawner().fork(CloneFlags::CLONE_NEWNS, body)
     };

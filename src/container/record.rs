@@ -14,6 +14,7 @@ use super::id::Id;
 use super::procfs;
 use crate::fs::NamedPath;
 use crate::jail::cgroup::Cgroup;
+use crate::jail::labels::Labels;
 use crate::plan::confinement::Reach;
 use crate::plan::{Hooks, OCI_VERSION, Plan, Settings, Shape};
 
@@ -76,6 +77,8 @@ pub struct Record {
     /// The parts of `linux.resources` that `update` has set.
     #[serde(default)]
     pub updated_limits: serde_json::Value,
+    #[serde(default)]
+    pub labels: Labels,
     /// Present under a profile.
     #[serde(default, rename = "guard")]
     pub profile_state: Option<ProfileState>,
@@ -215,6 +218,7 @@ impl Record {
             private_disks: Vec::new(),
             starts_from_snapshot: false,
             updated_limits: serde_json::Value::Null,
+            labels: Labels::default(),
             profile_state: None,
         }
     }

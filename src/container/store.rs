@@ -226,7 +226,15 @@ impl Container {
     }
 
     pub fn machine(&self) -> Result<MachineClient> {
+        // The machine is about to be handed files from there.
+        self.share_data()?;
         Ok(MachineClient::new(self.connect(Socket::Machine)?))
+    }
+
+    /// Lets the sandbox's processes use the container's data folder under SELinux, if it has one.
+    pub fn share_data(&self) -> Result<()> {
+        let data = self.data();
+        if data.exists() { self.record.labels.share(data.path()) } else { Ok(()) }
     }
 
     pub(super) fn state_root(&self) -> Option<&Path> {
@@ -269,6 +277,7 @@ impl Locked<Container> {
         fs::create_dir(&path)
             .and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o755)))
             .with_context(|| format!("make {}", path.display()))?;
+        self.record.labels.share(&path)?;
         Ok(path)
     }
 

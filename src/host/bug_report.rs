@@ -75,14 +75,14 @@ fn versions(settings: Option<&Settings>) -> Vec<Row> {
     rows
 }
 
-fn version_of(program: &Path) -> String {
+pub(super) fn version_of(program: &Path) -> String {
     let Some(program) = find_program(program) else { return "not installed".into() };
     let output = Command::new(program).arg("--version").stdin(Stdio::null()).output();
     let text = output.map(|it| String::from_utf8_lossy(&it.stdout).into_owned());
     text.unwrap_or_default().lines().next().unwrap_or("gives no version").into()
 }
 
-fn host() -> Vec<Row> {
+pub(super) fn host() -> Vec<Row> {
     let field = |file: &str, name: &str| {
         let text = fs::read_to_string(file).unwrap_or_default();
         let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_once(':'));

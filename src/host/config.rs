@@ -8,13 +8,11 @@ use anyhow::{Context, Result};
 
 use super::entry::Entry;
 use super::profiles::{Profiles, duration, socket_path};
-use super::{paths, text, toml};
+use super::{installation, paths, text, toml};
 use crate::jail::caller;
 use crate::plan::{BackendKind, Settings};
 
 pub const VERSION: i64 = 1;
-/// Where a package puts the guest kernel.
-pub const INSTALLED_KERNEL: &str = "/usr/lib/agentvm/vmlinux";
 const INSTALLED_QEMU: &str = "/usr/bin/qemu-system-x86_64";
 const SYSTEM_CACHE: &str = "/var/cache/agentvm";
 const SYSTEM_DATA: &str = "/var/lib/agentvm";
@@ -24,8 +22,8 @@ const DEFAULT_PAGE_CACHE_TIMEOUT: Duration = Duration::from_secs(300);
 const MOST_VCPUS: u8 = 64;
 const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
 const KEYS: &str = "version, backend, kernel, qemu, cache_dir, data_dir, snapshot_limit, \
-    templates, max_vcpus, default_memory, page_cache_timeout, separate_network_stacks, sockets and \
-    profiles";
+    templates, max_vcpus, default_memory, page_cache_timeout, separate_network_stacks, apparmor, \
+    selinux, sockets and profiles";
 
 /// What a file says. A key that it leaves out is `None`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,6 +39,8 @@ pub struct Config {
     pub default_memory_mib: Option<u32>,
     pub page_cache_timeout: Option<Duration>,
     pub separate_network_stacks: Option<bool>,
+    pub apparmor: Option<bool>,
+    pub selinux: Option<bool>,
     pub sockets: Vec<PathBuf>,
     pub profiles: Profiles,
 }
@@ -127,6 +127,8 @@ impl Config {
             "default_memory" => self.default_memory_mib = Some(size_mib(entry)?),
             "page_cache_timeout" => self.page_cache_timeout = Some(entry.string(duration)?),
             "separate_network_stacks" => self.separate_network_stacks = Some(entry.flag()?),
+            "apparmor" => self.apparmor = Some(entry.flag()?),
+            "selinux" => self.selinux = Some(entry.flag()?),
             "sockets" => self.sockets = entry.list(|it| socket_path(it, Some(folder)))?,
             "profiles" => self.profiles = Profiles::parse(entry, folder)?,
             key => return Err(entry.error(format!("unknown key {key:?}; the keys are {KEYS}"))),
@@ -138,7 +140,7 @@ impl Config {
     pub fn settings(&self, backend: BackendKind) -> Result<Settings> {
         Ok(Settings {
             backend,
-            kernel: self.kernel.clone().unwrap_or_else(|| INSTALLED_KERNEL.into()),
+            kernel: self.kernel.clone().unwrap_or_else(installation::kernel),
             qemu: self.qemu.clone().unwrap_or_else(|| INSTALLED_QEMU.into()),
             cache_dir: self.cache_dir()?,
             data_dir: self.data_dir()?,
@@ -148,6 +150,8 @@ impl Config {
             default_memory_mib: self.default_memory_mib,
             page_cache_timeout: self.page_cache_timeout.unwrap_or(DEFAULT_PAGE_CACHE_TIMEOUT),
             separate_network_stacks: self.separate_network_stacks.unwrap_or_default(),
+            apparmor: self.apparmor.unwrap_or_default(),
+            selinux: self.selinux.unwrap_or_default(),
             sockets: self.sockets.clone(),
             profile: None,
         })

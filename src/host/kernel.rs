@@ -10,8 +10,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::config::{Config, INSTALLED_KERNEL};
-use super::{find_program, paths};
+use super::config::Config;
+use super::{find_program, installation, paths};
 use crate::jail::caller;
 
 /// Each file's path within `kernel-config/`, and its contents.
@@ -55,7 +55,7 @@ pub fn check(path: &Path) -> Result<()> {
 /// source the host has, and the configuration may name any kernel.
 pub fn base_version(explicit_config: Option<&Path>) -> Option<String> {
     let config = Config::read(&paths::find_config(explicit_config).ok()?).ok()?;
-    let path = config.and_then(|config| config.kernel).unwrap_or_else(|| INSTALLED_KERNEL.into());
+    let path = config.and_then(|config| config.kernel).unwrap_or_else(installation::kernel);
     let release = release(&path).ok()??;
     Some(release.chars().take_while(|&c| c.is_ascii_digit() || c == '.').collect())
 }

@@ -1,6 +1,7 @@
 //! The host's configuration, `setup` and `doctor`.
 
 mod backend;
+pub mod bench;
 pub mod bug_report;
 pub mod config;
 pub mod debug;
@@ -9,6 +10,7 @@ mod edit;
 pub mod engines;
 mod entry;
 pub mod explain;
+mod installation;
 mod kernel;
 pub mod paths;
 pub mod profiles;

@@ -9,6 +9,7 @@ use crate::{runtime, snapshot};
 pub const RESTORE_ADVICE: &str = "set `templates = false` to boot at every start";
 
 pub fn boot(settings: &Settings) -> Result<()> {
+    super::installation::check_apparmor()?;
     snapshot::test_guest(settings, runtime::default_shape(settings)?, BootSource::Boot)
 }
 

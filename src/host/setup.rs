@@ -144,7 +144,8 @@ fn get_kernel(
     let may_be_stale = settings.kernel.starts_with(kernel::build_folder(&settings.cache_dir))
         && Path::new(kernel::DEBIAN_SOURCE).exists();
     let configured = Some(&*settings.kernel).filter(|_| !may_be_stale);
-    let mut present = configured.into_iter().chain([Path::new(config::INSTALLED_KERNEL)]);
+    let installed = super::installation::kernel();
+    let mut present = configured.into_iter().chain([&*installed]);
     let path = match (choices.kernel, choices.kernel_source, present.find(|path| path.exists())) {
         (Some(path), _, _) | (None, None, Some(path)) => absolute(path)?,
         (None, source, _) => {

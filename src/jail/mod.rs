@@ -2,6 +2,7 @@
 
 pub mod caller;
 pub mod cgroup;
+pub mod labels;
 mod landlock;
 pub mod namespaces;
 pub mod seccomp;
@@ -99,9 +100,11 @@ pub fn seal(
     restrict(capabilities, landlock, syscalls)
 }
 
-/// Closes what a forked child has of its parent's, but for these and the debug log's socket.
+/// Closes what a forked child has of its parent's, but for these, the debug log's socket, and what
+/// it needs to take its labels.
 pub fn close_descriptors_except(keep: &[RawFd]) -> std::io::Result<()> {
-    agentvm_sys::fd::close_all_except(&[keep, crate::debug_log::descriptor().as_slice()].concat())
+    let (log, labels) = (crate::debug_log::descriptor(), labels::descriptor());
+    agentvm_sys::fd::close_all_except(&[keep, log.as_slice(), labels.as_slice()].concat())
 }
 
 /// Like [`seal`], for a process that has closed its parent's descriptors already.
@@ -110,15 +113,14 @@ pub fn restrict(
     landlock: LandlockPolicy<'_>,
     syscalls: Syscalls,
 ) -> Result<()> {
+    // A label may forbid lowering the bounding set. Once Landlock has set no-new-privileges, or the
+    // capabilities are gone, AppArmor may refuse a profile.
+    let keep = capabilities & rustix::thread::capabilities(None)?.permitted;
+    agentvm_sys::capabilities::bound_to(keep).context("drop capabilities")?;
+    labels::take()?;
     landlock.apply().context("apply Landlock")?;
-    drop_capabilities(capabilities).context("drop capabilities")?;
-    syscalls.enforce()
-}
-
-fn drop_capabilities(keep: CapabilitySet) -> std::io::Result<()> {
-    let keep = keep & rustix::thread::capabilities(None)?.permitted;
-    agentvm_sys::capabilities::bound_to(keep)?;
     let sets =
         CapabilitySets { effective: keep, permitted: keep, inheritable: CapabilitySet::empty() };
-    Ok(rustix::thread::set_capabilities(None, sets)?)
+    rustix::thread::set_capabilities(None, sets).context("drop capabilities")?;
+    syscalls.enforce()
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rustix::fs::CWD;
 use rustix::mount::MountAttrFlags;
 
-use super::users;
+use super::{labels, users};
 use crate::plan::{View, ViewMount, ViewSource};
 
 /// The user namespace of each id-mapped mount, by the mount's index.
@@ -83,6 +83,8 @@ fn open_source(source: &ViewSource, id_mapping: Option<&OwnedFd>) -> Result<Opti
             let mut attributes =
                 MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
             attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, *read_only);
+            // In a user namespace, SELinux lets few other kinds have a label.
+            let options = if kind == "overlay" { &labels::mount_options(options) } else { options };
             Ok(Some(mount::create(kind, options, attributes)?))
         }
         ViewSource::Bind { path, recursive, read_only, read_only_below, follows_host, id_maps } => {
@@ -119,8 +121,8 @@ fn place_blank(tree: Tree<'_>, mount: &ViewMount) -> Result<Option<OwnedFd>> {
         Ok(hidden) => rustix::fs::fstat(hidden)?.st_mode & 0o7777,
         Err(_) => 0o1777,
     };
-    let blank =
-        mount::create("tmpfs", &[format!("mode={mode:o}")], MountAttrFlags::MOUNT_ATTR_NODEV)?;
+    let options = labels::mount_options(&[format!("mode={mode:o}")]);
+    let blank = mount::create("tmpfs", &options, MountAttrFlags::MOUNT_ATTR_NODEV)?;
     place(tree, mount, &blank)?;
     Ok(Some(blank))
 }

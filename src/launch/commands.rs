@@ -71,6 +71,8 @@ pub fn run(spec: &ContainerSpec<'_>) -> Vec<String> {
         bind(spec.project, spec.project),
         bind(spec.handover, Path::new(handover::DESTINATION)) + ",readonly",
     ]);
+    // Under SELinux the project would have to be relabelled, and it is not ours to change.
+    all.push("--security-opt=label=disable".into());
     all.extend(words(["--no-healthcheck", "--entrypoint=/bin/sh", "--", spec.image, "-c", IDLE]));
     all
 }

@@ -38,7 +38,11 @@ impl HostProcesses {
         let machine: Vec<_> = self.processes.extract_if(.., |it| it.0 == Self::MACHINE).collect();
         machine.iter().for_each(|(_, process)| process.kill());
         for (_, process) in machine {
-            let _ = process.ends_within(Duration::MAX).and_then(|_| process.wait());
+            // A security module refuses the signal until the process has taken our label.
+            while process.ends_within(Duration::from_millis(100)).is_ok_and(|ended| !ended) {
+                process.kill();
+            }
+            let _ = process.wait();
         }
         self.log.clear();
     }

@@ -72,6 +72,8 @@ fn plan_in(bundle: &str, changes: &[(&str, Value)]) -> Result<Plan> {
         max_vcpus: 8,
         default_memory_mib: None,
         separate_network_stacks: false,
+        apparmor: false,
+        selinux: false,
         sockets: Vec::new(),
         page_cache_timeout: std::time::Duration::ZERO,
         profile: None,

@@ -34,6 +34,8 @@ fn save_paused(container: &Container, directory: &Path) -> Result<()> {
     container.quiesce().context("the guest did not quiesce")?;
     let record = &container.record;
     private::checkpoint::save(container, directory, || {
-        snapshot::save(&mut container.machine()?, directory, &record.settings, record.shape)
+        let mut machine = container.machine()?;
+        let save = || snapshot::save(&mut machine, directory, &record.settings, record.shape);
+        record.labels.share_new_files(save)
     })
 }

@@ -23,6 +23,7 @@ use crate::container::{
 };
 use crate::debug_log::Subscription;
 use crate::jail::cgroup::{Cgroup, Driver};
+use crate::jail::labels::Labels;
 use crate::jail::namespaces::OpenNamespaces;
 use crate::jail::{users, view};
 use crate::machine::{self, BootSource};
@@ -111,6 +112,7 @@ fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepar
     let spec = with_notify.as_ref().unwrap_or(&options.spec);
     let bundle = Bundle::plan(options.bundle, spec, settings)?;
     let draft = &bundle.draft;
+    let labels = Labels::for_this_host(spec, settings)?;
     log::debug!(target: "timeline", "planned");
     settings.profile.iter().try_for_each(|it| profile::check_mounts(it, &draft.view))?;
     let handover = options.handover.as_ref().filter(|handover| handover.is_attended());
@@ -138,6 +140,7 @@ fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepar
     let from_bundle = (bundle.path.clone(), bundle.annotations.clone());
     let mut record = Record::new(id.clone(), from_bundle, draft, settings.clone(), cgroup);
     record.shape = shape;
+    record.labels = labels;
     record.reviewed = startup.reviewed.clone();
     record.starts_from_snapshot = boot.is_none();
     let reviewed: Vec<_> = startup.replaced_mounts.iter().map(|(index, _)| *index).collect();
@@ -204,6 +207,8 @@ fn launch(
         anyhow::Ok((machine::prepare(&record.settings, plan.shape, boot)?, share_options))
     };
     let machine = boot.map(prepare_machine).transpose()?;
+    container.share_data()?;
+    record.private_disks.iter().try_for_each(|disk| record.labels.share(&disk.file))?;
     let namespaces = OpenNamespaces::open(&plan.namespaces)?;
     let (kinds, is_rootless) = (namespaces.at_fork(), namespaces.is_rootless());
 
@@ -252,6 +257,7 @@ fn launch(
         // Or the child would never hear of this command's end.
         ours.take();
         debug_log.into_iter().for_each(Subscription::start);
+        record.labels.apply_to_jails()?;
         sandbox.run(theirs)
     })?;
     log::debug!(target: "timeline", "the monitor is forked");

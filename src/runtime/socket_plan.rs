@@ -90,7 +90,7 @@ impl SocketPlan {
             mounts: self.mounts,
             hidden: HidePatterns::parse(settings.profile.as_ref().map_or(&[][..], |it| &it.hide))?,
             access: self.access,
-            registry: Registry::open(&settings.cache_dir)?,
+            registry: Registry::open(&settings.cache_dir, &container.record.labels)?,
             commands: container.listen(Socket::Relay)?,
             audit,
         }))

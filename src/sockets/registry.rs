@@ -17,6 +17,7 @@ use sha2::{Digest, Sha256};
 
 use crate::fs::FileStatus;
 use crate::jail::caller;
+use crate::jail::labels::Labels;
 
 const NAME: &str = "agentvm-sockets.lock";
 
@@ -35,7 +36,7 @@ pub struct Registration(Arc<File>, Range);
 impl Registry {
     /// Each engine has a state root of its own, so the file is in none of those. `fallback` is the
     /// folder for a user who has no runtime folder.
-    pub fn open(fallback: &Path) -> Result<Self> {
+    pub fn open(fallback: &Path, labels: &Labels) -> Result<Self> {
         let own = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
         let folder = if caller::is_real_root() { Some("/run".into()) } else { own };
         let path = folder.filter(|it| it.is_dir()).as_deref().unwrap_or(fallback).join(NAME);
@@ -46,6 +47,7 @@ impl Registry {
         };
         let (held, tested) = (open()?, open()?);
         caller::check_private(&path, &held.metadata()?)?;
+        labels.share(&path)?;
         Ok(Self { held: held.into(), tested: tested.into() })
     }
 

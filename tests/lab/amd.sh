@@ -24,12 +24,17 @@ serve_shares() {
     done
 }
 
+# Only the audit subsystem logs what a security module denies.
+module_arguments() {
+    if [[ $module ]]; then echo "security=$module audit=1"; else echo apparmor=0 audit=0; fi
+}
+
 kernel_arguments() {
     # The emulated TSC is this machine's, and calibrating it fails when this machine is busy.
     awk '/^bogomips/ { printf "tsc_early_khz=%d ", $3 * 500; exit }' /proc/cpuinfo
     # QEMU does not see virtiofsd's writes, and would run stale code from pages that were not cleared.
     echo tsc=reliable no_timer_check nowatchdog mitigations=off init_on_alloc=1 cryptomgr.notests \
-        apparmor=0 audit=0 console=ttyS0 quiet panic=-1 \
+        "$(module_arguments)" console=ttyS0 quiet panic=-1 \
         root=/dev/nvme0n1 rootwait rw rootflags=noinit_itable,nobarrier nvme_core.io_timeout=600 \
         'init=/usr/bin/busybox -- sh -c "mount -t virtiofs job /mnt && exec /mnt/init"'
 }

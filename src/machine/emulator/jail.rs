@@ -85,7 +85,8 @@ const SYSCALLS: &[c_long] = &[
 pub fn make_root(ram_size: usize) -> Result<(OwnedFd, File)> {
     let size = format!("size={}", ram_size + (4 << 20));
     let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
-    let root = mount::create("tmpfs", &["mode=700", &size], attributes)?;
+    let options = jail::labels::mount_options(&["mode=700", &size]);
+    let root = mount::create("tmpfs", &options, attributes)?;
     let create = |name| {
         let flags = OFlags::CREATE | OFlags::RDWR | OFlags::CLOEXEC;
         rustix::fs::openat(&root, name, flags, Mode::RUSR | Mode::WUSR).map(File::from)

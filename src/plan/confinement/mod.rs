@@ -115,6 +115,10 @@ impl Confinement {
         };
         check(&KEPT, |old, new| is_unset(old) || old == new);
         check(&RESTRICTIONS, |old, new| contains_all(new, old));
+        // Each container has categories of its own.
+        check(&[("/process/selinuxLabel", "the SELinux label")], |old, new| {
+            is_unset(old) || selinux_type(old) == selinux_type(new)
+        });
         check(&GRANTS, contains_all);
         check(&LIMITS, |old, new| limit(new) <= limit(old));
         check(&[("/linux/resources/cpu", "the CPU limit")], |old, new| cpus(new) <= cpus(old));
@@ -202,6 +206,10 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 fn contains_all(list: &Value, wanted: &Value) -> bool {
     items(wanted).all(|wanted| items(list).any(|item| item == wanted))
+}
+
+fn selinux_type(label: &Value) -> Option<&str> {
+    label.as_str()?.split(':').nth(2)
 }
 
 fn is_unset(value: &Value) -> bool {

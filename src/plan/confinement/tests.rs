@@ -11,6 +11,7 @@ fn spec(id: &str) -> Value {
             "user": {"uid": 5, "gid": 5, "additionalGids": [5]},
             "env": ["KEY=secret"],
             "noNewPrivileges": true,
+            "selinuxLabel": format!("system_u:system_r:container_t:s0:c{}", id.len()),
             "capabilities": {"bounding": ["CAP_CHOWN"]},
             "rlimits": [{"type": "RLIMIT_CORE", "soft": 0, "hard": 0}],
         },
@@ -50,6 +51,7 @@ fn each_setting_that_is_lost_or_widened_is_named() {
     for (pointer, value, name) in [
         ("/root/readonly", json!(false), "the read-only rootfs"),
         ("/process/noNewPrivileges", json!(null), "no-new-privileges"),
+        ("/process/selinuxLabel", json!("system_u:system_r:spc_t:s0"), "the SELinux label"),
         ("/process/user/uid", json!(0), "the user"),
         ("/process/user/additionalGids", json!([5, 0]), "the groups"),
         ("/process/capabilities/bounding", json!(["CAP_KILL"]), "the capabilities"),
