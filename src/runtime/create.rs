@@ -136,7 +136,8 @@ fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepar
         bundle.cgroups_path.as_deref(),
         id.as_str(),
         options.rootless,
-    )?;
+    )?
+    .annotated(&bundle.annotations)?;
     let from_bundle = (bundle.path.clone(), bundle.annotations.clone());
     let mut record = Record::new(id.clone(), from_bundle, draft, settings.clone(), cgroup);
     record.shape = shape;

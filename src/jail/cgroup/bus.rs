@@ -41,6 +41,7 @@ mod field {
 pub enum Value {
     Byte(u8),
     Bool(bool),
+    I32(i32),
     U32(u32),
     U64(u64),
     Text(String),
@@ -61,6 +62,7 @@ impl Value {
         match self {
             Self::Byte(_) => "y".into(),
             Self::Bool(_) => "b".into(),
+            Self::I32(_) => "i".into(),
             Self::U32(_) => "u".into(),
             Self::U64(_) => "t".into(),
             Self::Text(_) => "s".into(),
@@ -77,6 +79,7 @@ impl Value {
         match self {
             Self::Byte(byte) => out.push(*byte),
             Self::Bool(truth) => out.extend(u32::from(*truth).to_le_bytes()),
+            Self::I32(number) => out.extend(number.to_le_bytes()),
             Self::U32(number) => out.extend(number.to_le_bytes()),
             Self::U64(number) => out.extend(number.to_le_bytes()),
             Self::Text(text) => {

@@ -7,8 +7,10 @@ mod oom;
 mod spawner;
 mod stats;
 mod systemd;
+mod unit_properties;
 mod version;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -78,6 +80,12 @@ impl Cgroup {
             }
         }
         Ok(cgroup)
+    }
+
+    /// Takes from a spec's annotations those that are for systemd, if that makes the cgroup.
+    pub fn annotated(mut self, annotations: &BTreeMap<String, String>) -> Result<Self> {
+        self.scope.iter_mut().try_for_each(|scope| scope.annotate(annotations))?;
+        Ok(self)
     }
 
     /// Sets the limits that `resources` has, and leaves the others as they are.

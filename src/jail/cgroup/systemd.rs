@@ -1,5 +1,6 @@
 //! Starts, updates and stops the transient scope that holds a sandbox under the systemd driver.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bus::{Bus, MethodError, Value};
 use super::limits::Limit;
+use super::unit_properties;
 
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 const UNLIMITED: u64 = u64::MAX;
@@ -22,6 +24,9 @@ pub struct Scope {
     slice: String,
     /// Stored, since later commands get less of the environment. `None` for the system's manager.
     user_runtime_dir: Option<PathBuf>,
+    /// The text of each property that the spec's annotations set, by its name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    annotated: BTreeMap<String, String>,
 }
 
 impl Scope {
@@ -49,7 +54,19 @@ impl Scope {
             "" => "system.slice",
             slice => slice,
         };
-        Ok(Self { unit: format!("{prefix}-{name}.scope"), slice: slice.into(), user_runtime_dir })
+        let unit = format!("{prefix}-{name}.scope");
+        Ok(Self { unit, slice: slice.into(), user_runtime_dir, annotated: BTreeMap::new() })
+    }
+
+    /// Refuses, before anything is made, what [`Self::start`] could not pass on.
+    pub fn annotate(&mut self, annotations: &BTreeMap<String, String>) -> Result<()> {
+        self.annotated = unit_properties::select(annotations);
+        self.annotated_properties().map(drop)
+    }
+
+    fn annotated_properties(&self) -> Result<Vec<Value>> {
+        let parsed = self.annotated.iter().map(|(name, text)| unit_properties::parse(name, text));
+        parsed.map(|parsed| parsed.map(|(name, value)| property(name, value))).collect()
     }
 
     /// Returns when `process` is in the new scope.
@@ -66,6 +83,8 @@ impl Scope {
         let accounted = ["CPUAccounting", "IOAccounting", "MemoryAccounting", "TasksAccounting"];
         all.extend(accounted.map(|name| property(name, Value::Bool(true))));
         all.extend(properties(limits));
+        // Of two values for a property, systemd keeps the later.
+        all.extend(self.annotated_properties()?);
         let rest = [Value::Array("(sv)", all), Value::Array("(sa(sv))", Vec::new())];
         self.run_job("StartTransientUnit", rest).with_context(|| format!("start {}", self.unit))
     }
