@@ -4,10 +4,13 @@
 
 daemons=()
 
+# For a job in the background, whose id must be the daemon's.
+as_daemon() { if [[ $rootless ]]; then as_user "$@"; else exec "$@"; fi; }
+
 # daemon SOCKET COMMAND...: starts it, and waits for its socket.
 daemon() {
     local log=$scratch/$2.log
-    env --default-signal=INT,QUIT setsid "${@:2}" </dev/null &>"$log" &
+    as_daemon env --default-signal=INT,QUIT setsid "${@:2}" </dev/null &>"$log" &
     daemons=($! "${daemons[@]}")
     until [[ -S $1 ]]; do
         kill -0 $! 2>/dev/null || die "$2 did not start: $(tail -n 5 "$log")"
@@ -48,6 +51,13 @@ END
     daemon /run/containerd/containerd.sock containerd --config "$scratch/containerd.toml"
 }
 
+# `agentvm setup` would register with these, and `doctor` would run them, on the machine's own files.
+hide_other_engines() {
+    local others=(crio nerdctl) program
+    [[ $kind == podman || $kind == none ]] || others+=(podman)
+    for program in $(type -aP "${others[@]}"); do mount --bind /dev/null "$program"; done
+}
+
 start_none() { unset ENGINE; }
 
 start_containerd() {
@@ -60,32 +70,47 @@ start_containerd() {
 start_docker() {
     unset "${!DOCKER_@}"
     export ENGINE=docker ENGINE_STORE=$scratch/docker DOCKER_CONFIG=$scratch/docker-client
-    [[ ! $user ]] || unset DOCKER_CONFIG
-    # The client that was packaged with the daemon, whatever else is on the PATH.
-    [[ ! -x /usr/bin/docker ]] || ln -s /usr/bin/docker "$scratch/bin/"
+    local file=/etc/docker/daemon.json socket=/run/docker.sock containerd=/run/containerd/containerd.sock
+    [[ ! $user$rootless ]] || unset DOCKER_CONFIG
+    if [[ $rootless ]]; then
+        ENGINE_STORE=$scratch/home/.local/share/docker
+        file=$scratch/home/.config/docker/daemon.json socket=/run/user/$TESTER_ID/docker.sock containerd=
+        export DOCKER_HOST=unix://$socket
+    fi
+    if [[ $newer ]]; then
+        mkdir -p "${DOCKER_CONFIG:-$scratch/home/.docker}"
+        ln -s "$newer/cli-plugins" "${DOCKER_CONFIG:-$scratch/home/.docker}"
+    elif [[ -x /usr/bin/docker ]]; then
+        # The client that was packaged with the daemon, whatever else is on the PATH.
+        ln -s /usr/bin/docker "$scratch/bin/"
+    fi
     ln -s "$CHECKOUT/tests/engines/restart-docker" "$scratch/bin/"
-    load_images
-    mkdir /etc/docker
-    cat >/etc/docker/daemon.json <<END
+    install -D -m 644 /dev/stdin "$file" <<END
 {
-  "containerd": "/run/containerd/containerd.sock",
+  "containerd": "$containerd",
   "data-root": "$ENGINE_STORE",
-  "exec-opts": ["native.cgroupdriver=$(cgroup_driver)"],
+  "exec-opts": [$([[ $rootless ]] || echo "\"native.cgroupdriver=$(cgroup_driver)\"")],
   "runtimes": {"agentvm": {"path": "$binary"}$(for_profiles ",
     \"agentvm-NAME\": {\"path\": \"$binary\", \"runtimeArgs\": [\"--profile\", \"NAME\"]}")},
   "storage-driver": "overlay2"
 }
 END
-    run_containerd
-    daemon /run/docker.sock dockerd
+    load_images
+    if [[ $rootless ]]; then
+        ln -s /usr/share/docker.io/contrib/dockerd-rootless.sh "$scratch/bin/"
+        daemon "$socket" dockerd-rootless.sh
+    else
+        run_containerd
+        daemon "$socket" dockerd
+    fi
     # The socket is there early; the first answer comes when the daemon is ready.
-    curl --silent --fail --max-time 600 --unix-socket /run/docker.sock http://localhost/_ping >/dev/null ||
-        die "dockerd did not start: $(tail -n 5 "$scratch/dockerd.log")"
+    curl --silent --fail --max-time 600 --unix-socket "$socket" http://localhost/_ping >/dev/null ||
+        die "dockerd did not start: $(tail -n 5 "$scratch"/dockerd*.log)"
 }
 
 start_podman() {
     unset "${!CONTAINERS_@}" "${!CONTAINER_@}"
-    export ENGINE=podman ENGINE_STORE=$scratch/containers/storage
+    export ENGINE=podman ENGINE_STORE=$scratch/containers/storage PODMAN_IGNORE_CGROUPSV1_WARNING=1
     if [[ $rootless ]]; then
         ENGINE_STORE=$scratch/home/.local/share/containers/storage
     else
@@ -117,6 +142,11 @@ runtime_supports_nocgroup = [$(for_profiles '"agentvm-NAME", ')"agentvm", "crun"
 [engine.runtimes]
 agentvm = ["$binary"]
 $(for_profiles "agentvm-NAME = [\"$scratch/bin/agentvm-NAME\"]"$'\n')
+END
+    [[ ! $newer ]] || sed -i -f - /etc/containers/containers.conf <<END
+/^\[network\]/a default_rootless_network_cmd = "slirp4netns"\\nfirewall_driver = "iptables"
+/^\[engine\]/a conmon_path = ["$newer/bin/conmon"]\\nhelper_binaries_dir = ["$newer/podman", "/usr/bin"]
+/^\[engine.runtimes\]/a runc = ["$newer/bin/runc"]
 END
 }
 
