@@ -2,6 +2,7 @@
 //! such a user, whose files are all in a temporary home.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -25,7 +26,27 @@ impl Home {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/test-config");
         let config = String::from_utf8(Command::new(script).output().unwrap().stdout).unwrap();
         let known_good = agentvm::host::config::load(Some(Path::new(config.trim()))).unwrap();
-        Self { folder: tempfile::tempdir().unwrap(), known_good }
+        let home = Self { folder: tempfile::tempdir().unwrap(), known_good };
+        // In a user namespace of root's, the real clients would use the machine's own stores.
+        for client in ["docker", "podman"] {
+            home.install(client, "echo 'Error: this is a stand-in' >&2; exit 125");
+        }
+        home
+    }
+
+    fn install(&self, program: &str, script: &str) {
+        let name = format!("bin/{program}");
+        self.write(&format!("../{name}"), &format!("#!/bin/sh\n{script}\n"));
+        fs::set_permissions(self.folder.path().join(name), PermissionsExt::from_mode(0o755))
+            .unwrap();
+    }
+
+    /// Writes a configuration that works, with these lines after it.
+    fn configure(&self, rest: &str) {
+        let (backend, kernel) = (self.known_good.backend, &self.known_good.kernel);
+        let settings =
+            format!("backend = '{backend}'\nkernel = {kernel:?}\ndefault_memory = '256m'");
+        self.write(CONFIG, &format!("{settings}\n{rest}\n"));
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -47,7 +68,8 @@ impl Home {
             .args(["--map-root-user", binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_agentvm"))])
             .args(arguments)
             .env_clear()
-            .envs([("HOME", self.folder.path()), ("PATH", Path::new("/usr/bin:/bin"))])
+            .env("HOME", self.folder.path())
+            .env("PATH", format!("{}/bin:/usr/bin:/bin", self.folder.path().display()))
             .output()
             .unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
@@ -63,14 +85,15 @@ impl Home {
 
 const CONFIG: &str = "agentvm/config.toml";
 const DOCKER: &str = "docker/daemon.json";
-const PODMAN: &str = "containers/containers.conf";
+const PODMAN: &str = "containers/containers.conf.d/zz-agentvm.user.conf";
+const FORMER_PODMAN: &str = "containers/containers.conf";
 
 #[test]
 fn setup_registers_once_and_doctor_agrees() {
     let home = Home::new();
     home.write(CONFIG, "# Small, for speed.\ndefault_memory = \"256m\"\n");
     home.write(DOCKER, "\u{feff}{\r\n  \"debug\": true\r\n}\r\n");
-    home.write(PODMAN, "");
+    home.write(FORMER_PODMAN, "[engine.runtimes]\nagentvm-old = ['/old']\n");
     let before = home.agentvm(&["doctor"]);
     assert_eq!(before.code, 1);
     assert!(before.stdout.contains("names no backend; run `agentvm setup`"), "{}", before.stdout);
@@ -80,6 +103,8 @@ fn setup_registers_once_and_doctor_agrees() {
     assert!(home.read(CONFIG).starts_with("# Small, for speed.\n"));
     assert!(home.read(DOCKER).starts_with("\u{feff}{\r\n  \"debug\": true,\r\n  \"runtimes\""));
     assert!(!home.read("docker/daemon.json.before-agentvm").contains("agentvm"));
+    assert!(home.read(PODMAN).contains("agentvm-old = [\"/old\"]"));
+    assert!(!home.path(FORMER_PODMAN).exists());
 
     let second = home.agentvm(&["setup"]);
     assert_eq!(second.stdout.matches("is up to date").count(), 3, "{}", second.stdout);
@@ -88,19 +113,17 @@ fn setup_registers_once_and_doctor_agrees() {
     for check in ["boot", "restore", "docker", "podman"] {
         assert!(after.stdout.contains(&format!("ok    {check} ")), "{}", after.stdout);
     }
+    let untried = "note  isolation  podman run was not tried: Error: this is a stand-in";
+    assert!(after.stdout.contains(untried), "{}", after.stdout);
 }
 
 #[test]
 fn a_default_is_shown_made_and_taken_back_exactly() {
     const DROP_IN: &str = "systemd/user/docker.service.d/agentvm.conf";
     let home = Home::new();
-    let (backend, kernel) = (home.known_good.backend, &home.known_good.kernel);
-    let settings = format!("backend = '{backend}'\nkernel = {kernel:?}\ndefault_memory = '256m'");
     let secret = "file = '/absent'\nhosts = ['a.test']\nheader = 'x-key'";
-    home.write(
-        CONFIG,
-        &format!("{settings}\n[profiles.ci]\n[profiles.ci.secrets.KEY]\n{secret}\n"),
-    );
+    home.configure(&format!("[profiles.ci]\n[profiles.ci.secrets.KEY]\n{secret}"));
+    home.install("nerdctl", "");
     let docker = "\u{feff}{\"default-runtime\": \"crun\",\r\n \"runtimes\": {\"crun\": {}}}";
     home.write(DOCKER, docker);
     let run = |arguments: &[&str]| {
@@ -117,6 +140,8 @@ fn a_default_is_shown_made_and_taken_back_exactly() {
     assert!(made.contains("ci: no container will start: secret KEY"), "{made}");
     assert!(home.read(DOCKER).contains("\"default-runtime\": \"agentvm-ci\""));
     assert!(home.read(DROP_IN).contains("runtimes/agentvm-ci"));
+    let for_nerdctl = home.folder.path().join(".local/bin/agentvm-ci");
+    assert!(fs::read_to_string(&for_nerdctl).unwrap().contains("--profile=ci"));
     assert!(run(&["setup", "--undo", "--dry-run"]).contains("would remove"));
     assert!(home.path(PODMAN).exists());
 
@@ -125,6 +150,7 @@ fn a_default_is_shown_made_and_taken_back_exactly() {
     for gone in [PODMAN, DROP_IN, "docker/daemon.json.before-agentvm", "agentvm/runtimes"] {
         assert!(!home.path(gone).exists(), "{gone}");
     }
+    assert!(!for_nerdctl.is_symlink());
 }
 
 #[test]

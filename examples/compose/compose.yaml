@@ -1,6 +1,7 @@
 # A web server and Redis, each in its own VM once `agentvm setup --default` has been run:
 #   docker compose up --build --wait && curl localhost:8000
 # Without that default, give each service `runtime: agentvm`. The build then runs under runc.
+# Podman ignores that key, so there only the default gives a service its VM.
 services:
   web:
     build: .

@@ -26,8 +26,16 @@ mod spawn;
 mod supervisor;
 
 use std::convert::Infallible;
+use std::io::{self, Write};
+
+use agentvm_sys::kernel_identity::{self, KernelIdentity};
 
 fn main() {
+    // `agentvm doctor` needs a static program for a container, and this is the one that it has.
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == kernel_identity::FLAG) {
+        let _ = KernelIdentity::own().and_then(|kernel| writeln!(io::stdout(), "{kernel}"));
+        return;
+    }
     let Err(error) = run();
     // The kernel panics when we exit, which ends the VM.
     kernel::log_error(&error);

@@ -62,10 +62,10 @@ impl LaunchArgs {
         if self.dry_run {
             return self.print_plan(launch).map(|()| 0);
         }
-        let (name, engine) = (launch.name().to_owned(), launch.engine());
+        let (name, is_rootless) = (launch.name().to_owned(), launch.is_rootless());
         let outcome = launch.run().with_context(|| format!("cannot launch {name}"))?;
         if outcome.is_stopped || self.json {
-            self.review(&name, engine, globals)?;
+            self.review(&name, is_rootless, globals)?;
         } else {
             writeln!(io::stderr(), "agentvm: {name} runs on, since another launch is using it")?;
         }
@@ -87,14 +87,12 @@ impl LaunchArgs {
         print_lines(format_args!("\n# The profile\n{}", profile.trim_end()))
     }
 
-    /// In another process, which may have to be root's or Podman's. It says itself why it fails,
+    /// In another process, which may have to be root's or the engine's. It says itself why it fails,
     /// and the edits are then kept.
-    fn review(&self, name: &str, engine: EngineName, globals: &Globals) -> Result<()> {
+    fn review(&self, name: &str, is_rootless: bool, globals: &Globals) -> Result<()> {
         let mut command = Command::new(std::env::current_exe()?);
         // A user's own file says nothing of where root's engine keeps its sandboxes.
-        if let Some(config) =
-            globals.config.as_ref().filter(|it| engine == EngineName::Podman || is_roots(it))
-        {
+        if let Some(config) = globals.config.as_ref().filter(|it| is_rootless || is_roots(it)) {
             command.arg("--config").arg(config);
         }
         command.args(["review", name]);

@@ -81,11 +81,6 @@ impl Client {
         self.run(&["rm", "--force", id.as_str()]).map(drop)
     }
 
-    /// Makes an image of a container's rootfs.
-    pub fn commit(self, id: &Id, image: &str) -> Result<()> {
-        self.run(&["commit", "--pause=false", id.as_str(), image]).map(drop)
-    }
-
     pub fn has_image(self, image: &str) -> Result<bool> {
         Ok(!self.run(&["images", "--quiet", image])?.is_empty())
     }

@@ -9,6 +9,7 @@ mod storage;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -28,6 +29,7 @@ const ENGINES: [&dyn Engine; 5] = [
     &podman::Podman,
 ];
 const MAX_FILE_BYTES: u64 = 64 << 20;
+pub const NEEDS_ROOT: &str = "this needs root, or rootless Docker or Podman";
 
 /// A container engine, such as Docker: how to recognise its containers, and what it can do to them.
 pub trait Engine: Sync {
@@ -54,6 +56,17 @@ pub trait Engine: Sync {
     /// The engine's own command, if agentvm can drive it.
     fn client(&self) -> Option<Client> {
         None
+    }
+
+    /// For an ordinary user: a command that runs `program` as root of the engine's user namespace,
+    /// to which its containers' files belong. This process may have joined that too.
+    fn as_owner(&self, _program: &Path) -> Result<Command> {
+        bail!("{NEEDS_ROOT}")
+    }
+
+    /// Makes an image of a container's rootfs, and does not pause the container.
+    fn commit(&self, _id: &Id, _image: &str) -> Result<()> {
+        bail!("only Docker and Podman can make a copy")
     }
 
     /// Refuses, before any work is done, a container that [`Self::copy`] could not copy.

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Access, access};
 
 use super::backend::{EMULATOR_CAVEAT, KvmStatus};
-use super::engines::EngineConfig;
+use super::engines::proofs::{self, Proof};
+use super::engines::{self, EngineConfig};
 use super::report::{Report, Row, Verdict};
 use super::{config, explain, kernel, paths, self_test};
 use crate::jail::caller;
@@ -113,7 +114,14 @@ pub fn run(
             report.add("profile", Ok(Note(note)))?;
         }
     }
-    if engines.is_empty() {
+    // An engine's container would only fail for the same reason.
+    let can_run = report.faults == 0;
+    for engine in &engines {
+        check_engine(engine, can_run, audience, &mut report)?;
+    }
+    if let Err(error) = engines::check_docker_client() {
+        report.add("docker", Err(error))?;
+    } else if engines.is_empty() {
         report.add(
             "engines",
             Ok(Note("install Docker or Podman, then run `agentvm setup`".into())),
@@ -141,6 +149,33 @@ fn check_guest(settings: &Settings, report: &mut Checks<'_, impl Report>) -> Res
         report.add("restore", restore(settings))?;
     }
     Ok(())
+}
+
+/// Checks that nothing keeps the engine's containers out of their VMs, if it knows agentvm.
+fn check_engine(
+    engine: &EngineConfig,
+    can_run: bool,
+    audience: Audience,
+    report: &mut Checks<'_, impl Report>,
+) -> Result<()> {
+    let Ok(Some(program)) = engine.registered() else { return Ok(()) };
+    for fault in engine.faults() {
+        report.add(&engine.kind.to_string(), Err(anyhow!(fault)))?;
+    }
+    if !can_run {
+        return Ok(());
+    }
+    proofs::run(engine, &program, |way: &str, proof| {
+        let finding = match proof {
+            Ok(Proof::InVm(release)) => Ok(Passed(format!("{way}: it ran on Linux {release}"))),
+            Ok(Proof::NotTried(reason)) => Ok(Note(format!(
+                "{way} was not tried: {}",
+                audience.redact(reason, "it cannot be")
+            ))),
+            Err(error) => Err(anyhow!("{way}: {}", audience.redact(one_line(&error), "it failed"))),
+        };
+        report.add("isolation", finding).map(drop)
+    })
 }
 
 fn linux() -> Result<Finding> {
@@ -249,6 +284,14 @@ fn registration(engine: &EngineConfig) -> Result<Finding> {
     if found.canonicalize()? != std::env::current_exe()? {
         return Ok(Note(format!(
             "{file} names another copy, {name}; to use this one, run `agentvm setup`"
+        )));
+    }
+    if let Some(former) =
+        engine.former_file().filter(|_| matches!(engine.plan_former_undo(), Ok(Some(_))))
+    {
+        return Ok(Note(format!(
+            "registered in {}, which can hide Podman's other files; run `agentvm setup`",
+            former.display()
         )));
     }
     Ok(Passed(format!("registered in {file}")))

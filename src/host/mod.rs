@@ -14,6 +14,7 @@ mod installation;
 mod kernel;
 pub mod paths;
 pub mod profiles;
+mod program;
 pub mod report;
 pub mod root_sandboxes;
 mod self_test;

@@ -61,6 +61,7 @@ pub fn home() -> Result<PathBuf> {
     variable("HOME").or_else(from_passwd).context("this user has no home folder; set $HOME")
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
+/// The path in an environment variable, unless that is empty.
+pub(super) fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

@@ -1,8 +1,8 @@
 //! `agentvm setup`: gets a kernel, chooses a backend, tests both, and registers with the engines.
 
-use std::env;
 use std::fmt::Display;
 use std::path::{Path, PathBuf, absolute};
+use std::{env, fs};
 
 use agentvm_sys::errors::one_line;
 use anyhow::{Context, Result, anyhow, bail};
@@ -10,7 +10,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::backend::{self, EMULATOR_CAVEAT, KvmStatus};
 use super::config::{self, Config};
 use super::edit::Edit;
-use super::engines::{self, EngineConfig, EngineKind, Registration, RuntimeName, buildkit};
+use super::engines::{
+    self, EngineConfig, EngineKind, Registration, RuntimeName, buildkit, nerdctl,
+};
 use super::report::{Report, say};
 use super::toml::{self, TomlEditor};
 use super::{explain, find_program, kernel, paths, self_test};
@@ -49,7 +51,11 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Report) -> Result<()> {
     }
     let engines = if choices.register { EngineConfig::all()? } else { Vec::new() };
     // Whatever can be seen to be wrong is reported before minutes go into a kernel.
-    engines.iter().try_for_each(|engine| engine.plan(&registration).map(drop))?;
+    for engine in &engines {
+        engine.plan(&registration).and_then(|_| engine.plan_former_undo())?;
+    }
+    let has_nerdctl = choices.register && find_program("nerdctl").is_some();
+    let links = if has_nerdctl { missing_links(&registration)? } else { Vec::new() };
 
     let settings = choose_guest(choices, &old, out)?;
     let mut writer = ConfigWriter { out, is_dry_run: choices.is_dry_run };
@@ -57,8 +63,15 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Report) -> Result<()> {
     for engine in &engines {
         writer.register(engine, &registration)?;
     }
+    writer.link_scripts(&links, &registration)?;
     if choices.is_dry_run {
         return Ok(());
+    }
+    for engine in &engines {
+        engine
+            .faults()
+            .iter()
+            .try_for_each(|it| say(out, "warning", format_args!("{}: {it}", engine.kind)))?;
     }
     for &profile in registration.profiles.iter().filter(|_| !engines.is_empty()) {
         say(out, "profile", format_args!("--runtime={}", RuntimeName(Some(profile))))?;
@@ -68,9 +81,16 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Report) -> Result<()> {
             say(out, "profile", format_args!("{}: {obstacle}", profile.name))?;
         }
     }
+    if choices.register
+        && let Err(error) = engines::check_docker_client()
+    {
+        return say(out, "warning", one_line(&error));
+    }
     let flag = if choices.make_default { "" } else { " --runtime=agentvm" };
     match engines.first().map(|engine| engine.kind) {
-        Some(EngineKind::Containerd) => say(out, "try", "a RuntimeClass whose handler is agentvm"),
+        Some(EngineKind::Containerd | EngineKind::Crio) => {
+            say(out, "try", "a RuntimeClass whose handler is agentvm")
+        }
         Some(engine) => say(out, "try", format_args!("{engine} run --rm{flag} IMAGE uname -r")),
         None if choices.register => {
             say(out, "engines", "install Docker or Podman, then run this again")
@@ -82,22 +102,41 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Report) -> Result<()> {
 /// Takes agentvm out of the engines' files. Its own configuration and data stay.
 pub fn undo(config: Option<&Path>, is_dry_run: bool, out: &mut impl Report) -> Result<()> {
     let engines = EngineConfig::all()?;
-    let edits = engines.iter().map(EngineConfig::plan_undo).collect::<Result<Vec<_>>>()?;
+    let plan = |engine: &EngineConfig| Ok((engine.plan_undo()?, engine.plan_former_undo()?));
+    let edits = engines.iter().map(plan).collect::<Result<Vec<_>>>()?;
     let mut writer = ConfigWriter { out, is_dry_run };
-    for (engine, edit) in engines.iter().zip(edits) {
+    for (engine, (edit, former)) in engines.iter().zip(edits) {
         let needs_restart = engine.kind == EngineKind::Docker && edit.is_some() && !is_dry_run;
         writer.change_engine(engine, edit)?;
+        writer.change_former_file(engine, former)?;
         if needs_restart {
             // A reload leaves alone each setting whose key has gone from the file.
             say(writer.out, "", "Docker may go on using agentvm until: systemctl restart docker")?;
         }
     }
     writer.change_buildkit(None)?;
-    if is_dry_run {
-        Ok(())
-    } else {
-        engines::remove_scripts(&scripts_beside(&paths::config_destination(config)?))
+    let scripts = scripts_beside(&paths::config_destination(config)?);
+    for link in nerdctl::links(&nerdctl::folder()?, &scripts) {
+        if !is_dry_run {
+            fs::remove_file(&link).with_context(|| format!("remove {}", link.display()))?;
+        }
+        let verb = if is_dry_run { "would remove" } else { "removed" };
+        say(out, "nerdctl", format_args!("{verb} {}", link.display()))?;
     }
+    if is_dry_run { Ok(()) } else { engines::remove_scripts(&scripts) }
+}
+
+/// The links that nerdctl lacks, each with the script that it is to lead to.
+fn missing_links(registration: &Registration<'_>) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let mut links = Vec::new();
+    for runtime in registration.profiles.iter().map(|&profile| RuntimeName(Some(profile))) {
+        let (link, script) =
+            (nerdctl::folder()?.join(runtime.to_string()), registration.program_for(runtime));
+        if nerdctl::is_missing(&link, &script)? {
+            links.push((link, script));
+        }
+    }
+    Ok(links)
 }
 
 fn scripts_beside(config: &Path) -> PathBuf {
@@ -188,12 +227,13 @@ impl<W: Report> ConfigWriter<'_, W> {
             registration.write_scripts()?;
         }
         self.change_engine(engine, edit)?;
+        self.change_former_file(engine, engine.plan_former_undo()?)?;
         match (engine.kind, registration.default, registration.config) {
             (EngineKind::Docker, Some(runtime), config) => {
                 let program = registration.program_for(runtime);
                 self.change_buildkit(Some(buildkit::drop_in(&program, config)?))
             }
-            (EngineKind::Podman | EngineKind::Containerd, _, Some(config)) => {
+            (EngineKind::Podman | EngineKind::Containerd | EngineKind::Crio, _, Some(config)) => {
                 let (kind, config) = (engine.kind, config.display());
                 say(self.out, "", format_args!("run {kind} with AGENTVM_CONFIG={config}"))
             }
@@ -203,8 +243,35 @@ impl<W: Report> ConfigWriter<'_, W> {
 
     fn change_engine(&mut self, engine: &EngineConfig, edit: Option<Edit>) -> Result<()> {
         let has_changed = self.apply(engine.kind, &engine.file, edit)?;
+        if has_changed && engine.is_drop_in {
+            // This fails unless the folder is now empty.
+            let _ = engine.file.parent().map(fs::remove_dir);
+        }
         let note = has_changed.then(|| engine.reload()).flatten();
         note.map_or(Ok(()), |note| say(self.out, "", note))
+    }
+
+    fn change_former_file(&mut self, engine: &EngineConfig, edit: Option<Edit>) -> Result<()> {
+        let Some(file) = engine.former_file().filter(|_| edit.is_some()) else { return Ok(()) };
+        self.apply("", &file, edit).map(drop)
+    }
+
+    fn link_scripts(
+        &mut self,
+        links: &[(PathBuf, PathBuf)],
+        registration: &Registration<'_>,
+    ) -> Result<()> {
+        if !self.is_dry_run && !links.is_empty() {
+            registration.write_scripts()?;
+        }
+        for (link, script) in links {
+            if !self.is_dry_run {
+                nerdctl::link(link, script)?;
+            }
+            let verb = if self.is_dry_run { "would make" } else { "made" };
+            say(self.out, "nerdctl", format_args!("{verb} {}", link.display()))?;
+        }
+        Ok(())
     }
 
     fn change_buildkit(&mut self, drop_in: Option<String>) -> Result<()> {
@@ -215,7 +282,7 @@ impl<W: Report> ConfigWriter<'_, W> {
             return Ok(());
         }
         if self.apply("buildkit", &file, edit)? {
-            let _ = file.parent().map(std::fs::remove_dir);
+            let _ = file.parent().map(fs::remove_dir);
         }
         say(
             self.out,

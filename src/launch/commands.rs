@@ -17,7 +17,7 @@ const ADD_ACCOUNT: &str = r#"has() { grep -q "^[^:]*:[^:]*:$2:" "$1"; }
 has /etc/group "$3" || echo "$1:x:$3:" >>/etc/group
 has /etc/passwd "$2" || echo "$1:*:$2:$3::$4:$(command -v bash || echo /bin/sh)" >>/etc/passwd"#;
 
-/// The user who runs `launch`, and so the agent.
+/// The user who runs `launch`, and so the agent, as the container knows them.
 pub struct Account {
     pub name: String,
     pub uid: u32,
@@ -57,7 +57,7 @@ pub fn run(spec: &ContainerSpec<'_>) -> Vec<String> {
     let Account { uid, gid, home, .. } = spec.account;
     let mut all = words(["run", "--detach", "--runtime=agentvm"]);
     all.extend([format!("--name={}", spec.name), format!("--user={uid}:{gid}")]);
-    if spec.is_rootless {
+    if spec.is_rootless && spec.engine == EngineName::Podman {
         all.push("--userns=keep-id".into());
     }
     if spec.engine == EngineName::Podman {

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::project::resolved;
 use crate::engine::Client;
+use crate::engine::docker::Daemon;
 use crate::host::find_program;
 use crate::jail::caller;
 
@@ -26,6 +27,8 @@ pub enum EngineName {
 pub struct Engine {
     pub name: EngineName,
     pub client: Client,
+    /// Whether it maps the caller to root in a container, unless it is told otherwise.
+    pub is_rootless: bool,
 }
 
 /// What an engine says of a container.
@@ -60,10 +63,19 @@ impl fmt::Display for EngineName {
 
 impl Engine {
     /// A user who may not open Docker's socket calls it through `sudo`, as they would by hand.
-    pub fn new(name: EngineName) -> Self {
+    fn new(name: EngineName) -> Self {
         let client = Client::new(name.program());
         let needs_sudo = name == EngineName::Docker && crate::engine::docker::is_for_root_only();
-        Self { name, client: if needs_sudo { client.through_sudo() } else { client } }
+        let client = if needs_sudo { client.through_sudo() } else { client };
+        Self { name, client, is_rootless: name == EngineName::Podman && !caller::is_real_root() }
+    }
+
+    /// The engine of an earlier launch. Docker's client may lead to another daemon by now.
+    pub fn again(name: EngineName) -> Result<Self> {
+        match name {
+            EngineName::Docker => Self::new(name).checked(),
+            EngineName::Podman => Ok(Self::new(name)),
+        }
     }
 
     /// The wanted engine, or else the first that has agentvm as a runtime. One that needs no
@@ -75,8 +87,8 @@ impl Engine {
         engines.sort_by_key(|engine| engine.client.uses_sudo());
         let mut first_error = None;
         for engine in engines {
-            match engine.check() {
-                Ok(()) => return Ok(engine),
+            match engine.checked() {
+                Ok(engine) => return Ok(engine),
                 Err(error) => _ = first_error.get_or_insert(error),
             }
         }
@@ -86,21 +98,27 @@ impl Engine {
         }))
     }
 
-    fn check(self) -> Result<()> {
-        match self.name {
-            EngineName::Docker => {
-                let format = r#"--format=[{{json .Runtimes}},{{json .SecurityOptions}}]"#;
-                check_docker(&serde_json::from_str(&self.client.run(&["info", format])?)?)
-            }
-            EngineName::Podman => (self.client.run(&["--runtime=agentvm", "ps", "--quiet"]))
-                .map(drop)
-                .context("podman cannot use the runtime agentvm (run `agentvm setup`)"),
+    fn checked(self) -> Result<Self> {
+        if self.name == EngineName::Podman {
+            let listed = self.client.run(&["--runtime=agentvm", "ps", "--quiet"]);
+            listed.context("podman cannot use the runtime agentvm (run `agentvm setup`)")?;
+            return Ok(self);
         }
+        let ask = |arguments: [&str; 2]| -> Result<Value> {
+            Ok(serde_json::from_str(&self.client.run(&arguments)?)?)
+        };
+        let daemon = Daemon {
+            version: ask(["version", "--format={{json .Server}}"])?,
+            info: ask(["info", "--format={{json .}}"])?,
+        };
+        check_docker(&daemon)?;
+        Ok(Self { is_rootless: daemon.has_option("rootless"), ..self })
     }
 
-    /// Whether the engine maps the caller to root in a container, unless it is told otherwise.
-    pub fn is_rootless(self) -> bool {
-        self.name == EngineName::Podman && !caller::is_real_root()
+    /// Whether the caller's files belong to root in a container. Podman can be told to keep the
+    /// caller's ids, and Docker cannot.
+    pub fn makes_caller_root(self) -> bool {
+        self.name == EngineName::Docker && self.is_rootless
     }
 
     /// `None` if the engine has no container of that name.
@@ -141,20 +159,24 @@ impl Engine {
     }
 }
 
-/// `info` is the daemon's runtimes and its security options.
-fn check_docker(info: &Value) -> Result<()> {
-    ensure!(info[0].is_object(), "docker cannot reach its daemon; start it, or run `docker info`");
+fn check_docker(daemon: &Daemon) -> Result<()> {
+    let runtimes = &daemon.info["Runtimes"];
+    ensure!(runtimes.is_object(), "docker cannot reach its daemon; start it, or run `docker info`");
     ensure!(
-        info[0].get("agentvm").is_some(),
-        "docker does not know the runtime agentvm; run `agentvm setup` as root"
+        !daemon.is_podman(),
+        "docker leads to Podman's socket, which ignores the runtime; use --engine podman"
     );
-    let has = |option: &str| info[1].as_array().is_some_and(|all| all.contains(&option.into()));
-    if has("name=rootless") || has("name=userns") {
-        bail!(
-            "rootless Docker and userns-remap cannot give your files their own owner in a \
-             container; use --engine podman"
-        );
-    }
+    daemon.check_supported()?;
+    ensure!(
+        runtimes.get("agentvm").is_some(),
+        "docker does not know the runtime agentvm; run `agentvm setup`{}",
+        if daemon.has_option("rootless") { "" } else { " as root" }
+    );
+    ensure!(
+        !daemon.has_option("userns"),
+        "Docker with userns-remap cannot give your files their own owner in a container; use \
+         --engine podman"
+    );
     Ok(())
 }
 
@@ -164,14 +186,23 @@ mod tests {
 
     use super::*;
 
+    fn refusal(runtimes: Value, option: &str, component: &str) -> String {
+        let daemon = Daemon {
+            info: json!({"Runtimes": runtimes, "SecurityOptions": [option]}),
+            version: json!({"Components": [{"Name": component}]}),
+        };
+        check_docker(&daemon).err().map(|error| error.to_string()).unwrap_or_default()
+    }
+
     #[test]
-    fn docker_must_have_the_runtime_and_the_hosts_ids() {
-        let refusal = |info| check_docker(&info).err().map(|error| error.to_string());
-        let ours = json!({"agentvm": {}, "runc": {}});
-        assert_eq!(refusal(json!([ours, ["name=seccomp,profile=default"]])), None);
-        assert!(refusal(json!([null, null])).unwrap().contains("cannot reach"));
-        assert!(refusal(json!([{"runc": {}}, []])).unwrap().contains("agentvm setup"));
-        assert!(refusal(json!([ours, ["name=rootless"]])).unwrap().contains("--engine podman"));
-        assert!(refusal(json!([ours, ["name=userns"]])).unwrap().contains("userns-remap"));
+    fn docker_must_be_docker_with_the_runtime_and_with_the_callers_files() {
+        let (ours, runc) = (|| json!({"agentvm": {}, "runc": {}}), || json!({"runc": {}}));
+        assert_eq!(refusal(ours(), "name=seccomp,profile=default", "Engine"), "");
+        assert_eq!(refusal(ours(), "name=rootless", "Engine"), "");
+        assert!(refusal(Value::Null, "", "").contains("cannot reach"));
+        assert!(refusal(runc(), "", "Engine").ends_with("`agentvm setup` as root"));
+        assert!(refusal(runc(), "name=rootless", "Engine").ends_with("`agentvm setup`"));
+        assert!(refusal(ours(), "name=userns", "Engine").contains("userns-remap"));
+        assert!(refusal(ours(), "", "Podman Engine").contains("Podman's socket"));
     }
 }

@@ -153,7 +153,7 @@ impl Launch {
         // Before any of the engine's commands, which would inherit them.
         let keys = Keys::take(&config_dir, &profile.secrets()?)?;
         let (engine, folder, record) = match earlier {
-            Some((folder, record)) => (Engine::new(record.engine), folder, record),
+            Some((folder, record)) => (Engine::again(record.engine)?, folder, record),
             None => {
                 let engine = Engine::choose(options.engine)?;
                 let folder = new_folder(options, &project, engine)?;
@@ -164,6 +164,10 @@ impl Launch {
                     Record { agent, project, engine: engine.name, image, container: None },
                 )
             }
+        };
+        let account = match engine.makes_caller_root() {
+            true => Account { name: "root".into(), uid: 0, gid: 0, ..account },
+            false => account,
         };
         let runs_agent = record.agent == options.agent;
         Ok(Self {
@@ -184,8 +188,9 @@ impl Launch {
         &self.folder.name
     }
 
-    pub fn engine(&self) -> EngineName {
-        self.engine.name
+    /// Whether the engine is the caller's own, and not root's.
+    pub fn is_rootless(&self) -> bool {
+        self.engine.is_rootless
     }
 
     /// The engine's commands that make the sandbox and run the agent, and the sandbox's profile.
@@ -344,7 +349,7 @@ impl Launch {
     fn run_arguments(&self, image: &str) -> Vec<String> {
         commands::run(&ContainerSpec {
             engine: self.engine.name,
-            is_rootless: self.engine.is_rootless(),
+            is_rootless: self.engine.is_rootless,
             name: self.name(),
             image,
             account: &self.account,
@@ -360,7 +365,7 @@ impl Launch {
         let mut variables: BTreeMap<String, String> =
             inherited.filter_map(|name| Some((name.into(), std::env::var(name).ok()?))).collect();
         variables.insert("USER".into(), self.account.name.clone());
-        if !project::is_owned_by(&self.record.project, self.account.uid) {
+        if !project::is_owned_by(&self.record.project, rustix::process::geteuid().as_raw()) {
             // The guest's repository is its own copy, so git has no other user's settings to fear.
             let safe = [("COUNT", "1"), ("KEY_0", "safe.directory"), ("VALUE_0", "*")];
             variables.extend(safe.map(|(key, value)| (format!("GIT_CONFIG_{key}"), value.into())));

@@ -1,6 +1,7 @@
 //! Builds the guest's first file system: guest-init, in a cpio archive of the "newc" kind.
 
-const GUEST_INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
+/// The guest's PID 1, which is a static program.
+pub const GUEST_INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
 
 /// The cpio archive that holds guest-init. It is kept in pieces, so that guest-init is copied only
 /// once.

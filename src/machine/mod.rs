@@ -29,6 +29,7 @@ use crate::plan::{BackendKind, Settings, Shape};
 pub use client::MachineClient;
 pub use emulator::locate as locate_qemu;
 pub use image::{Image, Piece};
+pub use initramfs::GUEST_INIT;
 pub use process::pivot_into_view;
 pub use ram::Ram;
 

@@ -1,6 +1,6 @@
 //! Lists the caller's containers in the state roots, whichever engine made them.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -11,6 +11,7 @@ use anyhow::{Result, bail};
 
 use crate::container::{Container, NotFound, Store};
 use crate::engine;
+use crate::jail::caller;
 
 /// A shorter start of an id could well be meant as the name of another container.
 const MIN_PREFIX_LEN: usize = 4;
@@ -49,9 +50,13 @@ pub fn list(roots: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Sandbox>> {
     let caller = rustix::process::geteuid().as_raw();
     let is_ours =
         |root: &PathBuf| root.metadata().is_ok_and(|it| it.is_dir() && it.uid() == caller);
-    let roots: BTreeSet<_> = roots.into_iter().flat_map(fs::canonicalize).filter(is_ours).collect();
+    let by_real_path = |root: PathBuf| Some((root.canonicalize().ok().filter(is_ours)?, root));
+    let roots: BTreeMap<_, _> = roots.into_iter().filter_map(by_real_path).collect();
+    // A root gets stored, and in rootless Docker's namespaces `/run` has links that only they can follow.
+    let keeps_links = caller::in_user_namespace();
     let mut sandboxes = Vec::new();
-    for root in roots {
+    for (real_path, as_given) in roots {
+        let root = if keeps_links { as_given } else { real_path };
         for container in Store::new(root.clone()).list()? {
             let record = &container.record;
             let (engine, identity) = engine::identify(&record.into()).unzip();

@@ -3,10 +3,11 @@
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::live::LiveContainer;
 use crate::container::{Container, ContainerData, ContainerInfo, Locked, NotFound, Status, Store};
+use crate::engine;
 use crate::jail::users;
 use crate::sandboxes::{self, Sandbox};
 
@@ -32,14 +33,10 @@ impl NamedContainer {
     pub fn find(search: Search, name: &str, is_wanted: fn(&ContainerData) -> bool) -> Result<Self> {
         let (data, info, mut namesakes) = identify(search, name, is_wanted)?;
         if !users::can_make_namespaces() {
-            ensure!(
-                info.engine.as_deref() == Some("podman"),
-                "this needs root, or rootless Podman"
-            );
-            // Its files and namespaces belong to Podman's user namespace.
-            let mut again = std::process::Command::new("podman");
-            again.arg("unshare").arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
-            return Err(anyhow!(again.exec()).context("run `podman unshare`"));
+            let engine = engine::of(&info).context(engine::NEEDS_ROOT)?;
+            let mut again = engine.as_owner(&std::env::current_exe()?)?;
+            let error = again.args(std::env::args_os().skip(1)).exec();
+            return Err(anyhow!(error).context(format!("run {}", again.get_program().display())));
         }
         let container = match Store::new(info.root.clone()).lock(&info.id) {
             Err(error) if error.is::<NotFound>() => None,

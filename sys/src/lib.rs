@@ -8,6 +8,7 @@ pub mod fd;
 pub mod guest_ioctl;
 pub mod heap;
 pub mod hook;
+pub mod kernel_identity;
 pub mod lease;
 pub mod mount;
 pub mod net;

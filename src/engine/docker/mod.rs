@@ -2,18 +2,23 @@
 
 pub mod api;
 mod copy;
+mod daemon;
+pub mod rootless;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+pub use self::daemon::Daemon;
 use super::containerd::namespace;
 use super::{Client, ContainerFacts, CopyRequest, Details, Engine, Identity, Presence};
 use crate::container::{ContainerInfo, Id};
 use crate::jail::caller;
 
 const CLIENT: Client = Client::new("docker");
+const MAX_ENGINE_ID_LEN: u64 = 256;
 
 /// Whether `docker` would use the system's socket, and this user may not open that.
 pub fn is_for_root_only() -> bool {
@@ -22,8 +27,18 @@ pub fn is_for_root_only() -> bool {
     !is_chosen("DOCKER_HOST")
         && !is_chosen("DOCKER_CONTEXT")
         && access == Err(rustix::io::Errno::ACCESS)
+        && !has_chosen_context()
 }
-const MAX_ENGINE_ID_LEN: u64 = 256;
+
+/// Whether `docker context use` has chosen another daemon, as the installer of a rootless one does.
+fn has_chosen_context() -> bool {
+    let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let folder = variable("DOCKER_CONFIG").or_else(|| Some(variable("HOME")?.join(".docker")));
+    let file = folder.and_then(|folder| super::read_json(&folder.join("config.json")).ok()?);
+    file.is_some_and(|it| {
+        it["currentContext"].as_str().is_some_and(|it| !["", "default"].contains(&it))
+    })
+}
 
 /// The [`Engine`] for Docker's containers.
 pub(super) struct Docker;
@@ -72,6 +87,17 @@ impl Engine for Docker {
 
     fn client(&self) -> Option<Client> {
         Some(CLIENT)
+    }
+
+    fn as_owner(&self, program: &Path) -> Result<Command> {
+        rootless::join().map(|()| Command::new(program))
+    }
+
+    /// Not with `docker commit`, whose flag for leaving the container unpaused depends on its version.
+    fn commit(&self, id: &Id, image: &str) -> Result<()> {
+        let (repository, tag) = image.rsplit_once(':').context("the image has no tag")?;
+        let path = format!("/commit?container={id}&repo={repository}&tag={tag}&pause=0");
+        api::ask(&path, Some(&json!({}))).map(drop)
     }
 
     fn check_copy(&self, original: &Details) -> Result<()> {

@@ -2,6 +2,9 @@
 
 mod options;
 
+use std::path::Path;
+use std::process::Command;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
@@ -40,6 +43,16 @@ impl Engine for Podman {
 
     fn client(&self) -> Option<Client> {
         Some(CLIENT)
+    }
+
+    fn as_owner(&self, program: &Path) -> Result<Command> {
+        let mut command = CLIENT.command();
+        command.arg("unshare").arg(program);
+        Ok(command)
+    }
+
+    fn commit(&self, id: &Id, image: &str) -> Result<()> {
+        CLIENT.run(&["commit", "--pause=false", id.as_str(), image]).map(drop)
     }
 
     fn check_copy(&self, original: &Details) -> Result<()> {

@@ -8,6 +8,9 @@ use anyhow::{Context, Result};
 use crate::host::paths;
 use crate::jail::caller;
 
+/// Docker means to remove this, so `doctor` checks that it still works.
+pub const VARIABLE: &str = "DOCKER_BUILDKIT_RUNC_COMMAND";
+
 /// A file of our own, which adds to the daemon's systemd unit.
 pub fn file() -> Result<PathBuf> {
     let units = match caller::is_real_root() {
@@ -19,9 +22,7 @@ pub fn file() -> Result<PathBuf> {
 
 pub fn drop_in(program: &Path, config: Option<&Path>) -> Result<String> {
     let mut text = "# From `agentvm setup --default`.\n[Service]\n".to_owned();
-    for (name, path) in
-        [("DOCKER_BUILDKIT_RUNC_COMMAND", Some(program)), ("AGENTVM_CONFIG", config)]
-    {
+    for (name, path) in [(VARIABLE, Some(program)), ("AGENTVM_CONFIG", config)] {
         let Some(path) = path else { continue };
         let is_plain = |c: char| !c.is_control() && !"\"\\%".contains(c);
         let plain = path.to_str().filter(|path| path.chars().all(is_plain));

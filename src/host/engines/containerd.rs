@@ -2,17 +2,23 @@
 //! the CRI plugin.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
 
+use agentvm_sys::errors::one_line;
 use anyhow::{Result, bail};
 use toml_edit::{DocumentMut, Item, TableLike};
 
 use super::runtime_name::{RUNTIME, is_ours};
-use crate::host::edit;
 use crate::host::toml::{self, TomlEditor};
+use crate::host::{edit, find_program, program};
 use crate::jail::caller;
 
+pub const SOCKET: &str = "/run/containerd/containerd.sock";
 const FILE: &str = "/etc/containerd/config.toml";
 const SHIM: &str = "io.containerd.runc.v2";
+const DRIVER: [&str; 2] = ["options", "SystemdCgroup"];
+const TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT: &str = "default_runtime_name";
 /// The CRI plugin's name in each version of the file.
 const PLUGINS: [&str; 3] = ["cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"];
@@ -38,26 +44,67 @@ fn section(root: &dyn TableLike) -> Result<[&'static str; 3]> {
     Ok(["plugins", plugin, "containerd"])
 }
 
-pub fn register(text: &str, runtime: &str, program: &str) -> Result<String> {
+/// The settings that containerd makes of `file` and its imports. `None` if it is not installed.
+pub fn dump(file: &Path) -> Result<Option<DocumentMut>> {
+    let Some(containerd) = find_program("containerd") else { return Ok(None) };
+    let mut command = Command::new(containerd);
+    let printed =
+        program::run(command.arg("--config").arg(file).args(["config", "dump"]), TIMEOUT)?;
+    Ok(Some(toml::parse(&printed.stdout)?.into_mut()))
+}
+
+/// A setting of the table with `runtimes` in it.
+fn get<'a>(root: &'a dyn TableLike, keys: &[&str]) -> Option<&'a Item> {
+    toml::get(root, &[&section(root).ok()?[..], keys].concat())
+}
+
+fn default_of(root: &dyn TableLike) -> Option<&str> {
+    get(root, &[DEFAULT])?.as_str()
+}
+
+fn driver_of(root: &dyn TableLike, runtime: &str) -> Option<bool> {
+    get(root, &[&["runtimes", runtime][..], &DRIVER].concat())?.as_bool()
+}
+
+/// Whether the other runtimes use the systemd driver. The kubelet has one driver for them all.
+fn uses_systemd(root: &dyn TableLike) -> bool {
+    let runtimes = get(root, &["runtimes"]).and_then(Item::as_table_like).into_iter();
+    let mut others = runtimes.flat_map(|it| it.iter()).filter(|(name, _)| !is_ours(name));
+    let default = default_of(root).filter(|name| !is_ours(name));
+    (default.and_then(|name| driver_of(root, name)))
+        .unwrap_or_else(|| others.any(|(name, _)| driver_of(root, name) == Some(true)))
+}
+
+/// `dump` is from [`dump`]. Without one, only the text counts.
+pub fn register(
+    text: &str,
+    runtime: &str,
+    program: &str,
+    dump: Option<&DocumentMut>,
+) -> Result<String> {
     let mut editor = TomlEditor::parse(text)?;
     if editor.root().is_empty() {
-        toml::set(editor.root(), "version", 2);
+        // Some releases refuse an import of a later version than this file's.
+        let newest = dump.and_then(|dump| dump.get("version")?.as_integer());
+        toml::set(editor.root(), "version", newest.unwrap_or(2).max(2));
     }
+    let is_systemd = match dump {
+        Some(dump) => uses_systemd(dump.as_table()),
+        None => uses_systemd(editor.root()),
+    };
     let keys = section(editor.root())?;
     let runtimes = toml::table(editor.root(), &[&keys[..], &["runtimes"]].concat())?;
     // A list in the file replaces containerd's own.
     if runtimes.is_empty() {
         toml::set(toml::table(runtimes, &["runc"])?, "runtime_type", SHIM);
     }
-    // The kubelet has one cgroup driver for all runtimes.
-    let driver = toml::get(runtimes, &["runc", "options", "SystemdCgroup"]).and_then(Item::as_bool);
     let entry = toml::table(runtimes, &[runtime])?;
     toml::set(entry, "runtime_type", SHIM);
     toml::set(entry, "privileged_without_host_devices", true);
     let options = toml::table(entry, &["options"])?;
     toml::set(options, "BinaryName", program);
-    if let Some(driver) = driver {
-        toml::set(options, "SystemdCgroup", driver);
+    if is_systemd || options.contains_key(DRIVER[1]) {
+        toml::set(options, DRIVER[1], is_systemd);
     }
     Ok(editor.text())
 }
@@ -97,9 +144,81 @@ pub fn registered(text: &str) -> Result<Option<String>> {
     Ok(toml::get(file.as_table(), &keys.concat()).and_then(Item::as_str).map(str::to_owned))
 }
 
+pub fn is_default(text: &str) -> bool {
+    toml::parse(text).is_ok_and(|file| default_of(file.as_table()).is_some_and(is_ours))
+}
+
+/// Where what containerd makes of its files differs from what `setup` wrote in `text`.
+pub fn faults(text: &str, dump: Result<Option<DocumentMut>>) -> Vec<String> {
+    let dump = match dump {
+        Ok(Some(dump)) => dump,
+        Ok(None) => return Vec::new(),
+        Err(error) => return vec![format!("{}; correct containerd's files", one_line(&error))],
+    };
+    let dump = dump.as_table();
+    let Some(runtimes) = get(dump, &["runtimes"])
+        .and_then(Item::as_table_like)
+        .filter(|it| it.contains_key(RUNTIME))
+    else {
+        return vec![format!(
+            "a file that {FILE} imports replaces the CRI plugin's settings, and agentvm with them; \
+             move that file's settings into {FILE}, and run `agentvm setup`"
+        )];
+    };
+    let mut faults = Vec::new();
+    if let Some(other) = default_of(dump).filter(|name| is_default(text) && !is_ours(name)) {
+        faults.push(format!(
+            "a file that {FILE} imports makes {other} the default in agentvm's place; remove its \
+             `{DEFAULT}`"
+        ));
+    }
+    let differs = |name| driver_of(dump, name).unwrap_or(false) != uses_systemd(dump);
+    if let Some((name, _)) = runtimes.iter().find(|&(name, _)| is_ours(name) && differs(name)) {
+        faults.push(format!(
+            "{name} has another cgroup driver than the other runtimes, which puts its sandboxes \
+             outside their pods' cgroups; run `agentvm setup`"
+        ));
+    }
+    faults
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn register(text: &str, runtime: &str, program: &str) -> Result<String> {
+        super::register(text, runtime, program, None)
+    }
+
+    /// What containerd 2 prints, with these lines for the CRI plugin's runtimes.
+    fn dumped(lines: &str) -> DocumentMut {
+        format!("version = 3\n[plugins.'{}'.containerd]\n{lines}", PLUGINS[2]).parse().unwrap()
+    }
+
+    #[test]
+    fn the_dump_gives_a_new_file_its_version_and_the_driver_of_an_import() {
+        let dump =
+            dumped("default_runtime_name = 'crun'\nruntimes.crun.options.SystemdCgroup = true");
+        let new = super::register("", RUNTIME, "/a", Some(&dump)).unwrap();
+        assert!(new.starts_with("version = 3\n") && new.contains("SystemdCgroup = true"), "{new}");
+        assert_eq!(unregister(&new, "").unwrap(), "");
+
+        let dump = dumped("runtimes.runc.options.SystemdCgroup = false");
+        let later = super::register(&new, RUNTIME, "/a", Some(&dump)).unwrap();
+        assert_eq!(later, new.replace("SystemdCgroup = true", "SystemdCgroup = false"));
+    }
+
+    #[test]
+    fn what_an_import_has_overridden_is_a_fault() {
+        let text = make_default(&register("", RUNTIME, "/a").unwrap(), RUNTIME).unwrap();
+        let faults = |lines: &str| faults(&text, Ok(Some(dumped(lines)))).concat();
+        let ours = "runtimes.agentvm.options.BinaryName = '/a'";
+        assert_eq!(faults(&format!("default_runtime_name = 'agentvm'\n{ours}")), "");
+        assert!(faults("runtimes.runc = {}").contains("replaces the CRI plugin's settings"));
+        assert!(faults(&format!("default_runtime_name = 'runc'\n{ours}")).contains("makes runc"));
+        let driver = format!("runtimes.runc.options.SystemdCgroup = true\n{ours}");
+        assert!(faults(&driver).starts_with("agentvm has another cgroup driver"));
+    }
 
     const KUBERNETES: &str = r#"version = 2 # ours
 [plugins."io.containerd.grpc.v1.cri".containerd]

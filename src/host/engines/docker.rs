@@ -97,6 +97,10 @@ pub fn registered(text: &str) -> Result<Option<String>> {
     Ok(parse(text)?["runtimes"][RUNTIME]["path"].as_str().map(str::to_owned))
 }
 
+pub fn is_default(settings: &Value) -> bool {
+    settings[DEFAULT].as_str().is_some_and(is_ours)
+}
+
 pub fn parse(text: &str) -> Result<Value> {
     if text.trim().is_empty() {
         return Ok(Value::Null);

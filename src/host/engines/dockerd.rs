@@ -1,17 +1,17 @@
-//! Has a running Docker daemon read its file again.
+//! Asks this user's running Docker daemon about itself, and has it read its file again.
 
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use agentvm_sys::process::Child;
+use anyhow::Result;
 use rustix::process::Pid;
 use serde_json::Value;
 
 use super::runtime_name::is_ours;
-use crate::engine::docker::api;
-use crate::jail::caller;
+use crate::engine::docker::{Daemon, api, rootless};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -19,11 +19,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Leaves its containers running, and returns what the user should know. It waits for the daemon,
 /// or a container that a script starts next could still get the old default runtime.
 pub fn reload(file: &Value) -> &'static str {
-    let Some(folder) = runtime_folder().filter(|folder| send_sighup(folder).is_some()) else {
+    if send_sighup().is_none() {
         return "if the daemon is running, reload it: systemctl reload docker";
-    };
+    }
     let deadline = Instant::now() + TIMEOUT;
-    while let Some(info) = info(&folder.join("docker.sock")).filter(|_| Instant::now() < deadline) {
+    while let Some(info) = ask("/info").ok().filter(|_| Instant::now() < deadline) {
         if has_loaded(&info, file) {
             return "the daemon has reloaded its configuration";
         }
@@ -32,23 +32,30 @@ pub fn reload(file: &Value) -> &'static str {
     "the daemon was told to reload, but did not confirm it; run: systemctl restart docker"
 }
 
-fn runtime_folder() -> Option<PathBuf> {
-    match caller::is_real_root() {
-        true => Some("/run".into()),
-        false => env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from),
-    }
+/// The daemon and its socket, if it answers. Podman's socket is sometimes linked to that place.
+pub fn reach() -> Option<(PathBuf, Daemon)> {
+    Some((socket(), Daemon::ask(ask).ok().filter(|daemon| !daemon.is_podman())?))
 }
 
-fn send_sighup(folder: &Path) -> Option<()> {
-    let pid = fs::read_to_string(folder.join("docker.pid")).ok()?.trim().parse::<u32>().ok()?;
-    let daemon = Child::open(Pid::from_raw(pid.try_into().ok()?)?).ok()?;
-    let name = fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
-    (name == "dockerd\n").then(|| daemon.signal(libc::SIGHUP).ok())?
+/// Whether the daemon was started with this environment variable. `None` if that cannot be seen.
+pub fn has_variable(name: &str) -> Option<bool> {
+    let all = fs::read(format!("/proc/{}/environ", rootless::daemon_pid()?)).ok()?;
+    let start = format!("{name}=");
+    Some(all.split(|&byte| byte == 0).any(|variable| variable.starts_with(start.as_bytes())))
+}
+
+fn send_sighup() -> Option<()> {
+    let pid = Pid::from_raw(rootless::daemon_pid()?.try_into().ok()?)?;
+    Child::open(pid).ok()?.signal(libc::SIGHUP).ok()
+}
+
+fn socket() -> PathBuf {
+    rootless::runtime_folder().join("docker.sock")
 }
 
 /// Not through the client, which may be set to reach another daemon.
-fn info(socket: &Path) -> Option<Value> {
-    api::ask_on(UnixStream::connect(socket).ok()?, "/info", None).ok()
+fn ask(path: &str) -> Result<Value> {
+    api::ask_on(UnixStream::connect(socket())?, path, None)
 }
 
 fn has_loaded(info: &Value, file: &Value) -> bool {

@@ -1,18 +1,22 @@
-//! Adds and removes our runtimes in Podman's `containers.conf`.
-
-use std::env;
-use std::path::{Path, PathBuf};
+//! Writes the drop-in that gives Podman our runtimes, and adds or removes them in a whole
+//! `containers.conf`. Podman 6 reads only the first of those that it finds, so we edit one only if
+//! `$CONTAINERS_CONF` names it.
 
 use anyhow::{Context, Result};
-use toml_edit::{Array, DocumentMut, Item, RawString, Value, value};
+use toml_edit::{Array, Item, RawString, Value, value};
 
+use super::drop_in::{HEADING, Layer, Runtimes};
 use super::runtime_name::{RUNTIME, is_ours};
 use crate::host::toml::{self, TomlEditor};
-use crate::host::{edit, paths};
-use crate::jail::caller;
 
-const SYSTEM_FILE: &str = "/etc/containers/containers.conf";
-const VENDOR_FILE: &str = "/usr/share/containers/containers.conf";
+pub const DEFAULT: [&str; 2] = ["engine", "runtime"];
+pub const RUNTIMES: [&str; 2] = ["engine", "runtimes"];
+pub const PLATFORMS: [&str; 2] = ["engine", "platform_to_oci_runtime"];
+/// Podman runs an image that claims one of these under crun-wasm, whatever `--runtime` says.
+pub const WASM_PLATFORMS: [&str; 3] = ["wasi/wasm", "wasi/wasm32", "wasi/wasm64"];
+/// No runtime has this name, so Podman refuses such an image. Our own name would lose the profile
+/// that was asked for, and with an empty one a later `podman start` would use the default runtime.
+const NO_RUNTIME: &str = "refused-by-agentvm-setup";
 
 /// The lists that we belong on, with Podman's built-in members: a list in a file replaces those.
 const LISTS: [(&str, &[&str]); 2] = [
@@ -20,33 +24,44 @@ const LISTS: [(&str, &[&str]); 2] = [
     ("runtime_supports_nocgroup", &["crun", "krun"]),
 ];
 
-fn sole_file() -> Option<PathBuf> {
-    env::var_os("CONTAINERS_CONF").filter(|path| !path.is_empty()).map(PathBuf::from)
+/// Our runtimes in one file.
+pub fn runtimes_in(layer: &Layer) -> Runtimes {
+    let ours = layer.entries(&RUNTIMES).filter(|(name, _)| is_ours(name));
+    let default = layer.get(&DEFAULT).and_then(Item::as_str).filter(|name| is_ours(name));
+    Runtimes {
+        programs: ours
+            .filter_map(|(name, it)| Some((name.into(), first_path(it)?.into())))
+            .collect(),
+        default: default.map(str::to_owned),
+    }
 }
 
-/// The program, and the file that this user's settings go in.
-pub fn locate() -> Result<(&'static str, PathBuf)> {
-    let file = match sole_file() {
-        Some(file) => file,
-        None if caller::is_real_root() => SYSTEM_FILE.into(),
-        None => paths::user_config_dir()?.join("containers/containers.conf"),
-    };
-    Ok(("podman", file))
-}
-
-/// The files whose keys `file` overrides, the strongest first.
-pub fn lower_layers(file: &Path) -> Vec<DocumentMut> {
-    let read = |path: &Path| Some(toml::parse(&edit::read_text(path).ok()?).ok()?.into_mut());
-    let paths = [SYSTEM_FILE, VENDOR_FILE].map(Path::new).into_iter();
-    paths.filter(|&path| path != file && sole_file().is_none()).filter_map(read).collect()
+/// `lower_layers` are the files that this one overrides, the weakest first, here and below.
+pub fn drop_in(runtimes: &Runtimes, lower_layers: &[Layer]) -> Result<String> {
+    let mut editor = TomlEditor::parse(HEADING)?;
+    let engine = toml::table(editor.root(), &["engine"])?;
+    for (key, built_in) in LISTS {
+        let mut list = inherited(key, built_in, lower_layers);
+        list.retain(|name| !runtimes.programs.contains_key(name));
+        toml::set(engine, key, Array::from_iter(list));
+    }
+    let add =
+        |text: String, (name, program): (&String, &String)| register(&text, name, program, &[]);
+    let text = runtimes.programs.iter().try_fold(editor.text(), add)?;
+    runtimes.default.iter().try_fold(text, |text, name| make_default(&text, name))
 }
 
 /// What a list holds where the file does not set it.
-fn inherited(key: &str, built_in: &[&str], lower_layers: &[DocumentMut]) -> Vec<String> {
-    match lower_layers.iter().find_map(|file| file.get("engine")?.get(key)?.as_array()) {
-        Some(list) => names(list),
-        None => built_in.iter().map(|&name| name.to_owned()).collect(),
+fn inherited(key: &str, built_in: &[&str], lower_layers: &[Layer]) -> Vec<String> {
+    let mut all: Vec<_> = built_in.iter().map(|&name| name.to_owned()).collect();
+    for list in lower_layers.iter().filter_map(|layer| layer.get(&["engine", key])?.as_array()) {
+        let appends = |item: &Value| item.as_inline_table()?.get("append")?.as_bool();
+        if list.iter().find_map(appends) != Some(true) {
+            all.clear();
+        }
+        all.extend(names(list));
     }
+    all
 }
 
 fn names(list: &Array) -> Vec<String> {
@@ -57,7 +72,7 @@ pub fn register(
     text: &str,
     runtime: &str,
     program: &str,
-    lower_layers: &[DocumentMut],
+    lower_layers: &[Layer],
 ) -> Result<String> {
     let mut editor = TomlEditor::parse(text)?;
     let engine = toml::table(editor.root(), &["engine"])?;
@@ -74,6 +89,10 @@ pub fn register(
     if runtimes.get(runtime).and_then(first_path) != Some(program) {
         toml::set(runtimes, runtime, Array::from_iter([program]));
     }
+    let platforms = toml::table(editor.root(), &PLATFORMS)?;
+    for platform in WASM_PLATFORMS {
+        platforms.entry(platform).or_insert(value(NO_RUNTIME));
+    }
     Ok(editor.text())
 }
 
@@ -83,7 +102,7 @@ pub fn make_default(text: &str, runtime: &str) -> Result<String> {
     Ok(editor.text())
 }
 
-pub fn unregister(text: &str, before_text: &str, lower_layers: &[DocumentMut]) -> Result<String> {
+pub fn unregister(text: &str, before_text: &str, lower_layers: &[Layer]) -> Result<String> {
     let (mut editor, before) = (TomlEditor::parse(text)?, toml::parse(before_text)?.into_mut());
     let Some(engine) = toml::get_table(editor.root(), &["engine"]) else {
         return Ok(text.to_owned());
@@ -100,21 +119,28 @@ pub fn unregister(text: &str, before_text: &str, lower_layers: &[DocumentMut]) -
     if let Some(runtimes) = toml::get_table(engine, &["runtimes"]) {
         toml::remove_keys(runtimes, is_ours);
     }
-    toml::restore_value(editor.root(), before.as_table(), &["engine", "runtime"], is_ours);
+    toml::restore_value(editor.root(), before.as_table(), &DEFAULT, is_ours);
     if editor.text() == text {
         return Ok(text.to_owned());
     }
-    toml::prune(editor.root(), before.as_table(), &["engine", "runtimes"]);
+    if let Some(platforms) = toml::get_table(editor.root(), &PLATFORMS) {
+        for platform in WASM_PLATFORMS {
+            let was_absent =
+                toml::get(before.as_table(), &[PLATFORMS[0], PLATFORMS[1], platform]).is_none();
+            if was_absent && platforms.get(platform).and_then(Item::as_str) == Some(NO_RUNTIME) {
+                platforms.remove(platform);
+            }
+        }
+    }
+    toml::prune(editor.root(), before.as_table(), &PLATFORMS);
+    toml::prune(editor.root(), before.as_table(), &RUNTIMES);
     editor.keep_heading_of(before_text);
     Ok(editor.text())
 }
 
-pub fn registered(text: &str, lower_layers: &[DocumentMut]) -> Result<Option<String>> {
-    let own = toml::parse(text)?.into_mut();
-    let path = |file: &DocumentMut| {
-        first_path(file.get("engine")?.get("runtimes")?.get(RUNTIME)?).map(str::to_owned)
-    };
-    Ok([&own].into_iter().chain(lower_layers).find_map(path))
+/// The program that the strongest of the files names for us.
+pub fn registered(layers: &[Layer]) -> Option<String> {
+    layers.iter().rev().find_map(|layer| runtimes_in(layer).programs.remove(RUNTIME))
 }
 
 fn first_path(paths: &Item) -> Option<&str> {
@@ -159,8 +185,42 @@ fn remove_ours(list: &mut Array) -> bool {
 mod tests {
     use super::*;
 
-    fn register(text: &str, program: &str, lower_layers: &[DocumentMut]) -> Result<String> {
+    fn register(text: &str, program: &str, lower_layers: &[Layer]) -> Result<String> {
         super::register(text, RUNTIME, program, lower_layers)
+    }
+
+    const NO_WASM: &str = r#"[engine.platform_to_oci_runtime]
+"wasi/wasm" = "refused-by-agentvm-setup"
+"wasi/wasm32" = "refused-by-agentvm-setup"
+"wasi/wasm64" = "refused-by-agentvm-setup"
+"#;
+
+    /// What agentvm 0.1.0 wrote into a new file for `--profile ci setup --default`.
+    const FROM_RELEASE: &str = r#"[engine]
+runtime_supports_json = ["crun", "runc", "kata", "runsc", "youki", "krun", "ocijail", "agentvm", "agentvm-ci"]
+runtime_supports_nocgroup = ["crun", "krun", "agentvm", "agentvm-ci"]
+runtime = "agentvm-ci"
+
+[engine.runtimes]
+agentvm = ["/a"]
+agentvm-ci = ["/l"]
+"#;
+
+    #[test]
+    fn what_the_last_release_wrote_moves_whole_into_the_drop_in() {
+        let old = Layer::of("containers.conf", FROM_RELEASE);
+        let runtimes = runtimes_in(&old);
+        let text = drop_in(&runtimes, &[old]).unwrap();
+        assert_eq!(text, format!("{HEADING}{FROM_RELEASE}\n{NO_WASM}"));
+        assert_eq!(drop_in(&runtimes_in(&Layer::of("", &text)), &[]).unwrap(), text);
+        assert_eq!(unregister(FROM_RELEASE, "", &[]).unwrap(), "");
+    }
+
+    #[test]
+    fn a_list_that_appends_keeps_those_below_it() {
+        let lower = Layer::of("", "engine.runtime_supports_nocgroup = ['mine', {append = true}]");
+        let new = register("", "/a", &[lower]).unwrap();
+        assert_eq!(list(&new, "runtime_supports_nocgroup"), ["crun", "krun", "mine", "agentvm"]);
     }
 
     #[test]
@@ -213,7 +273,8 @@ runsc = ["/r"]
 # The end.
 "#;
         let expected = (old.replace("fast\n", "fast\n  \"agentvm\",\n").replace("/old", "/new"))
-            .replace(r#"["crun"]"#, r#"["crun", "agentvm"]"#);
+            .replace(r#"["crun"]"#, r#"["crun", "agentvm"]"#)
+            .replace("[network]", &format!("{NO_WASM}\n[network]"));
         assert_eq!(register(old, "/new", &[]).unwrap(), expected);
     }
 
@@ -229,7 +290,7 @@ runsc = ["/r"]
             "[engine]\nruntimes.runsc = ['/r']\n",
         ] {
             let new = register(old, "/a", &[]).unwrap();
-            assert_eq!(registered(&new, &[]).unwrap().as_deref(), Some("/a"), "{new}");
+            assert_eq!(registered(&[Layer::of("", &new)]).as_deref(), Some("/a"), "{new}");
             assert_eq!(list(&new, "runtime_supports_nocgroup"), ["crun", "krun", "agentvm"]);
             assert_eq!(register(&new, "/a", &[]).unwrap(), new);
         }
@@ -237,7 +298,7 @@ runsc = ["/r"]
 
     #[test]
     fn a_new_list_begins_as_the_one_that_it_hides() {
-        let lower = "[engine]\nruntime_supports_json = ['mine']".parse().unwrap();
+        let lower = Layer::of("", "[engine]\nruntime_supports_json = ['mine']");
         let new = register("", "/a", &[lower]).unwrap();
         assert_eq!(list(&new, "runtime_supports_json"), ["mine", "agentvm"]);
     }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow};
 
 use crate::container::{ContainerData, ContainerInfo, Id};
-use crate::engine::{self, Client, CopyRequest};
+use crate::engine::{self, Client, CopyRequest, Engine};
 use crate::progress::Progress;
 use crate::undo::fork::{self, ForkedGuest, WEAKER_COPY};
 use crate::undo::live::LiveContainer;
@@ -78,7 +78,7 @@ pub fn fork(named: &NamedContainer, name: &str) -> Result<Vec<ForkedMount>> {
         engine.copy(&CopyRequest { original, spec, name, image })
     };
     let info = ContainerInfo { name: name.into(), ..named.info.clone() };
-    start_copy(container, client, image, info, create)
+    start_copy(container, (engine, client), image, info, create)
         .inspect_err(|_| drop(client.remove_image(image)))?;
     Ok(mounts.collect())
 }
@@ -92,12 +92,12 @@ fn image_for(name: &str) -> Result<String> {
 
 fn start_copy(
     original: LiveContainer<'_>,
-    client: Client,
+    (engine, client): (&dyn Engine, Client),
     image: &str,
     info: ContainerInfo,
     create: impl FnOnce() -> Result<Id>,
 ) -> Result<()> {
-    let commit = || Progress::new("copying the rootfs").during(|| client.commit(&info.id, image));
+    let commit = || Progress::new("copying the rootfs").during(|| engine.commit(&info.id, image));
     let guest = ForkedGuest::save(original, commit)?;
     let info = ContainerInfo { id: create()?, ..info };
     let start = || Progress::new("starting the copy").during(|| client.start(&info.id));

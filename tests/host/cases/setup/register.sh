@@ -13,10 +13,10 @@ fi
 refused() { ! run "$BUSYBOX" true; }
 await refused
 status quiet agentvm doctor
-agentvm setup --kernel "$kernel" | grep -c "^$KIND  *changed"
+agentvm setup --kernel "$kernel" | grep -cE "^$KIND +(changed|wrote)"
 [[ $(run "$BUSYBOX" uname -r) != "$(uname -r)" ]] && echo "another kernel"
 agentvm setup | grep -cE "^(config|$KIND) .* is up to date"
-agentvm doctor | grep -cE "^ok +(boot|restore|$KIND) "
+agentvm doctor | grep -cE "^ok +(boot|restore|$KIND|isolation +$KIND run:) "
 
 file=/etc/docker/daemon.json
 [[ $KIND == docker ]] || file=/etc/containers/containers.conf
@@ -24,7 +24,7 @@ is_sandboxed() { [[ $(engine run --rm --pull never "$BUSYBOX" uname -r) == *-age
 quiet agentvm setup --default
 is_sandboxed && echo "the default"
 containerd config dump | grep -c "default_runtime_name = .agentvm."
-cp "$file.before-agentvm" original
+if [[ $KIND == docker ]]; then cp "$file.before-agentvm" original; else cp $file original; fi
 agentvm setup --undo >said
 cmp original "$file" && echo "undone"
 containerd config dump | grep -c agentvm || true

@@ -5,7 +5,10 @@
 cd src
 launch -- sh -c 'uname -r | grep -o agentvm; id -u; id -g; pwd; echo "$HOME"; stat -c %u main.c; id -un >/dev/null' \
     >"$HERE/facts" 2>"$HERE/stderr"
-printf '%s\n' agentvm "$(id -u)" "$(id -g)" "$PWD" "$HOME" "$(id -u)" | diff - "$HERE/facts" && echo "as the caller"
+uid=$(id -u) gid=$(id -g)
+# Rootless Docker maps the caller to root.
+[[ ${DOCKER_HOST-} != "unix://${XDG_RUNTIME_DIR-}/docker.sock" ]] || uid=0 gid=0
+printf '%s\n' agentvm "$uid" "$gid" "$PWD" "$HOME" "$uid" | diff - "$HERE/facts" && echo "as the caller"
 cat "$HERE/stderr"
 
 echo "-- edits are kept, and the status is passed on"

@@ -3,10 +3,10 @@
 . "$REVIEW_LIB"
 ((EUID != 0))
 top=$PWD user=()
-if [[ $KIND == docker ]]; then
+if [[ $KIND == docker && ! ${DOCKER_HOST-} ]]; then
     user=(--user "$(id -u):$(id -g)")
 else
-    # Rootless Podman needs no privilege.
+    # A rootless engine needs no privilege.
     mkdir bin && printf '#!/bin/sh\necho "sudo was called" >&2; exit 1\n' >bin/sudo && chmod +x bin/sudo
     PATH=$PWD/bin:$PATH
 fi
