@@ -1,7 +1,7 @@
 """What the files in rows/ are written with."""
 
 from harness.model import Backend, Row, Target, benchmark
-from harness.sandbox import MIB, PEERS, SUBJECT, Bundle, Sandbox, kibibytes, with_profile
+from harness.sandbox import MIB, PEERS, SUBJECT, Bundle, Sandbox, kibibytes, with_config, with_profile
 from harness.timing import ROUNDS, interleave, output, timed
 
 __all__ = [
@@ -19,5 +19,6 @@ __all__ = [
     "kibibytes",
     "output",
     "timed",
+    "with_config",
     "with_profile",
 ]

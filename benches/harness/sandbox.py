@@ -77,6 +77,11 @@ class Bundle:
                 namespace["path"] = _join_bridge(self.name, number)
         (self.path / "config.json").write_text(json.dumps(config))
 
+    def limit_memory(self, limit: int) -> None:
+        config = json.loads((self.path / "config.json").read_text())
+        config["linux"]["resources"]["memory"] = {"limit": limit}
+        (self.path / "config.json").write_text(json.dumps(config))
+
     def run_command(self, runtime: str, *flags: Argument) -> list[Argument]:
         return [*command(runtime), *flags, "run", "--bundle", self.path, self.name]
 
@@ -123,15 +128,28 @@ class Sandbox:
         return [*command(self.runtime), "exec", self.bundle.name, *args]
 
 
-def with_profile(keys: str) -> str:
-    """A program that runs as agentvm under a new profile, which has these lines of TOML."""
+def _wrapper(binary: Argument, config_text: str, *flags: str) -> str:
     folder = Path(tempfile.mkdtemp())
     config, program = folder / "config.toml", folder / "agentvm"
-    config.write_text(f"{Path(os.environ['AGENTVM_CONFIG']).read_text()}[profiles.bench]\n{keys}\n")
-    binary = os.environ["AGENTVM_TEST_BINARY"]
-    program.write_text(f'#!/bin/sh\nexec {shlex.quote(binary)} --config {config} --profile bench "$@"\n')
+    config.write_text(config_text)
+    words = shlex.join([str(binary), "--config", str(config), *flags])
+    program.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
     program.chmod(0o755)
     return str(program)
+
+
+def with_profile(keys: str) -> str:
+    """A program that runs as agentvm under a new profile, which has these lines of TOML."""
+    config = f"{Path(os.environ['AGENTVM_CONFIG']).read_text()}[profiles.bench]\n{keys}\n"
+    return _wrapper(os.environ["AGENTVM_TEST_BINARY"], config, "--profile", "bench")
+
+
+def with_config(binary: Path | None = None, **keys: str) -> str:
+    """A program that runs as agentvm, or as `binary`, with other values for these settings."""
+    lines = Path(os.environ["AGENTVM_CONFIG"]).read_text().splitlines()
+    kept = [line for line in lines if line.partition(" ")[0] not in keys]
+    changed = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
+    return _wrapper(binary or os.environ["AGENTVM_TEST_BINARY"], "\n".join([*changed, *kept, ""]))
 
 
 def kibibytes(file: Path, key: str) -> int:

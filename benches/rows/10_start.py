@@ -16,7 +16,7 @@ def start(backend: Backend) -> Iterator[Row]:
     samples = interleave(
         ROUNDS[backend], {runtime: partial(bundle.time_run, runtime) for runtime in (SUBJECT, *PEERS)}
     )
-    targets = [Target(1, peer="runc"), Target(1, peer="runsc"), Target(goal=2, peer="crun")]
+    targets = [Target(1, peer="runc"), Target(1, peer="runsc"), Target(2.5, 1.5, "crun")]
     yield Row(
         "Bundle running `true`, `run` to exit", "ms", samples, targets if backend == "kvm" else [], plot=True
     )
@@ -24,13 +24,13 @@ def start(backend: Backend) -> Iterator[Row]:
 
 @benchmark("kvm")
 def cold_start(_: Backend) -> Iterator[Row]:
-    """QEMU boots the same kernel, with the same shape and arguments, into an init that ends it at once."""
+    """QEMU boots the same kernel, with the same size and arguments, into an init that ends it at once."""
     scratch = Path(tempfile.mkdtemp())
     config = Path(os.environ["AGENTVM_CONFIG"]).read_text()
     (scratch / "cold.toml").write_text(config.replace("templates = true", "templates = false"))
     probe = Bundle("sh", "-c", "nproc; awk '/MemTotal/ { print $2 }' /proc/meminfo; cat /proc/cmdline")
     cpus, usable_kib, *arguments = output(*probe.run_command(SUBJECT)).split()
-    arguments = [word for word in arguments if not word.startswith(("virtio_mmio.", "rdinit="))]
+    arguments = [word for word in arguments if not word.startswith(("virtio_mmio.", "elastic.", "rdinit="))]
     archive = "cd $0 && printf 'bin\\nbin/busybox\\n' | bin/busybox cpio -o -H newc >$1"
     output("sh", "-c", archive, probe.rootfs, scratch / "initramfs")
     qemu = [
@@ -42,8 +42,6 @@ def cold_start(_: Backend) -> Iterator[Row]:
     ]
     ours = partial(Bundle("true").time_run, SUBJECT, "--config", scratch / "cold.toml")
     samples = interleave(3, {SUBJECT: ours, "QEMU microvm": partial(timed, *qemu)})
-    # This is missed: half of the time is the boot of a kernel that the peer boots too, so trimming
-    # the boot helps both.
     yield Row("The same without a template", "ms", samples, [Target(0.6, 0.4, "QEMU microvm")])
 
 

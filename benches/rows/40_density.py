@@ -18,6 +18,13 @@ def nested_page_tables() -> float:
     return kibibytes(Path("/proc/meminfo"), "SecPageTables") / 1024
 
 
+def kernel_memory() -> float:
+    """The whole host's slabs that cannot be reclaimed, stacks, and other such memory, in MiB."""
+    names = "SUnreclaim", "VmallocUsed", "Percpu"
+    # The stacks are among what vmalloc has given out.
+    return sum(kibibytes(Path("/proc/meminfo"), name) for name in names) / 1024
+
+
 def own_memory(bundle: Bundle) -> float:
     """PSS in MiB, less guest RAM: the mappings that are writable and left out of core dumps."""
     kib = 0
@@ -70,7 +77,7 @@ def density(_: Backend) -> Iterator[Row]:
     bundles = [Bundle("sleep", "86400") for _ in range(COUNT)]
     probe = Bundle("true")
     starts = {"first": [probe.time_run(SUBJECT) for _ in range(6)][1:]}
-    tables = nested_page_tables()
+    tables, kernel = nested_page_tables(), kernel_memory()
     with contextlib.ExitStack() as stack:
         for bundle in bundles[:-1]:
             stack.enter_context(Sandbox(SUBJECT, bundle))
@@ -83,6 +90,7 @@ def density(_: Backend) -> Iterator[Row]:
         own = {SUBJECT: [own_memory(bundle) for bundle in bundles]}
         yield Row("Host memory of one sandbox's processes, guest RAM aside", "MiB", own, [Target(5, 3)])
         costs = {SUBJECT: [round((total_memory(bundles) - tables) / COUNT, 2)]}
+        kernel = (kernel_memory() - kernel) / COUNT
 
     # runc leaves only the workload running, as crun does.
     costs |= {peer: [peer_cost(peer, bundles[:4])] for peer in ("crun", "runsc")}
@@ -90,6 +98,8 @@ def density(_: Backend) -> Iterator[Row]:
         f"All that one more idle sandbox costs, averaged over {COUNT}",
         "MiB",
         costs,
-        [Target(12, 5)],
+        [Target(5, 3)],
         plot=True,
     )
+    whole = {SUBJECT: [round(costs[SUBJECT][0] + kernel, 2)]}
+    yield Row("The same with the host kernel's slabs and stacks", "MiB", whole)

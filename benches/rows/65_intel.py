@@ -61,7 +61,7 @@ def count_rows(work: str, costs: dict[str, Cost]) -> Iterator[Row]:
 def intel_start(backend: Backend) -> Iterator[Row]:
     bundle = Bundle("true")
     samples = interleave(ROUNDS[backend], {name: partial(bundle.time_run, name) for name in (SUBJECT, PEER)})
-    yield Row("Bundle running `true`, `run` to exit", "ms", samples, [Target(goal=2, peer=PEER)])
+    yield Row("Bundle running `true`, `run` to exit", "ms", samples, [Target(1.7, 1, PEER)])
     yield from count_rows("in that", {name: events_of(bundle.run_command(name)) for name in samples})
 
 

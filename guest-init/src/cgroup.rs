@@ -16,13 +16,14 @@ use rustix::process::Pid;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const PATH: &str = "/sys/fs/cgroup/workload";
-const STATS: [&str; 8] = [
+const STATS: [&str; 9] = [
     "cpu.stat",
     "memory.current",
     "memory.events",
     "memory.max",
     "memory.peak",
     "memory.stat",
+    "memory.swap.current",
     "pids.current",
     "pids.max",
 ];
@@ -61,8 +62,9 @@ impl WorkloadCgroup {
         group.with_context(|| format!("open cgroup {}", path.display()))
     }
 
+    /// In reverse order, so that there is swap before a lower limit on memory needs it.
     pub fn apply(&self, limits: &Limits) -> Result<()> {
-        limits.iter().try_for_each(|(name, value)| {
+        limits.iter().rev().try_for_each(|(name, value)| {
             let written = File::options()
                 .write(true)
                 .open(file(name))

@@ -149,6 +149,12 @@ pub fn prepare_bpf_compiler() -> io::Result<UnixDatagram> {
     Ok(socket)
 }
 
+pub fn swap_on(device: &str) -> io::Result<()> {
+    let device = std::ffi::CString::new(device)?;
+    // SAFETY: the kernel only reads the path, which outlives the call.
+    check(unsafe { libc::swapon(device.as_ptr(), 0) }).map(drop)
+}
+
 pub fn set_rlimit(limit: Rlimit) -> io::Result<()> {
     let value = libc::rlimit { rlim_cur: limit.soft, rlim_max: limit.hard };
     // SAFETY: the kernel only reads `value`.

@@ -15,6 +15,7 @@ mod early_signals;
 mod files;
 mod kernel;
 mod kernel_log;
+mod memory;
 mod network;
 mod page_cache;
 mod paths;

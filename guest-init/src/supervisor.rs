@@ -21,6 +21,7 @@ use crate::cgroup::WorkloadCgroup;
 use crate::clock::Clock;
 use crate::container::Container;
 use crate::files::disks::Disks;
+use crate::memory::Memory;
 use crate::network::Network;
 use crate::page_cache::PageCache;
 use crate::paths::HOST_TREE;
@@ -33,6 +34,7 @@ pub struct Supervisor {
     relay: Relay,
     signals: Signals,
     workload: WorkloadCgroup,
+    memory: Memory,
     network: Network,
     page_cache: PageCache,
     clock: Clock,
@@ -52,6 +54,7 @@ impl Supervisor {
             relay: Relay::new(Endpoint::new(channel)?),
             signals: Signals::catch_all()?,
             workload,
+            memory: Memory::open()?,
             network,
             page_cache: PageCache::watch().context("watch the page cache")?,
             clock: Clock::default(),
@@ -113,7 +116,7 @@ impl Supervisor {
         let firewall_changes = self.network.firewall_changes();
         fds.extend(firewall_changes.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
         let growth_index = fds.len();
-        fds.extend(self.page_cache.growth());
+        fds.push(self.page_cache.growth());
         let deadline = [deadline, self.page_cache.next_check(), self.clock.next_query()];
         let deadline = deadline.into_iter().flatten().min();
         let mut ready = self.relay.wait(&fds, deadline)?;
@@ -205,10 +208,12 @@ impl Supervisor {
                 container.iter().for_each(|container| container.resize(process, size, &self.relay));
                 Ok(())
             }
-            HostMessage::Update { ticket, limits } => match self.workload.apply(&limits) {
-                Ok(()) => Ok(self.relay.send(&GuestMessage::Done { ticket })?),
-                failed => self.report_failure(ticket, failed),
-            },
+            HostMessage::Update { ticket, limits } => {
+                match self.memory.apply(limits, &self.workload) {
+                    Ok(()) => Ok(self.relay.send(&GuestMessage::Done { ticket })?),
+                    failed => self.report_failure(ticket, failed),
+                }
+            }
             HostMessage::Stats { ticket, kernel_log_from, lists_processes } => {
                 let files = match kernel_log_from.map(crate::kernel_log::read_from) {
                     Some(records) => [(agentvm_protocol::KERNEL_LOG.into(), records)].into(),
@@ -229,10 +234,11 @@ impl Supervisor {
         Ok(self.relay.send(&GuestMessage::Failed { ticket, reason: errors::one_line(&error) })?)
     }
 
-    fn create(&mut self, spec: spec::Container) -> Result<()> {
+    fn create(&mut self, mut spec: spec::Container) -> Result<()> {
         self.reports_timeline = spec.report_timeline;
         self.report_step("the spec arrived")?;
         self.page_cache.set_timeout(spec.page_cache_timeout);
+        self.memory.apply(std::mem::take(&mut spec.limits), &self.workload)?;
         let tree =
             mount::create("virtiofs", &[format!("source={FS_TAG}")], MountAttrFlags::empty())
                 .context("mount the host's tree")?;
@@ -242,7 +248,6 @@ impl Supervisor {
         self.report_step("the host's tree is mounted")?;
 
         binfmt::register(&spec.binfmt_handlers).context("register the host's binfmt handlers")?;
-        self.workload.apply(&spec.limits)?;
         if !spec.device_filter.is_empty() {
             kernel::attach_device_filter(self.workload.directory(), &spec.device_filter)
                 .context("apply the device rules")?;

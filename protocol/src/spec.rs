@@ -140,6 +140,11 @@ pub enum AddedFileKind {
 /// The workload's resource limits, as files of its cgroup and what to write to them.
 pub type Limits = BTreeMap<String, String>;
 
+/// The name in [`Limits`] for the guest's RAM. A guest of a fixed size is never sent it.
+pub const RAM_MIB: &str = "ram-mib";
+/// The same for the part of that RAM to which the workload may swap.
+pub const SWAP_MIB: &str = "swap-mib";
+
 /// One mount that guest-init makes in the container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {

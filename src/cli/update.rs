@@ -21,7 +21,7 @@ pub struct Update {
     /// The soft memory limit
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_reservation: Option<i64>,
-    /// Accepted; the guest has no swap
+    /// The limit on memory and swap together; -1 for none
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_swap: Option<i64>,
     /// The period of the CPU quota

@@ -10,8 +10,23 @@ use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 
+use crate::plan::HostSize;
+
 /// The name of the process that reports out-of-memory kills to the engine.
 pub const OOM_REPORTER: &CStr = c"agentvm-oom";
+
+pub fn host_size() -> HostSize {
+    let info = rustix::system::sysinfo();
+    let mib = |units: u64| u32::try_from((units * u64::from(info.mem_unit)) >> 20);
+    let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize);
+    let online = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).ok().flatten();
+    HostSize {
+        memory_mib: mib(info.totalram).unwrap_or(u32::MAX),
+        swap_mib: mib(info.totalswap).unwrap_or(u32::MAX),
+        online_cpus: online.and_then(|count| count.try_into().ok()).unwrap_or(cpus),
+        cpus,
+    }
+}
 
 /// The file server may make devices and set file capabilities only if the container may.
 pub fn file_server_capabilities(container: CapabilitySet) -> CapabilitySet {

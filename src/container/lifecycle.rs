@@ -1,11 +1,10 @@
-//! `kill`, `pause`, `resume`, `update`, `ps` and `top`.
+//! `kill`, `pause`, `resume`, `ps` and `top`.
 
 use std::time::Duration;
 
 use agentvm_protocol::processes::ProcessList;
 use agentvm_sys::errors::one_line;
 use anyhow::{Result, bail, ensure};
-use oci_spec::runtime::{LinuxMemory, LinuxResources};
 
 use super::host_process::OOM_REPORTER;
 use super::lock::Locked;
@@ -13,8 +12,6 @@ use super::procfs;
 use super::record::Status;
 use super::store::Container;
 use crate::monitor::Request;
-use crate::plan::confinement::merge_limits;
-use crate::plan::resources;
 
 /// As long as runc waits for a killed container.
 const DEATH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -125,38 +122,7 @@ impl Locked<Container> {
         ensure!(self.status() == Status::Paused, "container not paused");
         self.machine()?.resume()?;
         self.attach()?;
-        self.set_status(if self.record.was_started { Status::Running } else { Status::Created })
-    }
-
-    pub fn update(&mut self, resources: &LinuxResources) -> Result<()> {
-        ensure!(self.status() != Status::Stopped, "container not running");
-        let mut corrected = resources.clone();
-        resources::correct_pids_limit(
-            &mut corrected,
-            self.record.annotations.get(resources::MANAGER),
-        );
-        let resources = &corrected;
-        resources::check_update(resources, self.record.shape)?;
-        let (mut limits, monitor) = (resources::for_guest(resources)?, self.monitor()?);
-        if resources.memory().as_ref().and_then(LinuxMemory::check_before_update) == Some(true)
-            && let Some(limit) = resources::memory_limit(resources)?
-        {
-            let used: u64 = monitor
-                .stats()?
-                .get("memory.current")
-                .and_then(|used| used.trim().parse().ok())
-                .unwrap_or(0);
-            ensure!(used < limit, "rejecting memory limit {limit} <= usage {used}");
-        }
-        let old_quota = self.record.cgroup.cpu_max();
-        self.record.cgroup.apply(&resources::for_host_group(resources))?;
-        // An update may name only the period, and the guest's copy of the quota must follow.
-        let new_quota = self.record.cgroup.cpu_max().filter(|it| Some(it) != old_quota.as_ref());
-        limits.extend(new_quota.map(|quota| ("cpu.max".into(), quota)));
-        if !limits.is_empty() {
-            monitor.call(&Request::Update(limits))?;
-        }
-        merge_limits(&mut self.record.updated_limits, &serde_json::to_value(resources)?);
-        self.save()
+        self.set_status(if self.record.was_started { Status::Running } else { Status::Created })?;
+        self.finish_update()
     }
 }

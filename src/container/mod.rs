@@ -15,6 +15,7 @@ mod store;
 pub mod host_process;
 mod id;
 mod io;
+mod limits;
 mod lock;
 pub mod procfs;
 mod record;

@@ -16,7 +16,7 @@ use crate::fs::NamedPath;
 use crate::jail::cgroup::Cgroup;
 use crate::jail::labels::Labels;
 use crate::plan::confinement::Reach;
-use crate::plan::{Hooks, OCI_VERSION, Plan, Settings, Shape};
+use crate::plan::{Allocation, Hooks, OCI_VERSION, Plan, Settings, Shape};
 
 const VERSION: u32 = 1;
 /// Where the start time is among [`procfs::stat_fields`].
@@ -41,6 +41,12 @@ pub struct Record {
     pub cgroup: Cgroup,
     pub settings: Settings,
     pub shape: Shape,
+    /// `None` for a sandbox that agentvm 0.1.0 started.
+    #[serde(default)]
+    pub allocation: Option<Allocation>,
+    /// Whether the host's memory limit has yet to follow an update that came during a pause.
+    #[serde(default)]
+    pub is_resizing: bool,
     pub hooks: Hooks,
     /// The first process, which is the template for execs.
     pub process: Process,
@@ -204,6 +210,8 @@ impl Record {
             cgroup,
             settings,
             shape: plan.shape,
+            allocation: Some(plan.allocation.clone()),
+            is_resizing: false,
             hooks: plan.hooks.clone(),
             process: plan.guest.process.clone(),
             has_engine_socket: plan.network.has_engine_socket,
@@ -221,6 +229,13 @@ impl Record {
             labels: Labels::default(),
             profile_state: None,
         }
+    }
+
+    /// The RAM, in MiB, and the vCPUs that the container has of its VM.
+    pub fn guest_size(&self) -> (u32, u8) {
+        let (shape, allocation) = (self.shape, self.allocation.as_ref());
+        allocation
+            .map_or((shape.memory_mib, shape.vcpus), |it| (it.ram_mib(shape), it.vcpus(shape)))
     }
 
     pub(super) fn parse(json: &[u8]) -> Result<Self> {

@@ -287,7 +287,11 @@ impl Locked<Container> {
     }
 
     pub fn save(&self) -> Result<()> {
-        let (next, json) = (self.directory.entry(NEXT_RECORD), serde_json::to_vec(&self.record)?);
+        self.save_record(&self.record)
+    }
+
+    pub(super) fn save_record(&self, record: &Record) -> Result<()> {
+        let (next, json) = (self.directory.entry(NEXT_RECORD), serde_json::to_vec(record)?);
         atomic_file::replace(&self.directory.entry(RECORD), &next, 0o600, |file| {
             file.write_all(&json)
         })

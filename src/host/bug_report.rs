@@ -155,14 +155,13 @@ fn describe_profile(
 }
 
 fn describe_sandbox(Sandbox { container, engine, name, .. }: &Sandbox) -> String {
-    let (settings, shape) = (&container.record.settings, container.record.shape);
+    let (settings, (memory_mib, vcpus)) =
+        (&container.record.settings, container.record.guest_size());
     format!(
-        "{name}: {}, engine {}, backend {}, {} MiB, {} vCPUs, profile {}",
+        "{name}: {}, engine {}, backend {}, {memory_mib} MiB, {vcpus} vCPUs, profile {}",
         container.status(),
         engine.unwrap_or("none"),
         settings.backend,
-        shape.memory_mib,
-        shape.vcpus,
         settings.profile.as_ref().map_or("none", |it| &it.name),
     )
 }

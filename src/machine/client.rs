@@ -25,6 +25,7 @@ const TIMEOUT_TO_SAVE: Duration = Duration::from_secs(3600);
 pub(super) enum Request {
     Pause,
     Resume,
+    Grow(Shape),
     /// Comes with the file to write.
     Save,
     /// Comes with the same file at each stage.
@@ -95,6 +96,11 @@ impl MachineClient {
 
     pub fn resume(&mut self) -> Result<()> {
         self.call(Request::Resume, &[], TIMEOUT).context("resume the machine")
+    }
+
+    /// Lets the guest reach the RAM of this shape. It uses none of that until it is told to.
+    pub fn grow(&mut self, shape: Shape) -> Result<()> {
+        self.call(Request::Grow(shape), &[], TIMEOUT).context("add memory to the machine")
     }
 
     /// Pauses the machine, which writes an [`Image`](super::Image) to the empty `file`.

@@ -19,18 +19,21 @@ use crate::debug_log::Subscription;
 use crate::fs::undo_log::Scope;
 use crate::fs::{ChangeRecorder, NewSegment, PendingRequests, ShareOptions};
 use crate::jail::{self, Syscalls};
+use crate::plan::Shape;
 
 /// The event loop's tokens from here up are ours, and those below are the backend's.
 const NEW_CLIENT: u64 = 1 << 32;
 const MAX_CLIENTS: usize = 8;
 
-/// Pauses, resumes and saves a running guest. KVM and the emulator each implement it.
+/// Pauses, resumes, grows and saves a running guest. KVM and the emulator each implement it.
 pub trait Backend {
     /// Handles an event that the backend asked for.
     fn wake(&mut self, token: u64) -> Result<()>;
     /// Stops the vCPUs, if they run.
     fn pause(&mut self) -> Result<()>;
     fn resume(&mut self) -> Result<()>;
+    /// Gives the guest the RAM of this shape, unless it has that much.
+    fn grow(&mut self, shape: Shape) -> Result<()>;
     /// Pauses, and writes an [`Image`](super::Image).
     fn save(&mut self, file: &File) -> Result<()>;
 
@@ -184,6 +187,7 @@ fn handle_request(
         _ if answered.is_err() => answered.map_err(Into::into),
         Request::Pause => backend.pause(),
         Request::Resume => backend.resume(),
+        Request::Grow(shape) => backend.grow(shape),
         Request::Save => backend.save(&file()?),
         Request::SaveStage(stage) => backend.save_stage(stage, &file()?),
         Request::NoteBase(base) => {

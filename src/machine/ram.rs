@@ -1,11 +1,15 @@
 //! Maps the guest's RAM: one mapping of the host's, which the guest sees in up to two banks.
+//!
+//! The mapping has room for all that the VM may grow to. Past its present size, it is read-only, so
+//! that it costs the host no commitment.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result};
-use rustix::mm::{Advice, MapFlags, ProtFlags};
+use anyhow::{Context, Result, ensure};
+use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
 use vm_memory::{
     FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileMemory,
     VolatileSlice,
@@ -26,27 +30,30 @@ pub struct Ram {
     banks: Vec<Bank>,
     /// Where RAM begins in `mapping`.
     padding: usize,
-    size: usize,
+    size: AtomicUsize,
+    max_size: usize,
     mapping: MmapRegion,
 }
 
 impl Ram {
     /// Zeroed memory of this process alone, which costs nothing until it is touched.
-    pub fn private(size: usize) -> Result<Self> {
-        let mapping = MmapRegion::new(size + HUGE_PAGE).context("reserve the guest's memory")?;
+    pub fn private(size: usize, max_size: usize) -> Result<Self> {
+        let flags = libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_PRIVATE;
+        let mapping = MmapRegion::build(None, max_size + HUGE_PAGE, libc::PROT_READ, flags);
+        let mapping = mapping.context("reserve the guest's memory")?;
         // A huge page serves the guest only if both sides' addresses are aligned alike.
         let padding = mapping.as_ptr().align_offset(HUGE_PAGE);
-        Self::new(mapping, padding, size)
+        Self::new(mapping, padding, size, max_size)
     }
 
     /// Memory that another process maps too.
-    pub fn shared(file: File, size: usize) -> Result<Self> {
-        let mapping = MmapRegion::from_file(FileOffset::new(file, 0), size);
-        Self::new(mapping.context("map the guest's memory")?, 0, size)
+    pub fn shared(file: File, size: usize, max_size: usize) -> Result<Self> {
+        let mapping = MmapRegion::from_file(FileOffset::new(file, 0), max_size);
+        Self::new(mapping.context("map the guest's memory")?, 0, size, max_size)
     }
 
-    fn new(mapping: MmapRegion, padding: usize, size: usize) -> Result<Self> {
-        let banks = layout::banks(size);
+    fn new(mapping: MmapRegion, padding: usize, size: usize, max_size: usize) -> Result<Self> {
+        let banks = layout::banks(0..max_size);
         let region = |bank: &Bank| {
             let start = mapping.as_ptr().wrapping_add(padding + bank.extent.start);
             let (len, protection, flags) = (bank.extent.len(), mapping.prot(), mapping.flags());
@@ -56,24 +63,40 @@ impl Ram {
         };
         let guest =
             GuestMemoryMmap::from_regions(banks.iter().map(region).collect::<Result<_>>()?)?;
-        Ok(Self { guest, banks, padding, size, mapping })
+        let ram = Self { guest, banks, padding, size: AtomicUsize::new(0), max_size, mapping };
+        ram.grow(size).map(|_| ram)
+    }
+
+    /// Grows to at least `size`, and returns what was added.
+    pub fn grow(&self, size: usize) -> Result<Extent> {
+        ensure!(size <= self.max_size, "the VM has no room for that much memory");
+        let added = self.size()..size.max(self.size());
+        let start = self.host_address(added.clone()).cast();
+        // SAFETY: the range is inside our own mapping, and only gains a right.
+        unsafe {
+            rustix::mm::mprotect(start, added.len(), MprotectFlags::READ | MprotectFlags::WRITE)
+        }
+        .context("reserve the guest's memory")?;
+        self.size.store(added.end, Ordering::Release);
+        Ok(added)
     }
 
     pub fn size(&self) -> usize {
-        self.size
+        self.size.load(Ordering::Acquire)
     }
 
     pub fn all(&self) -> Extent {
-        0..self.size
+        0..self.size()
     }
 
-    /// RAM by guest address.
+    /// All that it may grow to.
+    pub fn reserved(&self) -> Extent {
+        0..self.max_size
+    }
+
+    /// RAM by guest address. Write only where [`Ram::locate`] allows.
     pub fn guest(&self) -> &GuestMemoryMmap {
         &self.guest
-    }
-
-    pub fn banks(&self) -> &[Bank] {
-        &self.banks
     }
 
     /// Where the guest's `len` bytes at `address` are, if all of them are RAM.
@@ -82,7 +105,7 @@ impl Ram {
             let offset = usize::try_from(address.checked_sub(bank.address)?).ok()?;
             let start = bank.extent.start.checked_add(offset)?;
             let end = start.checked_add(len)?;
-            (end <= bank.extent.end).then_some(start..end)
+            (end <= bank.extent.end.min(self.size())).then_some(start..end)
         })
     }
 
@@ -95,7 +118,7 @@ impl Ram {
     /// # Panics
     /// If the extent is not RAM. What a guest or a snapshot names is checked before it gets here.
     pub fn slice(&self, extent: Extent) -> VolatileSlice<'_> {
-        assert!(extent.end <= self.size);
+        assert!(extent.end <= self.max_size);
         self.mapping.get_slice(self.padding + extent.start, extent.len()).expect("inside RAM")
     }
 
@@ -121,7 +144,7 @@ impl Ram {
     }
 
     pub fn omit_from_core_dumps(&self) -> io::Result<()> {
-        self.advise(self.all(), Advice::LinuxDontDump)
+        self.advise(self.reserved(), Advice::LinuxDontDump)
     }
 
     /// Replaces `extent` with a copy-on-write mapping of `file` from `offset`.
@@ -182,7 +205,7 @@ mod tests {
 
     #[test]
     fn only_ranges_inside_one_bank_are_located() {
-        let ram = Ram::private(5 * GIB).unwrap();
+        let ram = Ram::private(5 * GIB, 5 * GIB).unwrap();
         assert_eq!(ram.locate(4 << 30, 8), Some(3 * GIB..3 * GIB + 8));
         assert_eq!(ram.locate((6 << 30) - 8, 8), Some(5 * GIB - 8..5 * GIB));
         for (address, len) in [((3 << 30) - 4, 8), (7 << 29, 1), (6 << 30, 1), (u64::MAX, 2)] {
@@ -191,8 +214,18 @@ mod tests {
     }
 
     #[test]
+    fn memory_is_located_only_once_it_has_been_added() {
+        let ram = Ram::private(GIB, 5 * GIB).unwrap();
+        assert_eq!(ram.locate(1 << 30, 1), None);
+        assert_eq!(ram.grow(4 * GIB).unwrap(), GIB..4 * GIB);
+        ram.slice(ram.locate((5 << 30) - 1, 1).unwrap()).copy_from(&[1_u8]);
+        assert!(ram.grow(2 * GIB).unwrap().is_empty() && ram.grow(6 * GIB).is_err());
+        assert_eq!((ram.size(), ram.locate(5 << 30, 1)), (4 * GIB, None));
+    }
+
+    #[test]
     fn a_discard_frees_whole_pages_only() {
-        let ram = Ram::private(HUGE_PAGE).unwrap();
+        let ram = Ram::private(HUGE_PAGE, HUGE_PAGE).unwrap();
         ram.prefer_huge_pages(0..HUGE_PAGE, false);
         ram.guest().write_slice(&[1; 4 * PAGE], GuestAddress(0)).unwrap();
 

@@ -15,7 +15,7 @@ use super::{BackendKind, Plan, Shape, ViewSource, egress, resources};
 #[derive(Debug)]
 pub struct Draft {
     pub(super) plan: Plan,
-    /// The spec's, from which the host cgroup's limits follow once the VM's shape is known.
+    /// The spec's, from which the host cgroup's limits follow if the guest is a saved one.
     pub(super) resources: LinuxResources,
     pub(super) backend: BackendKind,
 }
@@ -23,8 +23,8 @@ pub struct Draft {
 /// What `create` has prepared on the host for one container.
 #[derive(Debug)]
 pub struct HostInputs {
-    /// The draft's, unless the guest comes from a snapshot of another size.
-    pub shape: Shape,
+    /// The VM for a guest that comes from a checkpoint or a snapshot.
+    pub restored: Option<Shape>,
     pub seccomp: Option<SeccompFilter>,
     /// A folder with the profile's CA, which the guest gets at [`Plan::trust_folder`].
     pub trust_folder: Option<PathBuf>,
@@ -67,9 +67,11 @@ impl Draft {
 
     pub fn finish(self, inputs: HostInputs) -> Result<Plan> {
         let mut plan = self.plan;
-        plan.shape = inputs.shape;
-        plan.resources =
-            resources::for_new_host_group(&self.resources, inputs.shape, self.backend)?;
+        if let Some(shape) = inputs.restored {
+            let memory = plan.allocation.for_host_meanwhile(shape, self.backend);
+            (plan.shape, plan.resources) =
+                (shape, resources::for_new_host_group(&self.resources, memory));
+        }
         if let Some(folder) = inputs.trust_folder {
             plan.mount_trust_folder(folder);
         }

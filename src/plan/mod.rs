@@ -3,6 +3,7 @@
 //! Each field of the spec is applied, refused by name, or listed in `docs/compatibility.md` as one
 //! that the VM replaces.
 
+pub mod allocation;
 pub mod binfmt;
 pub mod confinement;
 pub mod devices;
@@ -24,6 +25,7 @@ pub mod resources;
 mod review;
 mod sample;
 mod settings;
+mod shape;
 
 use std::path::{Path, PathBuf};
 
@@ -32,6 +34,7 @@ use anyhow::{Context, Result, bail, ensure};
 use oci_spec::runtime::{Linux, LinuxPersonalityDomain, LinuxResources, Spec};
 use rustix::thread::CapabilitySet;
 
+pub use allocation::{Allocation, HostSize};
 pub use draft::{Draft, HostInputs};
 pub use hooks::Hooks;
 pub use mount_options::names as mount_option_names;
@@ -42,15 +45,15 @@ pub use path::normal_part;
 pub use profile::{Profile, SnapshotMode};
 pub use review::{ENGINE_FILES, Reviewed, SourceKind};
 pub use sample::sample;
-pub use settings::{BackendKind, Settings, Shape};
+pub use settings::{BackendKind, Settings};
+pub use shape::Shape;
 
 /// The newest runtime spec that we implement.
 pub const OCI_VERSION: &str = "1.2.1";
 
 /// What a plan needs to know of the host.
 pub trait Host {
-    fn memory_mib(&self) -> u32;
-    fn cpus(&self) -> usize;
+    fn size(&self) -> HostSize;
     /// The runtime's own, which a container inherits where its spec is silent.
     fn rlimits(&self) -> Vec<Rlimit>;
     /// What the source of a bind mount is.
@@ -99,6 +102,7 @@ pub struct DeviceNumber {
 #[derive(Debug)]
 pub struct Plan {
     pub shape: Shape,
+    pub allocation: Allocation,
     pub view: View,
     pub namespaces: Namespaces,
     pub network: Network,
@@ -149,7 +153,9 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
     let manager = spec.annotations().as_ref().and_then(|all| all.get(resources::MANAGER));
     resources::correct_pids_limit(&mut resources, manager);
     resources::check_scheduler(&process, &resources, host)?;
-    let shape = resources::shape(&resources, settings, host)?;
+    let size = host.size();
+    let allocation = Allocation::new(&resources, settings, size)?;
+    let shape = allocation.grow(size.template(settings));
     let hooks = Hooks::translate(spec.hooks().as_ref())?;
     let read_only_root = root.readonly().unwrap_or_default();
     let working_directory = process.cwd.clone();
@@ -168,7 +174,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
         masked_paths,
         read_only_paths: paths(linux.readonly_paths()),
         sysctls: namespaces::sysctls(linux)?,
-        limits: resources::for_guest(&resources)?,
+        limits: allocation.for_new_guest(shape),
         device_filter: devices::program(resources.devices().as_deref().unwrap_or_default())?,
         personality: personality(linux)?,
         time_offsets: namespaces::time_offsets(linux)?,
@@ -186,7 +192,11 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
             mounts: view_mounts,
             working_directory,
         },
-        resources: resources::for_new_host_group(&resources, shape, settings.backend)?,
+        resources: resources::for_new_host_group(
+            &resources,
+            allocation.for_host(shape, settings.backend),
+        ),
+        allocation,
         capabilities,
         guest,
         namespaces,

@@ -1,4 +1,4 @@
-//! What the host's owner has chosen, and the size of a VM.
+//! What the host's owner has chosen.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -64,15 +64,6 @@ pub enum BackendKind {
 }
 
 impl BackendKind {
-    /// The most RAM that a guest gets without asking for it.
-    pub fn max_default_memory_mib(self) -> u32 {
-        match self {
-            Self::Kvm => u32::MAX,
-            // It copies a template at each start, and that grows with the guest's page table.
-            Self::Emulator => 4096,
-        }
-    }
-
     /// What a sandbox's host processes may need beside the guest's RAM, with a full table of files.
     pub fn host_overhead_mib(self) -> u32 {
         match self {
@@ -89,11 +80,4 @@ impl fmt::Display for BackendKind {
             Self::Emulator => "emulator",
         })
     }
-}
-
-/// A VM's size, which is fixed when it is created.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Shape {
-    pub memory_mib: u32,
-    pub vcpus: u8,
 }

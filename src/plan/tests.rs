@@ -14,12 +14,8 @@ struct Laptop;
 const DISK: DeviceNumber = DeviceNumber { is_block: true, major: 8, minor: 0 };
 
 impl Host for Laptop {
-    fn memory_mib(&self) -> u32 {
-        16 << 10
-    }
-
-    fn cpus(&self) -> usize {
-        12
+    fn size(&self) -> HostSize {
+        HostSize { memory_mib: 16 << 10, swap_mib: 0, online_cpus: 12, cpus: 12 }
     }
 
     fn rlimits(&self) -> Vec<Rlimit> {
@@ -46,22 +42,8 @@ impl Host for Laptop {
     }
 }
 
-/// Plans a minimal spec, with a value put at each dotted path.
-pub(super) fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
-    plan_in("/bundle", changes)
-}
-
-fn plan_in(bundle: &str, changes: &[(&str, Value)]) -> Result<Plan> {
-    let mut spec = json!({
-        "ociVersion": "1.0.2",
-        "root": {"path": "rootfs"},
-        "process": {"args": ["true"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
-        "linux": {"namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "time"}]},
-    });
-    for (path, value) in changes {
-        *path.split('.').fold(&mut spec, |parent, key| &mut parent[key]) = value.clone();
-    }
-    let settings = Settings {
+pub(super) fn settings() -> Settings {
+    Settings {
         backend: BackendKind::Kvm,
         kernel: PathBuf::new(),
         qemu: PathBuf::new(),
@@ -77,8 +59,25 @@ fn plan_in(bundle: &str, changes: &[(&str, Value)]) -> Result<Plan> {
         sockets: Vec::new(),
         page_cache_timeout: std::time::Duration::ZERO,
         profile: None,
-    };
-    plan(&parse::json(spec.to_string().as_bytes())?, Path::new(bundle), &settings, &Laptop)
+    }
+}
+
+/// Plans a minimal spec, with a value put at each dotted path.
+pub(super) fn plan_with(changes: &[(&str, Value)]) -> Result<Plan> {
+    plan_in("/bundle", changes)
+}
+
+fn plan_in(bundle: &str, changes: &[(&str, Value)]) -> Result<Plan> {
+    let mut spec = json!({
+        "ociVersion": "1.0.2",
+        "root": {"path": "rootfs"},
+        "process": {"args": ["true"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
+        "linux": {"namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "time"}]},
+    });
+    for (path, value) in changes {
+        *path.split('.').fold(&mut spec, |parent, key| &mut parent[key]) = value.clone();
+    }
+    plan(&parse::json(spec.to_string().as_bytes())?, Path::new(bundle), &settings(), &Laptop)
         .map(|draft| draft.plan)
 }
 
@@ -89,7 +88,7 @@ pub(super) fn bind(source: &str, destination: &str) -> Value {
 #[test]
 fn without_limits_a_vm_has_half_the_memory_and_the_capped_cpus() {
     let plan = plan_with(&[]).unwrap();
-    assert_eq!(plan.shape, Shape { memory_mib: 8192, vcpus: 8 });
+    assert_eq!((plan.shape.memory_mib, plan.shape.vcpus), (8192, 8));
     assert_eq!(plan.view.root, Path::new("/bundle/rootfs"));
     assert_eq!(plan.resources, LinuxResources::default());
 }
@@ -104,8 +103,17 @@ fn limits_go_to_the_side_that_can_apply_them() {
     let plan = plan_with(&[("linux.resources", resources)]).unwrap();
     let guest: Vec<_> =
         plan.guest.limits.iter().map(|(file, value)| format!("{file}={value}")).collect();
-    assert_eq!(guest, ["cpu.max=50000 100000", "memory.max=134217728", "pids.max=20"]);
-    assert_eq!(plan.shape, Shape { memory_mib: 224, vcpus: 3 });
+    assert_eq!(
+        guest,
+        [
+            "cpu.max=50000 100000",
+            "cpuset.cpus=0-2",
+            "memory.max=134217728",
+            "memory.swap.max=134217728",
+            "pids.max=20",
+            "ram-mib=228"
+        ]
+    );
     let memory = plan.resources.memory().unwrap();
     assert_eq!(memory.swap().unwrap() - memory.limit().unwrap(), 128 << 20);
     assert_eq!(plan.resources.cpu().as_ref().unwrap().quota(), Some(50_000));
@@ -301,23 +309,12 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn the_host_allows_more_than_the_vm_and_the_vm_more_than_the_limit(limit in 1_i64..16 << 30) {
-        let resources = json!({"memory": {"limit": limit}});
-        let plan = plan_with(&[("linux.resources", resources.clone())]).unwrap();
-        let ram = i64::from(plan.shape.memory_mib) << 20;
-        prop_assert!(limit + ram / 64 + (48 << 20) < ram);
-        prop_assert!(ram < plan.resources.memory().unwrap().limit().unwrap());
-        let same = serde_json::from_value(resources).unwrap();
-        prop_assert!(resources::check_update(&same, plan.shape).is_ok());
-        let larger = serde_json::from_value(json!({"memory": {"limit": ram}})).unwrap();
-        prop_assert!(resources::check_update(&larger, plan.shape).is_err());
-    }
-
-    #[test]
     fn no_number_panics_the_plan(limit: i64, swap: i64, quota: i64) {
         let resources = json!({"memory": {"limit": limit, "swap": swap}, "cpu": {"quota": quota}});
-        let plan = plan_with(&[("linux.resources", resources)]).unwrap();
-        prop_assert!(plan.shape.memory_mib <= 32 << 10);
+        match plan_with(&[("linux.resources", resources)]) {
+            Ok(plan) => prop_assert!(plan.shape.memory_mib <= 20 << 10),
+            Err(_) => prop_assert!(0 < swap && swap < limit),
+        }
     }
 
     #[test]

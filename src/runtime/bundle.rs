@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 
 use agentvm_protocol::spec::{Capabilities, Rlimit, SeccompFilter};
 use anyhow::{Context, Result};
-use oci_spec::runtime::{LinuxResources, Spec};
+use oci_spec::runtime::Spec;
 use rustix::process::Resource;
 use rustix::thread::CapabilitySet;
 
 use super::host_mounts;
+use crate::container::host_process::host_size;
 use crate::container::{read_json, terminal};
 use crate::jail::{seccomp, users};
-use crate::plan::{self, DeviceNumber, Draft, IdMaps, Settings, Shape, Source};
+use crate::plan::{self, DeviceNumber, Draft, HostSize, IdMaps, Settings, Source};
 
 /// An OCI bundle whose `config.json` has been read and checked.
 pub struct Bundle {
@@ -63,22 +64,12 @@ fn warn_of_ambient_capabilities(sets: Capabilities) {
     }
 }
 
-/// The VM of a container without limits.
-pub fn default_shape(settings: &Settings) -> Result<Shape> {
-    plan::resources::shape(&LinuxResources::default(), settings, &ThisHost)
-}
-
 /// Answers a plan's questions about the machine that we run on.
 struct ThisHost;
 
 impl plan::Host for ThisHost {
-    fn memory_mib(&self) -> u32 {
-        let info = rustix::system::sysinfo();
-        u32::try_from((info.totalram * u64::from(info.mem_unit)) >> 20).unwrap_or(u32::MAX)
-    }
-
-    fn cpus(&self) -> usize {
-        rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize)
+    fn size(&self) -> HostSize {
+        host_size()
     }
 
     fn rlimits(&self) -> Vec<Rlimit> {

@@ -140,8 +140,8 @@ fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepar
     .annotated(&bundle.annotations)?;
     let from_bundle = (bundle.path.clone(), bundle.annotations.clone());
     let mut record = Record::new(id.clone(), from_bundle, draft, settings.clone(), cgroup);
-    record.shape = shape;
     record.labels = labels;
+    record.shape = draft.allocation.grow(shape);
     record.reviewed = startup.reviewed.clone();
     record.starts_from_snapshot = boot.is_none();
     let reviewed: Vec<_> = startup.replaced_mounts.iter().map(|(index, _)| *index).collect();
@@ -188,7 +188,7 @@ fn launch(
     let record = &container.record;
     let (streams, terminal) = options.io.open(bundle.terminal)?;
     let plan = draft.finish(HostInputs {
-        shape: record.shape,
+        restored: is_continued.then_some(record.shape),
         seccomp: bundle.seccomp,
         trust_folder: applied.trust_folder,
         additions: applied.additions,
@@ -315,6 +315,7 @@ fn publish(
     options: &CreateOptions<'_>,
 ) -> Result<()> {
     if options.checkpoint.is_some() {
+        container.apply_limits(container.record.shape)?;
         profile::sync_network(container)?;
         container.set_status(Status::Running)?;
     } else {

@@ -17,7 +17,7 @@ mod socket_plan;
 mod binfmt;
 mod bundle;
 
-pub use bundle::{default_shape, read_spec};
+pub use bundle::read_spec;
 pub use checkpoint::checkpoint;
 pub use create::{CreateOptions, Created, create};
 pub use delete::{delete, delete_after_error};

@@ -26,7 +26,7 @@ fn release(container: &mut Locked<Container>) -> Result<()> {
     }
     if container.record.starts_from_snapshot {
         // The command is already running in there, so no failure here is a `ContainerFault`.
-        undo::rewind::start_from_snapshot(container)
+        container.record.shape = undo::rewind::start_from_snapshot(container)
             .map_err(|error| anyhow::anyhow!(agentvm_sys::errors::one_line(&error)))?;
     } else {
         profile::sync_network(container)?;

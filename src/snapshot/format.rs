@@ -200,7 +200,7 @@ mod tests {
     }
 
     fn manifest() -> Manifest {
-        Manifest { host: host(), shape: Shape { memory_mib: 64, vcpus: 1 }, size: 0, checksum: 0 }
+        Manifest { host: host(), shape: Shape::fixed(64, 1), size: 0, checksum: 0 }
     }
 
     #[test]

@@ -16,17 +16,20 @@ use super::working_set::record_working_set;
 use crate::machine::{self, BootSource, Image, MachineClient};
 use crate::plan::{BackendKind, Settings, Shape};
 
-/// Past this many, the one that was used longest ago makes room.
-const MAX_TEMPLATES: usize = 12;
+/// One serves every container, but an upgrade or another configuration needs its own. Past this
+/// many, the one that was used longest ago makes room.
+const MAX_TEMPLATES: usize = 4;
 
-/// The template for this shape, which is built if need be. The caller has one thread.
+/// The template that can grow to this shape, which is built if need be. The caller has one thread.
 ///
 /// Gives [`BootSource::Boot`] if templates are off, the backend cannot save, or the cache cannot be
 /// written. A guest that does not boot is an error.
 pub fn template(settings: &Settings, shape: Shape) -> Result<BootSource> {
     // Booting explains what is wrong with a kernel.
     let kernel = fs::metadata(&settings.kernel);
-    let (true, Ok(kernel)) = (settings.templates, kernel) else { return Ok(BootSource::Boot) };
+    let (true, Ok(kernel), Some(shape)) = (settings.templates, kernel, shape.template()) else {
+        return Ok(BootSource::Boot);
+    };
     let host = Host::this(settings)?;
     let path = folder(settings).join(name(&host, &kernel, shape)?);
     if let Ok(boot_source) = open(&path, &host, shape) {
@@ -69,8 +72,9 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<BootSource> {
     }
 }
 
-/// The template for this shape, if there is one already.
+/// The template that can grow to this shape, if there is one already.
 pub fn existing(settings: &Settings, host: &Host, shape: Shape) -> Option<Image> {
+    let shape = shape.template()?;
     let name = name(host, &fs::metadata(&settings.kernel).ok()?, shape).ok()?;
     match open(&folder(settings).join(name), host, shape).ok()? {
         BootSource::Snapshot(image) => Some(image),
@@ -103,7 +107,7 @@ fn name(host: &Host, kernel: &Metadata, shape: Shape) -> Result<String> {
     let system = rustix::system::uname();
     let inputs = (host.identity(), files, system.release().to_bytes());
     let digest = Sha256::digest(serde_json::to_vec(&inputs)?);
-    Ok(format!("{}m-{}c-{digest:.16x}", shape.memory_mib, shape.vcpus))
+    Ok(format!("{}m-{}c-{digest:.16x}", shape.max_memory_mib(), shape.vcpus))
 }
 
 fn open(path: &Path, host: &Host, shape: Shape) -> Result<BootSource> {

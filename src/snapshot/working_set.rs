@@ -6,13 +6,13 @@
 use std::fs::File;
 use std::path::Path;
 
-use agentvm_protocol::spec::{Container, Descriptor, Rlimit, SeccompFilter};
+use agentvm_protocol::spec::{Container, Descriptor, RAM_MIB, Rlimit, SeccompFilter};
 use agentvm_protocol::{Attach, GuestMessage, HostMessage, INIT};
 use anyhow::Result;
 
 use super::temporary_guest;
 use crate::machine::{self, BootSource, Image, MachineClient};
-use crate::plan::{self, DeviceNumber, Settings, Shape, Source};
+use crate::plan::{self, DeviceNumber, HostSize, Settings, Shape, Source};
 
 /// Notes the working set in `image`. The guest that is saved there stays as it was.
 pub fn record_working_set(settings: &Settings, shape: Shape, image: &File) -> Result<()> {
@@ -36,6 +36,8 @@ fn typical_container(settings: &Settings, shape: Shape) -> Result<Container> {
     let spec = serde_json::from_value(plan::sample(None))?;
     let mut container =
         plan::plan(&spec, Path::new("/"), settings, &EmptyHost(shape))?.guest.clone();
+    // A guest that grew would use pages that the template does not have.
+    container.limits.insert(RAM_MIB.into(), shape.memory_mib.to_string());
     container.seccomp = Some(SeccompFilter { program: vec![ALLOW_ALL], flags: 0 });
     container.process.args = vec![temporary_guest::PROGRAM.into()];
     container.process.descriptors = vec![Descriptor::Null, Descriptor::Output, Descriptor::Output];
@@ -47,12 +49,9 @@ fn typical_container(settings: &Settings, shape: Shape) -> Result<Container> {
 struct EmptyHost(Shape);
 
 impl plan::Host for EmptyHost {
-    fn memory_mib(&self) -> u32 {
-        self.0.memory_mib
-    }
-
-    fn cpus(&self) -> usize {
-        self.0.vcpus.into()
+    fn size(&self) -> HostSize {
+        let cpus = self.0.vcpus.into();
+        HostSize { memory_mib: self.0.memory_mib, swap_mib: 0, online_cpus: cpus, cpus }
     }
 
     fn rlimits(&self) -> Vec<Rlimit> {

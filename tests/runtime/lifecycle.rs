@@ -125,18 +125,6 @@ fn kill_all_reaches_every_process() {
 }
 
 #[test]
-fn an_update_past_the_vms_memory_is_refused_by_name() {
-    let mut bundle = Bundle::idle();
-    bundle.set("linux.resources.memory.limit", 128 << 20).start();
-    assert_has(
-        &fail(&mut bundle.command("update --memory 8g")),
-        "memory.limit can be at most 156 MiB",
-    );
-    succeed(&mut bundle.command("update --memory 64m"));
-    assert_eq!(succeed(&mut bundle.exec("", "cat /sys/fs/cgroup/memory.max")), "67108864\n");
-}
-
-#[test]
 fn sigkill_ends_a_container_whose_output_nobody_reads() {
     let bundle = Bundle::new("touch /work/writing; yes");
     let (_unread, writer) = std::io::pipe().unwrap();

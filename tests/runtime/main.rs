@@ -11,6 +11,7 @@ mod lifecycle;
 mod memory;
 mod mounts;
 mod refusals;
+mod resize;
 mod settings;
 mod shortages;
 mod streams;

@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::harness::{Bundle, eventually, succeed};
 
 /// The proportional set size of the sandbox's processes, in MiB.
-fn held(bundle: &Bundle) -> u64 {
+pub fn held(bundle: &Bundle) -> u64 {
     let kib = |pid: i32| -> u64 {
         let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
         let line = rollup.lines().find(|line| line.starts_with("Pss:")).unwrap();
@@ -99,9 +99,12 @@ fn what_is_in_use_goes_back_when_the_host_is_short() {
 #[test]
 fn ram_goes_on_above_the_devices_and_the_cpus_are_cores_of_one_socket() {
     let mut bundle = Bundle::new(
-        "grep -c 'zone *Normal' /proc/buddyinfo; cd /sys/devices/system/cpu
+        "grep -c '^100000000-.* System RAM' /proc/iomem; cd /sys/devices/system/cpu
          cat cpu*/topology/physical_package_id | uniq
          test $(cat cpu*/topology/core_id | sort -u | wc -l) = $(nproc) && echo cores",
     );
-    assert_eq!(bundle.set("linux.resources.memory.limit", 3u64 << 30).run(), "1\n0\ncores\n");
+    assert_eq!(
+        bundle.grant("CAP_SYS_ADMIN").set("linux.resources.memory.limit", 3u64 << 30).run(),
+        "1\n0\ncores\n"
+    );
 }

@@ -102,6 +102,19 @@ fn twenty_first_starts_build_one_template_and_are_strangers() {
 }
 
 #[test]
+fn one_template_serves_every_size() {
+    let host = Host::new();
+    assert!(run(&host.bundle("true")).1.is_some());
+    for gib in [1_u64, 2] {
+        let mut bundle =
+            host.bundle("nproc; awk '/^MemTotal/ { print int($2 / 1048576) }' /proc/meminfo");
+        bundle.set("linux.resources.memory.limit", gib << 30).set("linux.resources.cpu.cpus", "0");
+        assert_eq!(run(&bundle), (format!("1\n{gib}\n"), None));
+    }
+    assert_eq!(host.templates().len(), 1);
+}
+
+#[test]
 fn a_clone_has_the_right_time() {
     let host = Host::new();
     let bundle = host.bundle("date +%s");

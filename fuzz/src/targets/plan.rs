@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use agentvm::host::config::Config;
-use agentvm::plan::{self, BackendKind, DeviceNumber, Host, Profile, Source};
+use agentvm::plan::{self, BackendKind, DeviceNumber, Host, HostSize, Profile, Source};
 use agentvm_protocol::spec::{Container, Rlimit};
 use serde_json::{Value, json};
 
@@ -16,12 +16,8 @@ const DISK: DeviceNumber = DeviceNumber { is_block: true, major: 8, minor: 0 };
 struct Laptop;
 
 impl Host for Laptop {
-    fn memory_mib(&self) -> u32 {
-        16 << 10
-    }
-
-    fn cpus(&self) -> usize {
-        12
+    fn size(&self) -> HostSize {
+        HostSize { memory_mib: 16 << 10, swap_mib: 0, online_cpus: 12, cpus: 12 }
     }
 
     fn rlimits(&self) -> Vec<Rlimit> {

@@ -19,7 +19,7 @@ use super::Body;
 use crate::cell::{Cell, write_private};
 use crate::input::{Step, script, steps};
 
-const SHAPE: Shape = Shape { memory_mib: 64, vcpus: 1 };
+const SHAPE: Shape = Shape::fixed(64, 1);
 const PAGE: usize = 4096;
 /// A store's index has its checksum here, and its body after that.
 const INDEX_CHECKSUM: std::ops::Range<usize> = 20..24;

@@ -20,17 +20,13 @@ const ALARM: &str = "/proc/sys/vm/page_cache_alarm";
 
 /// Watches the kernel's page cache, and reclaims it when the policy says so.
 pub struct PageCache {
-    /// `None` under a kernel that `agentvm setup` has yet to rebuild, which drops its own cache.
-    alarm: Option<File>,
+    alarm: File,
     policy: Policy,
 }
 
 impl PageCache {
     pub fn watch() -> Result<Self> {
-        let alarm = match File::options().write(true).open(ALARM) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            opened => Some(opened?),
-        };
+        let alarm = File::options().write(true).open(ALARM)?;
         let cache = Self { alarm, policy: Policy::default() };
         cache.set_alarm()?;
         Ok(cache)
@@ -41,8 +37,8 @@ impl PageCache {
     }
 
     /// Ready when [`PageCache::on_growth`] is due.
-    pub fn growth(&self) -> Option<PollFd<'_>> {
-        self.alarm.as_ref().map(|alarm| PollFd::new(alarm, PollFlags::PRI))
+    pub fn growth(&self) -> PollFd<'_> {
+        PollFd::new(&self.alarm, PollFlags::PRI)
     }
 
     pub fn on_growth(&mut self, workload: &WorkloadCgroup) -> Result<()> {
@@ -88,7 +84,7 @@ impl PageCache {
 
     fn set_alarm(&self) -> io::Result<()> {
         let pages = (SMALL / PAGE_SIZE).to_string();
-        self.alarm.iter().try_for_each(|alarm| alarm.write_all_at(pages.as_bytes(), 0))
+        self.alarm.write_all_at(pages.as_bytes(), 0)
     }
 }
 

@@ -69,8 +69,8 @@ pub fn spawn(
         share_options,
         capabilities,
     } = setup;
-    let size = x86::layout::ram_size(shape);
-    let (root, ram_file) = jail::make_root(size).context("make the emulator's memory")?;
+    let (size, max_size) = (x86::layout::ram_size(shape), x86::layout::max_ram_size(shape));
+    let (root, ram_file) = jail::make_root(max_size).context("make the emulator's memory")?;
     let (vhost, files) = UnixStream::pair()?;
     let (qmp, monitor) = UnixStream::pair()?;
 
@@ -94,7 +94,7 @@ pub fn spawn(
         )?;
 
         // All this happens while QEMU is still starting.
-        let ram = Arc::new(Ram::shared(ram_file.try_clone()?, size)?);
+        let ram = Arc::new(Ram::shared(ram_file.try_clone()?, size, max_size)?);
         ram.omit_from_core_dumps()?;
         let saved = fill_ram(&ram, &ram_file, shape, source)?;
         let server = process::enter_view(&view, file_service, share_options)?;
@@ -151,7 +151,7 @@ fn fill_ram(ram: &Ram, file: &File, shape: Shape, source: RamSource) -> Result<O
             // TCG passes the host's TSC through.
             let meter = TscMeter::start();
             let parameters = || qemu::kernel_parameters(meter.khz(200_000));
-            x86::boot::load(ram, &kernel, shape.vcpus, parameters).map(|()| None)
+            x86::boot::load(ram, &kernel, shape, parameters).map(|()| None)
         }
     }
 }
@@ -200,6 +200,11 @@ impl Backend for Emulator {
 
     fn resume(&mut self) -> Result<()> {
         self.qmp.execute("cont", json!({}))
+    }
+
+    /// QEMU has had all of it from the start.
+    fn grow(&mut self, shape: Shape) -> Result<()> {
+        self.ram.grow(x86::layout::ram_size(shape)).map(drop)
     }
 
     fn save(&mut self, file: &File) -> Result<()> {

@@ -70,13 +70,13 @@ pub fn kernel_parameters(tsc_khz: u32) -> String {
 }
 
 pub fn arguments(
-    Shape { memory_mib, vcpus }: Shape,
+    shape: Shape,
     is_restoring: bool,
     sockets: &Sockets,
     console: BorrowedFd<'_>,
 ) -> Vec<String> {
     let [control, network, files, monitor] = sockets.descriptors().map(|fd| fd.as_raw_fd());
-    let console = console.as_raw_fd();
+    let (console, memory_mib, vcpus) = (console.as_raw_fd(), shape.max_memory_mib(), shape.vcpus);
     let bus = |slot: Slot| format!("bus=virtio-mmio-bus.{}", slot as u8);
     let mac = Net::MAC.map(|byte| format!("{byte:02x}")).join(":");
     let (mtu, tag, queue_size) = (Net::MTU, agentvm_protocol::FS_TAG, Files::QUEUES[0]);

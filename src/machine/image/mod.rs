@@ -264,7 +264,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    const SHAPE: Shape = Shape { memory_mib: 2, vcpus: 1 };
+    const SHAPE: Shape = Shape::fixed(2, 1);
     const SIZE: usize = 2 << 20;
 
     fn content(ram: &Ram) -> Vec<u8> {
@@ -274,7 +274,7 @@ mod tests {
     }
 
     fn saved(marks: &[usize]) -> (Ram, File) {
-        let (ram, file) = (Ram::private(SIZE).unwrap(), tempfile::tempfile().unwrap());
+        let (ram, file) = (Ram::private(SIZE, SIZE).unwrap(), tempfile::tempfile().unwrap());
         for &at in marks {
             ram.slice(at..at + 1).copy_from(&[at.to_le_bytes()[0] | 1]);
         }
@@ -320,14 +320,14 @@ mod tests {
             let image = Image::open(file, SHAPE).unwrap();
             prop_assert_eq!(image.state::<String>().unwrap(), "state");
 
-            let mapped = Ram::private(SIZE).unwrap();
+            let mapped = Ram::private(SIZE, SIZE).unwrap();
             image.map_over(&mapped).unwrap();
             prop_assert!(content(&mapped) == content(&original));
 
             let backing = tempfile::tempfile().unwrap();
             backing.set_len(SIZE as u64).unwrap();
             image.copy_into(&backing).unwrap();
-            prop_assert!(content(&Ram::shared(backing, SIZE).unwrap()) == content(&original));
+            prop_assert!(content(&Ram::shared(backing, SIZE, SIZE).unwrap()) == content(&original));
         }
 
         #[test]

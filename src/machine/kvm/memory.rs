@@ -30,12 +30,14 @@ pub struct Memory {
     restored: Vec<Extent>,
     page_map: Option<PageMap>,
     is_tracked: bool,
+    /// How many of KVM's memory slots are in use.
+    slots: u32,
 }
 
 impl Memory {
     pub fn new(shape: Shape, source: &RamSource) -> Result<Self> {
-        let ram = Arc::new(Ram::private(layout::ram_size(shape))?);
-        ram.prefer_huge_pages(ram.all(), true);
+        let ram = Arc::new(Ram::private(layout::ram_size(shape), layout::max_ram_size(shape))?);
+        ram.prefer_huge_pages(ram.reserved(), true);
         let mut restored = Vec::new();
         if let RamSource::Image(image) = source {
             restored = image.extents().to_vec();
@@ -46,14 +48,15 @@ impl Memory {
             image.working_set().written.iter().for_each(|extent| ram.populate(extent.clone()));
         }
         ram.omit_from_core_dumps()?;
-        Ok(Self { ram, restored, page_map: open_page_map()?, is_tracked: false })
+        Ok(Self { ram, restored, page_map: open_page_map()?, is_tracked: false, slots: 0 })
     }
 
-    pub fn give_to(&self, vm: &VmFd) -> Result<()> {
+    /// The guest can reach only what it has been given, and each part only once.
+    pub fn give_to(&mut self, vm: &VmFd, extent: Extent) -> Result<()> {
         let ram = &self.ram;
-        for (slot, bank) in (0..).zip(ram.banks()) {
+        for bank in layout::banks(extent) {
             let region = kvm_userspace_memory_region {
-                slot,
+                slot: self.slots,
                 flags: 0,
                 guest_phys_addr: bank.address,
                 memory_size: bank.extent.len() as u64,
@@ -61,6 +64,7 @@ impl Memory {
             };
             // SAFETY: the banks do not overlap, and stay mapped for as long as a vCPU can run.
             unsafe { vm.set_user_memory_region(region) }.context("give the VM its memory")?;
+            self.slots += 1;
         }
         Ok(())
     }
@@ -152,9 +156,9 @@ mod tests {
 
     #[test]
     fn the_changes_laid_over_the_base_give_the_memory() {
-        let shape = Shape { memory_mib: 64, vcpus: 1 };
+        let shape = Shape::fixed(64, 1);
         let size = layout::ram_size(shape);
-        let (first, base) = (Ram::private(size).unwrap(), tempfile::tempfile().unwrap());
+        let (first, base) = (Ram::private(size, size).unwrap(), tempfile::tempfile().unwrap());
         first.slice(0..size / 2).copy_from(&vec![1_u8; size / 2]);
         Image::write(&base, &first, vec![first.all()], &()).unwrap();
         let open = |file: &std::fs::File| Image::open(file.try_clone().unwrap(), shape).unwrap();

@@ -79,13 +79,13 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
 
         // RAM comes first. Once there is a VM, KVM must hear of each change to the mappings; and
         // once it has devices, adding memory waits for a grace period.
-        let memory = Memory::new(shape, &source)?;
+        let mut memory = Memory::new(shape, &source)?;
         let vm = create_vm(&kvm)?;
-        memory.give_to(&vm)?;
+        memory.give_to(&vm, memory.ram.all())?;
         let saved = match &source {
             RamSource::Image(image) => Some(image.state::<State>()?),
             RamSource::Kernel(kernel) => {
-                x86::boot::load(&memory.ram, kernel, shape.vcpus, kernel_parameters)?;
+                x86::boot::load(&memory.ram, kernel, shape, kernel_parameters)?;
                 None
             }
         };
@@ -108,7 +108,6 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         let server = process::enter_view(&view, file_service, share_options)?;
         let file_server = process::FileServerHandle::of(&server);
         let bus = Arc::new(Bus::new(vm, &memory.ram, &events, control, network, server)?);
-        let vcpus = Vcpus::new(vcpus, &bus, prefault_ranges)?;
         let syscalls = process::syscalls()
             .allow_when(libc::SYS_ioctl, 1, x86::kvm::IOCTLS)
             .allow_when(libc::SYS_ioctl, 1, &[vcpu::PRE_FAULT_MEMORY])
@@ -118,6 +117,7 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         if let Some(state) = saved {
             bus.restore(state.devices)?;
         }
+        let vcpus = Vcpus::new(vcpus, &bus, &prefault_ranges)?;
         let mut vmm = Vmm { shape, bus, vcpus, model, memory, base: None };
         vmm.resume()?;
         process::serve(&mut vmm, &file_server, &events, &commands)
@@ -156,6 +156,11 @@ impl Backend for Vmm {
 
     fn resume(&mut self) -> Result<()> {
         self.vcpus.start()
+    }
+
+    fn grow(&mut self, shape: Shape) -> Result<()> {
+        let added = self.memory.ram.grow(x86::layout::ram_size(shape))?;
+        self.memory.give_to(self.bus.vm(), added)
     }
 
     fn save(&mut self, file: &File) -> Result<()> {

@@ -1,5 +1,5 @@
-//! Runs each vCPU on a thread. A paused vCPU has none: pausing joins them, and resuming starts new
-//! ones.
+//! Runs each vCPU on a thread, which is parked while the guest is paused. Given a new thread, KVM
+//! would wait for a grace period, and would count the guest's steal time from zero again.
 
 use std::io;
 use std::ops::Range;
@@ -8,6 +8,7 @@ use std::os::unix::thread::JoinHandleExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::JoinHandle;
 
 use agentvm_sys::check;
@@ -25,13 +26,19 @@ const STACK_SIZE: usize = 512 << 10;
 pub const PRE_FAULT_MEMORY: u32 =
     rustix::ioctl::opcode::read_write::<kvm_pre_fault_memory>(0xae, 0xd5);
 
-/// Starts and stops the threads of a guest's vCPUs.
+/// Starts and stops a guest's vCPUs.
 pub struct Vcpus {
-    bus: Arc<Bus>,
+    threads: Vec<VcpuThread>,
+    /// Either this is empty, or `running` is.
     stopped: Vec<VcpuFd>,
-    running: Vec<(JoinHandle<VcpuFd>, StopFlag)>,
-    /// Guest addresses for the threads to map before they first run.
-    prefault_ranges: Vec<Range<u64>>,
+    running: Vec<StopFlag>,
+}
+
+/// A thread that runs the vCPU which it is sent, and sends it back when it has stopped.
+struct VcpuThread {
+    handle: JoinHandle<()>,
+    to_run: SyncSender<VcpuFd>,
+    stopped: Receiver<VcpuFd>,
 }
 
 /// The `immediate_exit` byte that a vCPU shares with KVM. While it is set, KVM finishes the access
@@ -49,50 +56,60 @@ impl StopFlag {
     }
 }
 
+impl VcpuThread {
+    /// It maps the guest addresses in `prefault_ranges` before its first run.
+    fn spawn(id: usize, bus: Arc<Bus>, mut prefault_ranges: Vec<Range<u64>>) -> Result<Self> {
+        let ((to_run, arrivals), (returns, stopped)) =
+            (mpsc::sync_channel(1), mpsc::sync_channel(1));
+        let builder = std::thread::Builder::new().name(format!("vcpu{id}"));
+        let handle = builder.stack_size(STACK_SIZE).spawn(move || {
+            for mut vcpu in arrivals {
+                // This only saves time, and takes Linux 6.11.
+                let _ = prefault_ranges.drain(..).try_for_each(|range| pre_fault(&vcpu, range));
+                // A guest that has lost a vCPU cannot go on.
+                run(&mut vcpu, &bus).unwrap_or_else(|error| process::fail(&error));
+                let _ = returns.send(vcpu);
+            }
+        });
+        Ok(Self { handle: handle.context("start a vCPU's thread")?, to_run, stopped })
+    }
+}
+
 impl Vcpus {
-    pub fn new(
-        vcpus: Vec<VcpuFd>,
-        bus: &Arc<Bus>,
-        prefault_ranges: Vec<Range<u64>>,
-    ) -> Result<Self> {
+    /// They are stopped at first. Call this in the jail, which their threads inherit.
+    pub fn new(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>, prefault_ranges: &[Range<u64>]) -> Result<Self> {
         extern "C" fn interrupt_only(_: libc::c_int) {}
         // SAFETY: the handler does nothing.
         unsafe { nix::sys::signal::signal(KICK, SigHandler::Handler(interrupt_only)) }?;
         SigSet::from(KICK).thread_unblock()?;
-        Ok(Self { bus: bus.clone(), stopped: vcpus, running: Vec::new(), prefault_ranges })
+        let spawn = |id| {
+            let share = prefault_ranges.iter().skip(id).step_by(vcpus.len()).cloned().collect();
+            VcpuThread::spawn(id, bus.clone(), share)
+        };
+        let threads = (0..vcpus.len()).map(spawn).collect::<Result<_>>()?;
+        Ok(Self { threads, stopped: vcpus, running: Vec::new() })
     }
 
     pub fn start(&mut self) -> Result<()> {
-        let (prefault_ranges, count) =
-            (std::mem::take(&mut self.prefault_ranges), self.stopped.len());
-        log::debug!(target: "devices", "kvm: starting {count} vCPUs");
-        for (id, mut vcpu) in self.stopped.drain(..).enumerate() {
-            let (flag, bus) = (StopFlag::of(&mut vcpu), self.bus.clone());
+        log::debug!(target: "devices", "kvm: starting {} vCPUs", self.stopped.len());
+        for (thread, mut vcpu) in self.threads.iter().zip(self.stopped.drain(..)) {
+            let flag = StopFlag::of(&mut vcpu);
             flag.get().store(0, Ordering::SeqCst);
-            let share: Vec<_> = prefault_ranges.iter().skip(id).step_by(count).cloned().collect();
-            let builder = std::thread::Builder::new().name(format!("vcpu{id}"));
-            let thread = builder.stack_size(STACK_SIZE).spawn(move || {
-                // This only saves time, and takes Linux 6.11.
-                let _ = share.into_iter().try_for_each(|addresses| pre_fault(&vcpu, addresses));
-                run(&mut vcpu, &bus).map_or_else(|error| process::fail(&error), |()| vcpu)
-            });
-            // A guest that has lost a vCPU cannot go on.
-            let thread = thread.context("start a vCPU's thread");
-            self.running.push((thread.unwrap_or_else(|error| process::fail(&error)), flag));
+            thread.to_run.send(vcpu).ok().context("a vCPU's thread has ended")?;
+            self.running.push(flag);
         }
         Ok(())
     }
 
     pub fn stop(&mut self) -> Result<&[VcpuFd]> {
         log::debug!(target: "devices", "kvm: stopping {} vCPUs", self.running.len());
-        for (thread, flag) in &self.running {
+        for (thread, flag) in self.threads.iter().zip(&self.running) {
             flag.get().store(1, Ordering::SeqCst);
-            // This fails only for a thread that has seen the flag already.
             // SAFETY: the thread has not been joined, so its handle is valid.
-            unsafe { libc::pthread_kill(thread.as_pthread_t(), KICK as libc::c_int) };
+            unsafe { libc::pthread_kill(thread.handle.as_pthread_t(), KICK as libc::c_int) };
         }
-        for (thread, _) in self.running.drain(..) {
-            let vcpu = thread.join().ok().context("a vCPU's thread panicked")?;
+        for (thread, _) in self.threads.iter().zip(self.running.drain(..)) {
+            let vcpu = thread.stopped.recv().context("a vCPU's thread has ended")?;
             // Tells the guest's watchdogs that the gap is no stall. It fails before kvm-clock runs.
             let _ = vcpu.kvmclock_ctrl();
             self.stopped.push(vcpu);

@@ -89,7 +89,9 @@ impl Ring {
             avail_ring: config.available,
             used_ring: config.used,
         })?;
-        ensure!(queue.is_valid(ram.guest()), "a queue lies outside RAM");
+        // The used ring is the one part that we write to.
+        let used = ram.locate(config.used, 6 + 8 * usize::from(config.size));
+        ensure!(queue.is_valid(ram.guest()) && used.is_some(), "a queue lies outside RAM");
         Ok(Self {
             ram: ram.clone(),
             budget: queue.size(),

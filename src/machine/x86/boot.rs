@@ -15,6 +15,9 @@ use super::layout::{self, Slot};
 use super::mptable;
 use crate::machine::Ram;
 use crate::machine::initramfs::Initramfs;
+use crate::plan::Shape;
+
+const BOOT_RAM: usize = (Shape::BOOT_MIB as usize) << 20;
 
 /// Nothing here may differ between containers, since a template has already booted with it.
 const COMMAND_LINE: &[&str] = &[
@@ -28,7 +31,7 @@ const COMMAND_LINE: &[&str] = &[
     "rcupdate.rcu_expedited=1",
     // Each entry in a table sized for RAM would cost a clone a page of its own.
     "dhash_entries=32768 ihash_entries=8192 mhash_entries=512 mphash_entries=512",
-    "thash_entries=8192 uhash_entries=256",
+    "thash_entries=8192 uhash_entries=256 nf_conntrack.hashsize=32768",
 ];
 
 pub fn check_kernel(kernel: &File) -> Result<()> {
@@ -42,7 +45,7 @@ pub fn check_kernel(kernel: &File) -> Result<()> {
 pub fn load(
     ram: &Ram,
     mut kernel: &File,
-    vcpus: u8,
+    shape: Shape,
     parameters: impl FnOnce() -> String,
 ) -> Result<()> {
     let lowest = Some(GuestAddress(layout::INITRAMFS.end));
@@ -63,12 +66,12 @@ pub fn load(
     let initramfs = hvm_modlist_entry { paddr, size: end - paddr, ..Default::default() };
     put(layout::MODULE_LIST, initramfs.as_slice())?;
 
-    let map = memory_map(ram);
+    let map = memory_map();
     put(
         layout::MEMORY_MAP,
         &map.iter().flat_map(ByteValued::as_slice).copied().collect::<Vec<_>>(),
     )?;
-    put(layout::COMMAND_LINE, command_line(&parameters()).as_bytes())?;
+    put(layout::COMMAND_LINE, command_line(shape, &parameters()).as_bytes())?;
     let start_info = hvm_start_info {
         magic: 0x336e_c578,
         version: 1,
@@ -82,18 +85,26 @@ pub fn load(
     put(layout::START_INFO.into(), start_info.as_slice())?;
 
     put(layout::MP_POINTER, &mptable::pointer())?;
-    put(layout::MP_TABLE.into(), &mptable::table(vcpus))?;
+    put(layout::MP_TABLE.into(), &mptable::table(shape.vcpus))?;
     Ok(put(layout::TRAMPOLINE.into(), &trampoline(entry.try_into()?))?)
 }
 
-fn command_line(parameters: &str) -> String {
+fn command_line(shape: Shape, parameters: &str) -> String {
     let devices = Slot::ALL.map(|slot| {
         format!("virtio_mmio.device={}@{:#x}:{}", layout::VIRTIO_STRIDE, slot.address(), slot.irq())
     });
-    format!("{} {} {parameters}\0", COMMAND_LINE.join(" "), devices.join(" "))
+    let (common, banks) = (COMMAND_LINE.join(" "), elastic_banks(shape));
+    format!("{common} elastic.banks={banks} {} {parameters}\0", devices.join(" "))
 }
 
-fn memory_map(ram: &Ram) -> Vec<hvm_memmap_table_entry> {
+/// The RAM that the kernel is to set up only when it needs it, as starts and ends in MiB.
+fn elastic_banks(shape: Shape) -> String {
+    let banks = layout::banks(BOOT_RAM..layout::max_ram_size(shape));
+    let bounds = banks.iter().flat_map(|it| [it.address, it.address + it.extent.len() as u64]);
+    bounds.map(|address| (address >> 20).to_string()).collect::<Vec<_>>().join(",")
+}
+
+fn memory_map() -> [hvm_memmap_table_entry; 3] {
     const USABLE: u32 = 1;
     const RESERVED: u32 = 2;
     let entry = |addr, end: u64, type_| hvm_memmap_table_entry {
@@ -103,9 +114,7 @@ fn memory_map(ram: &Ram) -> Vec<hvm_memmap_table_entry> {
         reserved: 0,
     };
     let (start, end) = (layout::RESERVED.start, layout::RESERVED.end);
-    let banks = (ram.banks().iter())
-        .map(|bank| entry(bank.address.max(end), bank.address + bank.extent.len() as u64, USABLE));
-    [entry(0, start, USABLE), entry(start, end, RESERVED)].into_iter().chain(banks).collect()
+    [entry(0, start, USABLE), entry(start, end, RESERVED), entry(end, BOOT_RAM as u64, USABLE)]
 }
 
 /// Code that takes a CPU from real mode to the kernel's entry: flat 32-bit segments, no paging.
@@ -153,22 +162,17 @@ pub fn firmware() -> Vec<u8> {
 mod tests {
     use super::*;
 
-    fn usable(size: usize) -> Vec<(u64, u64)> {
-        let map = memory_map(&Ram::private(size).unwrap());
-        map.iter().filter(|e| e.type_ == 1).map(|e| (e.addr, e.addr + e.size)).collect()
-    }
-
     #[test]
-    fn the_memory_map_goes_around_the_roms_and_the_devices() {
-        assert_eq!(usable(3 << 30), [(0, 0x9_f000), (1 << 20, 3 << 30)]);
-        assert_eq!(usable(4 << 30), [(0, 0x9_f000), (1 << 20, 3 << 30), (4 << 30, 5 << 30)]);
+    fn the_elastic_banks_go_around_the_devices() {
+        assert_eq!(elastic_banks(Shape::smallest(1, 3072)), "128,3072");
+        assert_eq!(elastic_banks(Shape::smallest(1, 4096)), "128,3072,4096,5120");
     }
 
     #[test]
     fn a_file_that_is_no_kernel_is_refused() {
-        let ram = Ram::private(64 << 20).unwrap();
+        let ram = Ram::private(64 << 20, 64 << 20).unwrap();
         let program = File::open("/proc/self/exe").unwrap();
-        let error = load(&ram, &program, 1, String::new).unwrap_err();
+        let error = load(&ram, &program, Shape::smallest(1, 0), String::new).unwrap_err();
         assert!(error.to_string().contains("agentvm setup"), "{error}");
         assert!(check_kernel(&tempfile::tempfile().unwrap()).is_err());
     }

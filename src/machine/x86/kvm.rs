@@ -8,8 +8,8 @@ use kvm_bindings::{
     CpuId, KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER,
     KVM_IRQCHIP_PIC_SLAVE, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, KVMIO, Msrs, kvm_clock_data,
     kvm_cpuid_entry2, kvm_debugregs, kvm_enable_cap, kvm_irq_level, kvm_irqchip, kvm_lapic_state,
-    kvm_mp_state, kvm_msr_entry, kvm_msrs, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
-    kvm_xsave,
+    kvm_mp_state, kvm_msr_entry, kvm_msrs, kvm_regs, kvm_sregs, kvm_userspace_memory_region,
+    kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use rustix::ioctl::opcode::{none, read, read_write, write};
@@ -20,23 +20,24 @@ use super::{cpuid, layout};
 #[expect(clippy::cast_possible_truncation, reason = "the constant is 0xae")]
 const KVM: u8 = KVMIO as u8;
 
-/// What a machine still asks of KVM once it runs: to run, interrupt, pause and save.
+/// What a machine still asks of KVM once it runs: to run, interrupt, grow, pause and save.
 pub const IOCTLS: &[u32] = &[
-    none(KVM, 0x80),                      // RUN
-    write::<kvm_irq_level>(KVM, 0x61),    // IRQ_LINE
-    none(KVM, 0xad),                      // KVMCLOCK_CTRL
-    none(KVM, 0xa3),                      // GET_TSC_KHZ
-    read::<kvm_clock_data>(KVM, 0x7c),    // GET_CLOCK
-    read_write::<kvm_irqchip>(KVM, 0x62), // GET_IRQCHIP
-    read::<kvm_mp_state>(KVM, 0x98),      // GET_MP_STATE
-    read::<kvm_regs>(KVM, 0x81),          // GET_REGS
-    read::<kvm_sregs>(KVM, 0x83),         // GET_SREGS
-    read::<kvm_xsave>(KVM, 0xa4),         // GET_XSAVE
-    read::<kvm_xcrs>(KVM, 0xa6),          // GET_XCRS
-    read::<kvm_debugregs>(KVM, 0xa1),     // GET_DEBUGREGS
-    read::<kvm_lapic_state>(KVM, 0x8e),   // GET_LAPIC
-    read_write::<kvm_msrs>(KVM, 0x88),    // GET_MSRS
-    read::<kvm_vcpu_events>(KVM, 0x9f),   // GET_VCPU_EVENTS
+    none(KVM, 0x80),                                 // RUN
+    write::<kvm_irq_level>(KVM, 0x61),               // IRQ_LINE
+    write::<kvm_userspace_memory_region>(KVM, 0x46), // SET_USER_MEMORY_REGION
+    none(KVM, 0xad),                                 // KVMCLOCK_CTRL
+    none(KVM, 0xa3),                                 // GET_TSC_KHZ
+    read::<kvm_clock_data>(KVM, 0x7c),               // GET_CLOCK
+    read_write::<kvm_irqchip>(KVM, 0x62),            // GET_IRQCHIP
+    read::<kvm_mp_state>(KVM, 0x98),                 // GET_MP_STATE
+    read::<kvm_regs>(KVM, 0x81),                     // GET_REGS
+    read::<kvm_sregs>(KVM, 0x83),                    // GET_SREGS
+    read::<kvm_xsave>(KVM, 0xa4),                    // GET_XSAVE
+    read::<kvm_xcrs>(KVM, 0xa6),                     // GET_XCRS
+    read::<kvm_debugregs>(KVM, 0xa1),                // GET_DEBUGREGS
+    read::<kvm_lapic_state>(KVM, 0x8e),              // GET_LAPIC
+    read_write::<kvm_msrs>(KVM, 0x88),               // GET_MSRS
+    read::<kvm_vcpu_events>(KVM, 0x9f),              // GET_VCPU_EVENTS
 ];
 
 const IRQCHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];

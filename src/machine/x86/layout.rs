@@ -74,9 +74,11 @@ pub struct Bank {
     pub extent: Range<usize>,
 }
 
-pub fn banks(size: usize) -> Vec<Bank> {
-    let low = Bank { address: 0, extent: 0..size.min(HOLE.start) };
-    let high = Bank { address: HOLE.end as u64, extent: HOLE.start..size };
+/// The parts of `extent` below and above the devices.
+pub fn banks(Range { start, end }: Range<usize>) -> Vec<Bank> {
+    let low = Bank { address: start as u64, extent: start..end.min(HOLE.start) };
+    let above = start.max(HOLE.start);
+    let high = Bank { address: (above + HOLE.len()) as u64, extent: above..end };
     [low, high].into_iter().filter(|bank| !bank.extent.is_empty()).collect()
 }
 
@@ -84,7 +86,13 @@ pub fn ram_size(shape: Shape) -> usize {
     (shape.memory_mib as usize) << 20
 }
 
-pub fn check(Shape { memory_mib, vcpus }: Shape) -> Result<()> {
+pub fn max_ram_size(shape: Shape) -> usize {
+    (shape.max_memory_mib() as usize) << 20
+}
+
+pub fn check(shape: Shape) -> Result<()> {
+    let Shape { memory_mib, vcpus, .. } = shape;
+    ensure!(memory_mib <= shape.max_memory_mib(), "the VM has more RAM than it has room for");
     ensure!((1..=MAX_VCPUS).contains(&vcpus), "a VM has 1 to {MAX_VCPUS} vCPUs, not {vcpus}");
     ensure!(memory_mib >= MIN_MEMORY_MIB, "a VM needs {MIN_MEMORY_MIB} MiB, not {memory_mib}");
     Ok(())

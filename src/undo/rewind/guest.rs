@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use agentvm_sys::errors::one_line;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rustix::thread::CapabilitySet;
 
 use super::files_only::rewind_under_guest;
@@ -14,6 +14,7 @@ use crate::debug_log::Subscription;
 use crate::fs::NewSegment;
 use crate::machine::{self, BootSource, Image, MachineSetup, PreparedMachine};
 use crate::monitor::{MachineSockets, Request};
+use crate::plan::{Allocation, Shape};
 use crate::profile;
 use crate::progress::Progress;
 use crate::stalls;
@@ -24,8 +25,8 @@ use crate::undo::store::{PendingStart, Snapshot, SnapshotStore, Unfinished};
 
 /// The state of the guest that a rewind leaves, which decides how much of it can be saved.
 enum OldGuest {
-    /// It is paused.
-    Guest,
+    /// It is paused, and has these [`Snapshot::held_bytes`].
+    Guest(u64),
     /// It cannot be saved, for this reason, and may still be running.
     Broken(anyhow::Error),
     /// The container had stopped.
@@ -51,15 +52,18 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
         let files = files.without_disks(Some(&mounts_of(&live)?));
         return rewind_under_guest(live, store, &snapshot, (&files, Extent::Files), options);
     }
-    let image = load_guest(live, &store, &snapshot)?;
+    let guest = load_guest(live, &store, &snapshot)?;
     let is_cut_off = store.pending().is_some_and(|it| it.has_begun) || live.machine().is_err();
     let guard = live.resume_guard()?;
     let pause = || live.machine()?.pause();
     // A broken guest must not prevent a rewind, which ends its machine in any case.
     let old_guest = match (is_cut_off, options.is_dry || options.skips_saving) {
         (true, _) => OldGuest::GivenUp,
-        (_, true) => pause().map_or_else(OldGuest::Broken, |()| OldGuest::Guest),
-        _ => live.quiesce_and_pause(&guard).map_or_else(OldGuest::Broken, |()| OldGuest::Guest),
+        (_, true) => pause().map_or_else(OldGuest::Broken, |()| OldGuest::Guest(0)),
+        _ => {
+            let paused = OldGuest::Guest(live.held_bytes());
+            live.quiesce_and_pause(&guard).map_or_else(OldGuest::Broken, |()| paused)
+        }
     };
     // A machine that waits for the host may not end even when it is killed.
     let old_guest = match old_guest {
@@ -80,14 +84,15 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
         skips_saving,
         ..PendingStart::default()
     };
-    replace_machine(live, &mut store, (&snapshot, image), pending, old_guest, &mut rewound)
+    replace_machine(live, &mut store, (&snapshot, guest), pending, old_guest, &mut rewound)
         .context(UNFINISHED)?;
     rewound.make_room(&mut store, &live.record.settings)?;
     Ok(rewound)
 }
 
 /// Starts a container that was created without a machine, from the snapshot that awaits it.
-pub fn start_from_snapshot(container: &Locked<Container>) -> Result<()> {
+/// Returns the shape of its VM.
+pub fn start_from_snapshot(container: &Locked<Container>) -> Result<Shape> {
     let live = LiveContainer { container, data: &container.data().lock()? };
     let mut store = SnapshotStore::open(live.data.path())?;
     let pending = store
@@ -95,7 +100,7 @@ pub fn start_from_snapshot(container: &Locked<Container>) -> Result<()> {
         .context("the snapshot to start from has been removed; start the container again")?
         .clone();
     let snapshot = store.find(&pending.label)?.clone();
-    let image = load_guest(live, &store, &snapshot)?;
+    let guest = load_guest(live, &store, &snapshot)?;
     let plan = Files::all_of(live).rewind(&store, &snapshot, None)?;
     let mut rewound = Rewound::new(&store, &snapshot, Extent::Everything, plan)?;
     if let Err(conflicts) = rewound.refuse_conflicts(pending.force) {
@@ -105,35 +110,42 @@ pub fn start_from_snapshot(container: &Locked<Container>) -> Result<()> {
         return Err(conflicts.context(format!("cannot rewind to {:?}", snapshot.label)));
     }
     let old_guest = if pending.has_begun { OldGuest::GivenUp } else { OldGuest::Nothing };
-    replace_machine(live, &mut store, (&snapshot, image), pending, old_guest, &mut rewound)?;
+    let shape =
+        replace_machine(live, &mut store, (&snapshot, guest), pending, old_guest, &mut rewound)?;
     rewound.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     store.sweep()?;
     live.data.remove_if_empty();
-    Ok(())
+    Ok(shape)
 }
 
+/// Refuses one whose processes would be killed as soon as it had the container's memory limit.
 fn load_guest(
     live: LiveContainer<'_>,
     store: &SnapshotStore,
     snapshot: &Snapshot,
-) -> Result<Image> {
-    let (shape, image) = store.load(snapshot, &live.record.settings)?;
-    ensure!(
-        shape == live.record.shape,
-        "the snapshot has a VM of another size; stop the container, and rewind it then"
-    );
-    Ok(image)
+) -> Result<(Shape, Image)> {
+    let allowed = live.record.allocation.as_ref().and_then(Allocation::allowed_bytes);
+    if let Some(allowed) = allowed.filter(|&allowed| allowed < snapshot.held_bytes) {
+        let (label, held, allowed) = (&snapshot.label, snapshot.held_bytes >> 20, allowed >> 20);
+        bail!(
+            "the snapshot {label:?} has {held} MiB in use, and the container may now have \
+             {allowed}; raise its memory limit first"
+        );
+    }
+    store.load(snapshot, &live.record.settings)
 }
 
+/// Returns the shape of the new VM.
 fn replace_machine(
     live: LiveContainer<'_>,
     store: &mut SnapshotStore,
-    (snapshot, image): (&Snapshot, Image),
+    (snapshot, (saved, image)): (&Snapshot, (Shape, Image)),
     mut pending: PendingStart,
     old_guest: OldGuest,
     rewound: &mut Rewound,
-) -> Result<()> {
-    let (settings, shape) = (&live.record.settings, live.record.shape);
+) -> Result<Shape> {
+    let Record { settings, allocation, .. } = &live.record;
+    let shape = allocation.as_ref().map_or(saved, |allocation| allocation.grow(saved));
     let machine = machine::prepare(settings, shape, BootSource::Snapshot(image))?;
     let may_have_changed =
         !rewound.plan.steps.is_empty() || matches!(old_guest, OldGuest::Broken(_));
@@ -143,6 +155,7 @@ fn replace_machine(
     let (sandbox, execs) = snapshot.execs.clone();
     let sockets =
         monitor.end_machine(if sandbox == live.record.created { execs } else { Vec::new() })?;
+    live.container.replace_shape(shape)?;
     if may_have_changed {
         Files::all_of(live).rewind(store, snapshot, log)?;
     }
@@ -158,9 +171,13 @@ fn replace_machine(
     start_machine(live, machine, sockets, undo_log, adopt)
         .and_then(|()| monitor.wait_until_done())
         .inspect_err(|_| drop(store.set_pending(Some(pending))))?;
+    live.apply_limits(shape)?;
     profile::sync_network(&live)?;
     note_base(live, store);
-    if snapshot.log.is_some() { rewound.finish(store) } else { Ok(()) }
+    if snapshot.log.is_some() {
+        rewound.finish(store)?;
+    }
+    Ok(shape)
 }
 
 /// Saves the present state and, in the same step, gives it up. Returns the segment of the undo
@@ -189,7 +206,7 @@ fn leave(
         }
     }
     let failure = match old_guest {
-        OldGuest::Guest => match save_guest(live, store, saved.clone(), pending) {
+        OldGuest::Guest(held) => match save_guest(live, store, (saved.clone(), held), pending) {
             Ok(()) => return Ok(log),
             Err(error) => Some(error),
         },
@@ -208,9 +225,10 @@ fn leave(
 fn save_guest(
     live: LiveContainer<'_>,
     store: &mut SnapshotStore,
-    mut snapshot: Snapshot,
+    (mut snapshot, held_bytes): (Snapshot, u64),
     pending: &PendingStart,
 ) -> Result<()> {
+    snapshot.held_bytes = held_bytes;
     snapshot.execs = (live.record.created.clone(), live.monitor()?.execs()?);
     let (pending, Record { shape, settings, .. }) = (Some(pending.clone()), &live.record);
     let (draft, mut machine) = (store.draft()?, live.machine()?);

@@ -82,8 +82,9 @@ pub fn save_guest(
     }
     let copying = Progress::new("copying memory");
     let is_ahead = live.machine()?.save_ahead(&draft, live.record.shape, copying)?;
-    live.quiesce().context("the guest did not quiesce")?;
     let mut snapshot = Snapshot::new(label);
+    snapshot.held_bytes = live.held_bytes();
+    live.quiesce().context("the guest did not quiesce")?;
     snapshot.execs = (live.record.created.clone(), live.monitor()?.execs()?);
     Progress::new("saving memory").during(|| match is_ahead {
         true => machine.complete_save(&draft),

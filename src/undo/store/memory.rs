@@ -19,19 +19,26 @@ use crate::snapshot::{Host, checksum, template};
 
 /// Then the version and a CRC-32 of the rest, each a u32, and then the [`Index`].
 const MAGIC: &[u8; 16] = b"agentvm  rewind ";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_INDEX_LEN: u64 = 1 << 30;
 /// The most files that one snapshot takes pages from.
 const MAX_PAGE_FILES: usize = 32;
 
 /// A snapshot's machine state, and where in the `.pages` files each piece of its memory is.
 #[derive(Serialize, Deserialize)]
-struct Index {
+struct Index<S = Shape> {
     host: Host,
-    shape: Shape,
+    shape: S,
     /// Their files are indexes into [`Snapshot::uses`].
     pieces: Vec<Piece>,
     state: Vec<u8>,
+}
+
+impl Index {
+    /// Every VM had a fixed size then.
+    fn from_version_1(Index { host, shape, pieces, state }: Index<(u32, u8)>) -> Self {
+        Self { host, shape: Shape::fixed(shape.0, shape.1), pieces, state }
+    }
 }
 
 /// The size and checksum of a `.pages` file as it was written, by which damage is found.
@@ -93,9 +100,15 @@ impl SnapshotStore {
         let (checksum, rest) = rest.split_first_chunk().context("the file is cut off")?;
         let [version, checksum] = [*version, *checksum].map(u32::from_le_bytes);
         ensure!(magic == MAGIC, "the file is not a snapshot");
-        crate::stored::check_version(version, VERSION)?;
+        if version != 1 {
+            crate::stored::check_version(version, VERSION)?;
+        }
         ensure!(crc32fast::hash(rest) == checksum, "the file is cut off or damaged");
-        postcard::from_bytes(rest).context("the file is malformed")
+        match version {
+            1 => postcard::from_bytes(rest).map(Index::from_version_1),
+            _ => postcard::from_bytes(rest),
+        }
+        .context("the file is malformed")
     }
 
     /// Stores the guest in `draft` as a snapshot, in place of any with the same label.
@@ -152,7 +165,7 @@ impl SnapshotStore {
         let mut packer = Packer::new(&pages, snapshot.number, room);
         match base {
             Some(base) => packer.pack_changes(&image, &base)?,
-            None => packer.pack(&image, self.base_snapshot(settings, shape).as_ref())?,
+            None => packer.pack(&image, self.base_snapshot(settings).as_ref())?,
         }
         let Packer { mut out, pieces, uses, size, hasher, .. } = packer;
         out.flush().and_then(|()| pages.sync_data()).context("write the guest's memory")?;
@@ -178,10 +191,10 @@ impl SnapshotStore {
     }
 
     /// The snapshot to share memory with, if there is a sound one.
-    fn base_snapshot(&self, settings: &Settings, shape: Shape) -> Option<BaseSnapshot> {
+    fn base_snapshot(&self, settings: &Settings) -> Option<BaseSnapshot> {
         let snapshot =
             self.nearest().or(self.snapshots().iter().rfind(|snapshot| snapshot.has_memory()))?;
-        let (_, image) = self.load(snapshot, settings).ok().filter(|loaded| loaded.0 == shape)?;
+        let (_, image) = self.load(snapshot, settings).ok()?;
         let mut in_use = BTreeMap::<u32, u64>::new();
         for piece in image.pieces() {
             *in_use.entry(snapshot.uses[piece.file]).or_default() += piece.extent.len() as u64;

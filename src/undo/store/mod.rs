@@ -62,6 +62,9 @@ pub struct Snapshot {
     pub is_project_only: bool,
     #[serde(default)]
     pub turn: Option<Turn>,
+    /// The workload's memory that cannot be dropped, and that any later limit must have room for.
+    #[serde(default)]
+    pub held_bytes: u64,
     /// The number of the turn that its files came after.
     #[serde(default)]
     after_turn: Option<u32>,

@@ -136,7 +136,7 @@ mod tests {
     use super::*;
     use crate::plan::Shape;
 
-    const SHAPE: Shape = Shape { memory_mib: 2, vcpus: 1 };
+    const SHAPE: Shape = Shape::fixed(2, 1);
     const CHUNKS: usize = 12;
 
     /// An image that has these chunks, each filled with one byte.

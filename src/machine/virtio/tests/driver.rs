@@ -56,7 +56,7 @@ fn base(queue: usize) -> u64 {
 impl Driver {
     /// Goes as far as a driver can without saying that it is ready.
     pub fn negotiate(device: impl Device + 'static) -> Self {
-        let (ram, layout) = (Arc::new(Ram::private(RAM_SIZE).unwrap()), device.layout());
+        let (ram, layout) = (Arc::new(Ram::private(RAM_SIZE, RAM_SIZE).unwrap()), device.layout());
         let mmio = Mmio::new(Box::new(device), &ram);
         let queue = |&size: &u16| Queue { chains: vec![vec![]; size.into()], ..Queue::default() };
         let queues = layout.queues.iter().map(queue).collect();
