@@ -18,7 +18,7 @@ use crate::plan::{BackendKind, Settings, Shape};
 
 /// One serves every container, but an upgrade or another configuration needs its own. Past this
 /// many, the one that was used longest ago makes room.
-const MAX_TEMPLATES: usize = 4;
+const MAX_TEMPLATES: usize = 8;
 
 /// The template that can grow to this shape, which is built if need be. The caller has one thread.
 ///

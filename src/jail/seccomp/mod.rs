@@ -1,6 +1,6 @@
 //! Compiles an OCI seccomp profile for the guest, with runc's meaning.
 
-mod bpf;
+pub(super) mod bpf;
 mod cache;
 
 use std::fs::File;

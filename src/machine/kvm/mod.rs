@@ -2,6 +2,7 @@
 
 mod bus;
 mod memory;
+mod teardown;
 mod vcpu;
 
 use std::fs::File;
@@ -82,6 +83,9 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         let mut memory = Memory::new(shape, &source)?;
         let vm = create_vm(&kvm)?;
         memory.give_to(&vm, memory.ram.all())?;
+        if let Err(error) = teardown::defer(&vm) {
+            log::debug!(target: "devices", "kvm: the end will wait for the VM's: {error}");
+        }
         let saved = match &source {
             RamSource::Image(image) => Some(image.state::<State>()?),
             RamSource::Kernel(kernel) => {
