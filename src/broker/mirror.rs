@@ -132,15 +132,23 @@ impl Mirror {
             batch.extend(next);
         }
         ensure!(!batch.is_empty(), "a route of the network namespace is too long to copy");
-        let len = u32::try_from(batch.len())?.to_le_bytes();
         log::trace!(target: "network", "link: sending the guest {} bytes of changes", batch.len());
         self.answer = Some(Vec::new());
-        match self.service.write_all(&[&len[..], &batch].concat()) {
+        match self.service.write_all(&with_length(&batch)?) {
             // A guest that has gone is noticed by reading.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             sent => sent.context("send links to the guest"),
         }
     }
+}
+
+/// What the guest of a typical container is sent first.
+pub fn sample_batch() -> Result<Vec<u8>> {
+    with_length(&Topology::sample().changes_since(&Topology::default()).concat())
+}
+
+fn with_length(batch: &[u8]) -> Result<Vec<u8>> {
+    Ok([&u32::try_from(batch.len())?.to_le_bytes(), batch].concat())
 }
 
 /// Answers [`BrokerClient::start_debug_log`](super::BrokerClient::start_debug_log).

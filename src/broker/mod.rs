@@ -40,5 +40,6 @@ mod testing;
 pub use client::BrokerClient;
 pub use event_loop::Broker;
 pub use limits::Limits;
+pub(crate) use mirror::sample_batch;
 pub use packet::Flow;
 pub(crate) use process::{BrokerConfig, spawn};

@@ -34,6 +34,7 @@ pub use process::pivot_into_view;
 pub use ram::Ram;
 
 pub use setup::MachineSetup;
+pub use x86::compatibility::check_cpu;
 pub use x86::host::{TscMeter, cpu_features, has_virtualization};
 pub use x86::program::smallest_program;
 

@@ -23,15 +23,15 @@ const IMAGE_AT: u64 = Image::HEADER_LEN as u64;
 /// The TSC's rate is measured to one part in this many, and may differ by a few times as much.
 const TSC_PRECISION: u32 = 2000;
 
-/// The properties of a host that are checked when a saved guest is restored: its backend, protocol
-/// version, CPU features, clock rate and build of QEMU.
+/// What a saved guest depends on: its host's backend, protocol version, CPU features and clock rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Host {
     backend: BackendKind,
     protocol: u32,
     cpu_features: Vec<u32>,
     tsc_khz: u32,
-    /// The size and time of QEMU's program. Its microvm does not migrate between versions.
+    /// The size and time of QEMU's program. Another build gets a template of its own, and judges for
+    /// itself whether it can load any other guest.
     qemu: Option<(u64, i64)>,
 }
 
@@ -66,11 +66,10 @@ impl Host {
     pub fn check(&self, this: &Self) -> Result<()> {
         ensure!(self.backend == this.backend, "the saved guest needs the {} backend", self.backend);
         ensure!(self.protocol == this.protocol, "another version of agentvm saved the guest");
-        ensure!(self.qemu == this.qemu, "another build of QEMU saved the guest");
-        ensure!(
-            self.cpu_features == this.cpu_features,
-            "the guest was saved on another kind of CPU"
-        );
+        // The emulator's CPU is its own.
+        if self.backend == BackendKind::Kvm {
+            machine::check_cpu(&self.cpu_features, &this.cpu_features)?;
+        }
         let is_same_rate = self.tsc_khz.abs_diff(this.tsc_khz) <= this.tsc_khz / TSC_PRECISION * 4;
         ensure!(is_same_rate, "the guest was saved on a CPU whose clock has another rate");
         Ok(())
@@ -195,7 +194,7 @@ mod tests {
     use super::*;
 
     fn host() -> Host {
-        let (backend, cpu_features) = (BackendKind::Kvm, vec![1, 2]);
+        let (backend, cpu_features) = (BackendKind::Kvm, vec![1, 2, 3, 0x10]);
         Host { backend, protocol: 1, cpu_features, tsc_khz: 3_000_000, qemu: None }
     }
 
@@ -212,14 +211,19 @@ mod tests {
     }
 
     #[test]
+    fn an_emulated_guest_outlives_its_qemu_and_its_cpu() {
+        let saved = Host { backend: BackendKind::Emulator, qemu: Some((1, 1)), ..host() };
+        saved.check(&Host { qemu: Some((2, 2)), cpu_features: vec![9], ..saved.clone() }).unwrap();
+    }
+
+    #[test]
     fn each_difference_between_hosts_is_named() {
         let snapshot = SavedGuest { file: tempfile::tempfile().unwrap(), manifest: manifest() };
         snapshot.check_host(&Host { tsc_khz: 3_001_000, ..host() }).unwrap();
         for (other, reason) in [
             (Host { backend: BackendKind::Emulator, ..host() }, "kvm backend"),
             (Host { protocol: 2, ..host() }, "version of agentvm"),
-            (Host { qemu: Some((1, 1)), ..host() }, "QEMU"),
-            (Host { cpu_features: vec![1, 3], ..host() }, "kind of CPU"),
+            (Host { cpu_features: vec![1, 2, 3, 0x20], ..host() }, "kind of CPU"),
             (Host { tsc_khz: 2_900_000, ..host() }, "another rate"),
         ] {
             let error = snapshot.check_host(&other).unwrap_err().to_string();

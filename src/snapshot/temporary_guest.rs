@@ -57,6 +57,13 @@ impl GuestChannel {
         Ok(())
     }
 
+    /// Returns the end of the guest's network service that a broker would have.
+    pub fn open_network(&mut self) -> Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        self.0.open_duplex(StreamId::NETWORK, Endpoint::new(theirs)?)?;
+        Ok(ours)
+    }
+
     pub fn await_hello(&mut self) -> Result<()> {
         self.expect(&GuestMessage::Hello { version: VERSION })
     }

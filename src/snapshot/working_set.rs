@@ -4,6 +4,7 @@
 //! costs another. With the list, a machine maps those pages in bulk before the guest runs.
 
 use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
 use agentvm_protocol::spec::{Container, Descriptor, RAM_MIB, Rlimit, SeccompFilter};
@@ -11,6 +12,7 @@ use agentvm_protocol::{Attach, GuestMessage, HostMessage, INIT};
 use anyhow::Result;
 
 use super::temporary_guest;
+use crate::broker;
 use crate::machine::{self, BootSource, Image, MachineClient};
 use crate::plan::{self, DeviceNumber, HostSize, Settings, Shape, Source};
 
@@ -22,6 +24,8 @@ pub fn record_working_set(settings: &Settings, shape: Shape, image: &File) -> Re
     temporary_guest::run(machine, Some((image, MachineClient::note_working_set)), |guest| {
         guest.send(&HostMessage::Attach(Attach::now(true)?))?;
         guest.send(&HostMessage::Create(container))?;
+        let mut network = guest.open_network()?;
+        network.write_all(&broker::sample_batch()?)?;
         guest.expect(&GuestMessage::Done { ticket: INIT })?;
         guest.discard_output()?;
         guest.send(&HostMessage::Start { ticket: INIT + 1 })?;

@@ -136,7 +136,7 @@ fn a_spoiled_or_foreign_template_is_rebuilt() {
         ("cut off", |path| edit(path).set_len(size(path) - 4096).unwrap()),
         ("index is damaged", |path| flip_byte(path, size(path) - 100)),
         ("format is version", |path| change_header(path, "agentvm snapshot")),
-        ("another kind of CPU", |path| change_header(path, "\"cpu_features\":[1")),
+        ("another version of agentvm", |path| change_header(path, "\"protocol\":")),
         ("not private", |path| fs::set_permissions(path, Permissions::from_mode(0o644)).unwrap()),
         ("belongs to uid 1234", |path| std::os::unix::fs::chown(path, Some(1234), None).unwrap()),
     ];

@@ -13,7 +13,7 @@ use libc::{
     IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MTU, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_MULTIPATH,
     RTA_OIF, RTA_PREFSRC, RTA_PRIORITY, RTA_VIA,
 };
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use self::netlink::Attributes;
 pub use self::netlink::Namespace;
@@ -109,6 +109,33 @@ impl Topology {
             addresses: addresses.into_iter().map(|(_, address)| address).collect(),
             routes: routes.into_iter().map(|(_, route)| route).collect(),
         })
+    }
+
+    /// What an engine's bridge network gives a container: one link, its address and a gateway.
+    pub fn sample() -> Self {
+        const LINK: Link = LOOPBACK + 1;
+        let (ipv4, mtu) = (2, 1500_u32);
+        let link = LinkHeader { index: LINK, flags: UP, ..LinkHeader::default() };
+        let link = netlink::body(
+            link.as_bytes(),
+            [(IFLA_IFNAME, &b"eth0\0"[..]), (IFLA_MTU, mtu.as_bytes())],
+        );
+        let address =
+            AddressHeader { family: ipv4, prefix_len: 24, flags: 0, scope: 0, link: LINK };
+        let address = netlink::body(address.as_bytes(), [(IFA_LOCAL, &[192, 0, 2, 2][..])]);
+        let route = RouteHeader {
+            family: ipv4,
+            table: libc::RT_TABLE_MAIN,
+            kind: libc::RTN_UNICAST,
+            ..RouteHeader::new_zeroed()
+        };
+        let route = netlink::body(route.as_bytes(), [(RTA_GATEWAY, &[192, 0, 2, 1][..])]);
+        Self {
+            links: Vec::from_iter(read_link(&link, &[LINK].into())),
+            addresses: Vec::from_iter(read_address(&address).map(|(_, entry)| entry)),
+            routes: Vec::from_iter(read_route(&route).map(|(_, entry)| entry)),
+            owners: HashMap::new(),
+        }
     }
 
     /// The link that has this address, if it is one of the namespace's.
@@ -262,6 +289,11 @@ fn read_route(body: &[u8]) -> Option<(bool, Entry)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_sample_has_a_link_an_address_and_a_route() {
+        assert_eq!(Topology::sample().changes_since(&Topology::default()).len(), 3);
+    }
 
     #[test]
     fn a_change_is_described_by_its_name_or_its_addresses() {

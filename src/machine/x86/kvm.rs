@@ -11,7 +11,7 @@ use kvm_bindings::{
     kvm_mp_state, kvm_msr_entry, kvm_msrs, kvm_regs, kvm_sregs, kvm_userspace_memory_region,
     kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
-use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use rustix::ioctl::opcode::{none, read, read_write, write};
 use serde::{Deserialize, Serialize};
 
@@ -189,8 +189,10 @@ impl State {
         ensure!(self.vcpus.len() == vcpus.len(), "the snapshot has another number of vCPUs");
         ensure!(self.irqchips.iter().map(|chip| chip.chip_id).eq(IRQCHIPS), "a controller is lost");
 
-        // Within its own tolerance of 250 ppm, KVM would not scale the TSC either.
-        let must_scale = vcpus[0].get_tsc_khz()?.abs_diff(self.tsc_khz) > self.tsc_khz / 4000;
+        // Within its own tolerance of 250 ppm, KVM would not scale the TSC either. Where it cannot,
+        // the rates differ by 0.2% at most, and guest-init corrects its clock for that.
+        let must_scale = vcpus[0].get_tsc_khz()?.abs_diff(self.tsc_khz) > self.tsc_khz / 4000
+            && vm.check_extension(Cap::TscControl);
         let saved_tscs = self.vcpus.iter().flat_map(|vcpu| &vcpu.msrs).filter(|msr| msr.0 == TSC);
         let tsc = saved_tscs.map(|msr| msr.1).max().context("the snapshot has no TSC")?;
         // An older KVM would take a count under a second, such as a template's, for a request to
@@ -199,7 +201,7 @@ impl State {
         let began = Instant::now();
         for (vcpu, state) in vcpus.iter().zip(&self.vcpus) {
             if must_scale {
-                vcpu.set_tsc_khz(self.tsc_khz).context("this CPU cannot scale its TSC")?;
+                vcpu.set_tsc_khz(self.tsc_khz).context("scale the TSC")?;
             }
             // KVM gives all vCPUs one offset if each write is within a second of the first's count.
             let elapsed = u64::try_from(began.elapsed().as_millis())? * u64::from(self.tsc_khz);
