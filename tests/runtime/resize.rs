@@ -19,6 +19,7 @@ fn inside(bundle: &Bundle, script: &str) -> String {
 /// Checks that the guest has room for this limit, and not much more.
 fn assert_size(bundle: &Bundle, mib: u64) {
     assert_eq!(inside(bundle, "cat /sys/fs/cgroup/memory.max"), (mib * MIB).to_string());
+    assert_eq!(inside(bundle, "cat /proc/sys/kernel/tainted"), "0");
     let meminfo = "awk '/^Mem(Total|Free)/ { print int($2 / 1024) }' /proc/meminfo";
     for figure in inside(bundle, meminfo).lines().map(|line| line.parse::<u64>().unwrap()) {
         assert!((mib..mib + mib / 32 + 96).contains(&figure), "{figure} MiB for a limit of {mib}");
