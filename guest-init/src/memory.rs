@@ -44,10 +44,10 @@ impl Memory {
     }
 
     fn resize(&mut self, mib: u32) -> Result<()> {
-        // The kernel takes the size even if it cannot yet give up enough.
-        self.ram_mib = mib;
         let written = self.size.write_at(mib.to_string().as_bytes(), 0);
-        written.map(drop).with_context(|| format!("resize the VM to {mib} MiB; set a higher limit"))
+        written.with_context(|| format!("resize the VM to {mib} MiB; set a higher limit"))?;
+        self.ram_mib = mib;
+        Ok(())
     }
 }
 

@@ -20,9 +20,12 @@ pub fn host_size() -> HostSize {
     let mib = |units: u64| u32::try_from((units * u64::from(info.mem_unit)) >> 20);
     let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize);
     let online = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).ok().flatten();
+    // A cgroup at its limit is not swapped then.
+    let never_swaps = || std::fs::read("/proc/sys/vm/swappiness").is_ok_and(|it| it == b"0\n");
+    let swap = if info.totalswap == 0 || never_swaps() { 0 } else { info.totalswap };
     HostSize {
         memory_mib: mib(info.totalram).unwrap_or(u32::MAX),
-        swap_mib: mib(info.totalswap).unwrap_or(u32::MAX),
+        swap_mib: mib(swap).unwrap_or(u32::MAX),
         online_cpus: online.and_then(|count| count.try_into().ok()).unwrap_or(cpus),
         cpus,
     }

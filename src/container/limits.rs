@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use agentvm_protocol::spec::Limits;
+use agentvm_sys::errors::one_line;
 use anyhow::{Result, ensure};
 use oci_spec::runtime::{LinuxMemory, LinuxResources};
 
@@ -65,7 +66,9 @@ impl Locked<Container> {
     /// Does what an update of a paused container has left undone.
     pub(super) fn finish_update(&mut self) -> Result<()> {
         if std::mem::take(&mut self.record.is_resizing) {
-            self.apply_limits(self.record.shape)?;
+            if let Err(error) = self.apply_limits(self.record.shape) {
+                log::warn!("the update during the pause is incomplete: {}", one_line(&error));
+            }
             self.save()?;
         }
         Ok(())
@@ -74,6 +77,11 @@ impl Locked<Container> {
     fn reallocate(&mut self, allocation: Allocation) -> Result<()> {
         let (shape, backend) = (allocation.grow(self.record.shape), self.record.settings.backend);
         self.limit_host(allocation.for_host_meanwhile(shape, backend))?;
+        if self.record.starts_from_snapshot && self.status() == Status::Created {
+            // There is no machine yet, and `start` applies these.
+            (self.record.allocation, self.record.shape) = (Some(allocation), shape);
+            return Ok(());
+        }
         if shape != self.record.shape {
             self.machine()?.grow(shape)?;
             self.record.shape = shape;

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
@@ -32,6 +33,7 @@ pub struct Ram {
     padding: usize,
     size: AtomicUsize,
     max_size: usize,
+    small_pages_only: Once,
     mapping: MmapRegion,
 }
 
@@ -63,7 +65,7 @@ impl Ram {
         };
         let guest =
             GuestMemoryMmap::from_regions(banks.iter().map(region).collect::<Result<_>>()?)?;
-        let ram = Self { guest, banks, padding, size: AtomicUsize::new(0), max_size, mapping };
+        let ram = Self { guest, banks, padding, size: AtomicUsize::new(0), max_size, small_pages_only: Once::new(), mapping };
         ram.grow(size).map(|_| ram)
     }
 
@@ -129,6 +131,10 @@ impl Ram {
     /// Gives the whole pages in `extent` back to the host. Their content is then unspecified.
     pub fn discard(&self, extent: Extent) -> io::Result<()> {
         let pages = extent.start.next_multiple_of(PAGE)..extent.end / PAGE * PAGE;
+        if pages.len() < HUGE_PAGE {
+            // A guest that shrinks may give back such pieces, which khugepaged would fill again.
+            self.small_pages_only.call_once(|| self.prefer_huge_pages(self.reserved(), false));
+        }
         if pages.is_empty() { Ok(()) } else { self.advise(pages, Advice::LinuxDontNeed) }
     }
 

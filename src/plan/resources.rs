@@ -55,7 +55,6 @@ pub fn swap_limit(resources: &LinuxResources, limit: Option<u64>) -> Result<Opti
     // The spec's figure is for memory and swap together.
     Ok(match (memory.swap().unwrap_or_default(), limit) {
         (0, _) | (1.., None) => None,
-        _ if memory.swappiness() == Some(0) => Some("0".into()),
         (..0, _) => Some("max".into()),
         (total, Some(limit)) => {
             let swap = total.cast_unsigned().checked_sub(limit);

@@ -112,6 +112,7 @@ pub fn spawn(
             emulator.restore(state).context("restore the guest")?;
         }
         emulator.resume()?;
+        emulator.grow(shape)?;
         process::serve(&mut emulator, &file_server, &events, &commands)
     });
     match machine {
@@ -202,9 +203,10 @@ impl Backend for Emulator {
         self.qmp.execute("cont", json!({}))
     }
 
-    /// QEMU has had all of it from the start.
+    /// QEMU has mapped all of it from the start, but cannot go past the end of the file.
     fn grow(&mut self, shape: Shape) -> Result<()> {
-        self.ram.grow(x86::layout::ram_size(shape)).map(drop)
+        let added = self.ram.grow(x86::layout::ram_size(shape))?;
+        self.ram_file.set_len(added.end as u64).context("resize the emulator's memory")
     }
 
     fn save(&mut self, file: &File) -> Result<()> {

@@ -31,8 +31,11 @@ pub struct Allocation {
     pub limits: Limits,
     /// The RAM that the host keeps in memory.
     memory_mib: u32,
-    /// The guest swaps to this much more RAM, which the host may swap.
+    /// The guest swaps to this much more RAM, which the host may swap. It never shrinks, since a
+    /// lower limit leaves what has been swapped where it is.
     swap_mib: u32,
+    /// With a swappiness of 0, the host would kill the VM rather than swap it.
+    never_swaps: bool,
     cpus: usize,
 }
 
@@ -53,7 +56,7 @@ impl HostSize {
 
 impl Allocation {
     pub fn new(resources: &LinuxResources, settings: &Settings, host: HostSize) -> Result<Self> {
-        let unlimited = Self { limits: Limits::new(), memory_mib: 0, swap_mib: 0, cpus: host.cpus };
+        let unlimited = Self { limits: Limits::new(), memory_mib: 0, swap_mib: 0, never_swaps: false, cpus: host.cpus };
         unlimited.updated(resources, settings, host)
     }
 
@@ -70,15 +73,16 @@ impl Allocation {
         if let Some(swap) = resources::swap_limit(resources, limit)? {
             next.limits.insert("memory.swap.max".into(), swap);
         }
-        let swap_mib = match (limit, next.limits.contains_key("memory.swap.max")) {
-            (Some(_), true) => next.bytes("memory.swap.max")?.map_or(u32::MAX, to_mib),
-            _ => 0,
-        };
-        next.swap_mib = swap_mib.min(host.swap_mib);
+        if let Some(swappiness) = resources.memory().and_then(|memory| memory.swappiness()) {
+            next.never_swaps = swappiness == 0;
+        }
+        if limit.is_some() && next.limits.contains_key("memory.swap.max") && !next.never_swaps {
+            let allowed = next.bytes("memory.swap.max")?.map_or(u32::MAX, to_mib);
+            next.swap_mib = allowed.min(host.swap_mib).max(self.swap_mib);
+        }
         next.memory_mib = match limit {
             Some(limit) => ram_for(to_mib(limit).min(host.memory_mib)),
-            // To lift a limit must never take memory away.
-            None => host.default_memory_mib(settings).max(self.memory_mib),
+            None => host.default_memory_mib(settings),
         };
         if let Some(list) = resources::cpuset(resources) {
             next.cpus = process::cpu_list(list)?.len();
@@ -91,9 +95,9 @@ impl Allocation {
         shape.grown_to(self.wanted_mib())
     }
 
-    /// The RAM that the guest uses in a VM of this shape.
+    /// The RAM that the guest uses in a VM of this shape. Without a limit, none is taken away.
     pub fn ram_mib(&self, shape: Shape) -> u32 {
-        if shape.is_elastic() { self.wanted_mib().min(shape.memory_mib) } else { shape.memory_mib }
+        if shape.is_elastic() && self.has_memory_limit() { self.wanted_mib().min(shape.memory_mib) } else { shape.memory_mib }
     }
 
     /// The vCPUs that the workload uses in a VM of this shape.
@@ -110,6 +114,9 @@ impl Allocation {
             return limits;
         }
         limits.insert(RAM_MIB.into(), self.ram_mib(shape).to_string());
+        if self.never_swaps {
+            limits.insert("memory.swap.max".into(), "0".into());
+        }
         limits.extend((self.swap_mib > 0).then(|| (SWAP_MIB.into(), self.swap_mib.to_string())));
         limits.extend((self.vcpus(shape) < shape.vcpus).then(|| self.cpuset(shape)));
         limits
@@ -138,7 +145,8 @@ impl Allocation {
 
     /// The most that the workload can hold, in memory and swap together.
     pub fn allowed_bytes(&self) -> Option<u64> {
-        Some(self.bytes("memory.max").ok()??.saturating_add(u64::from(self.swap_mib) * MIB))
+        let swap = self.bytes("memory.swap.max").ok()?.unwrap_or(u64::MAX);
+        Some(self.bytes("memory.max").ok()??.saturating_add(swap.min(u64::from(self.swap_mib) * MIB)))
     }
 
     pub fn has_memory_limit(&self) -> bool {

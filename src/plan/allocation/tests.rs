@@ -56,7 +56,7 @@ fn the_host_follows_a_lower_limit_though_the_vm_keeps_its_ram() {
 
 #[test]
 fn lifting_a_limit_takes_no_memory_away() {
-    for (limit, ram_mib) in [(GIB, 8192), (12 * GIB, 12768)] {
+    for (limit, ram_mib) in [(GIB, 8192), (12 * GIB, 14336)] {
         let (allocation, shape) = after(LAPTOP, &[memory(limit, limit), memory(-1, -1)]);
         assert_eq!(allocation.ram_mib(shape), ram_mib);
         assert!(!allocation.has_memory_limit());
@@ -76,6 +76,14 @@ fn a_guest_gets_the_swap_that_it_is_allowed_and_the_host_has() {
         assert_eq!(swap_mib(LAPTOP, none), 0);
     }
     assert_eq!(swap_mib(HostSize { swap_mib: 0, ..LAPTOP }, memory(GIB, 2 * GIB)), 0);
+}
+
+#[test]
+fn an_update_neither_forgets_the_swappiness_nor_takes_swap_away() {
+    let never = json!({"memory": {"limit": GIB, "swap": GIB, "swappiness": 0}});
+    assert_eq!(after(LAPTOP, &[never, memory(GIB, 2 * GIB)]).0.swap_mib, 0);
+    let (lowered, _) = after(LAPTOP, &[memory(GIB, 2 * GIB), memory(GIB, GIB)]);
+    assert_eq!((lowered.swap_mib, lowered.allowed_bytes()), (1024, Some(1 << 30)));
 }
 
 #[test]

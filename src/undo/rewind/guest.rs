@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use agentvm_sys::errors::one_line;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::thread::CapabilitySet;
 
 use super::files_only::rewind_under_guest;
@@ -132,7 +132,13 @@ fn load_guest(
              {allowed}; raise its memory limit first"
         );
     }
-    store.load(snapshot, &live.record.settings)
+    let (shape, image) = store.load(snapshot, &live.record.settings)?;
+    // The cgroup of a sandbox that agentvm 0.1.0 started has room for just its own VM.
+    ensure!(
+        live.record.allocation.is_some() || shape == live.record.shape,
+        "the snapshot has a VM of another size; stop the container, and rewind it then"
+    );
+    Ok((shape, image))
 }
 
 /// Returns the shape of the new VM.
@@ -170,8 +176,8 @@ fn replace_machine(
     let adopt = |pids| monitor.send(&Request::AdoptMachine { pids, hostname });
     start_machine(live, machine, sockets, undo_log, adopt)
         .and_then(|()| monitor.wait_until_done())
+        .and_then(|()| live.apply_limits(shape))
         .inspect_err(|_| drop(store.set_pending(Some(pending))))?;
-    live.apply_limits(shape)?;
     profile::sync_network(&live)?;
     note_base(live, store);
     if snapshot.log.is_some() {
