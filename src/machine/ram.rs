@@ -65,7 +65,15 @@ impl Ram {
         };
         let guest =
             GuestMemoryMmap::from_regions(banks.iter().map(region).collect::<Result<_>>()?)?;
-        let ram = Self { guest, banks, padding, size: AtomicUsize::new(0), max_size, small_pages_only: Once::new(), mapping };
+        let ram = Self {
+            guest,
+            banks,
+            padding,
+            size: AtomicUsize::new(0),
+            max_size,
+            small_pages_only: Once::new(),
+            mapping,
+        };
         ram.grow(size).map(|_| ram)
     }
 

@@ -56,7 +56,13 @@ impl HostSize {
 
 impl Allocation {
     pub fn new(resources: &LinuxResources, settings: &Settings, host: HostSize) -> Result<Self> {
-        let unlimited = Self { limits: Limits::new(), memory_mib: 0, swap_mib: 0, never_swaps: false, cpus: host.cpus };
+        let unlimited = Self {
+            limits: Limits::new(),
+            memory_mib: 0,
+            swap_mib: 0,
+            never_swaps: false,
+            cpus: host.cpus,
+        };
         unlimited.updated(resources, settings, host)
     }
 
@@ -97,7 +103,11 @@ impl Allocation {
 
     /// The RAM that the guest uses in a VM of this shape. Without a limit, none is taken away.
     pub fn ram_mib(&self, shape: Shape) -> u32 {
-        if shape.is_elastic() && self.has_memory_limit() { self.wanted_mib().min(shape.memory_mib) } else { shape.memory_mib }
+        if shape.is_elastic() && self.has_memory_limit() {
+            self.wanted_mib().min(shape.memory_mib)
+        } else {
+            shape.memory_mib
+        }
     }
 
     /// The vCPUs that the workload uses in a VM of this shape.
@@ -146,7 +156,11 @@ impl Allocation {
     /// The most that the workload can hold, in memory and swap together.
     pub fn allowed_bytes(&self) -> Option<u64> {
         let swap = self.bytes("memory.swap.max").ok()?.unwrap_or(u64::MAX);
-        Some(self.bytes("memory.max").ok()??.saturating_add(swap.min(u64::from(self.swap_mib) * MIB)))
+        Some(
+            self.bytes("memory.max")
+                .ok()??
+                .saturating_add(swap.min(u64::from(self.swap_mib) * MIB)),
+        )
     }
 
     pub fn has_memory_limit(&self) -> bool {
