@@ -4,7 +4,7 @@ import itertools
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ def start_settings(backend: Backend) -> Iterator[Row]:
         limited.limit_memory(next(limits))
         return limited.time_run(SUBJECT)
 
-    runs = {
+    runs: dict[str, Callable[[], float]] = {
         "limit": with_new_limit,
         "profile": partial(plain.time_run, with_profile('allow = ["allowed.test"]')),
         "none": partial(plain.time_run, SUBJECT),

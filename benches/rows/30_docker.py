@@ -14,7 +14,9 @@ def docker_run(_: Backend) -> Iterator[Row]:
     runs = {
         name: partial(timed, "docker", "run", "--rm", f"--runtime={name}", IMAGE, "true") for name in RUNTIMES
     }
-    yield Row("`docker run --rm` of `true`", "ms", interleave(11, runs), [Target(1.8, 1.3, "runc")], plot=True)
+    yield Row(
+        "`docker run --rm` of `true`", "ms", interleave(11, runs), [Target(1.8, 1.3, "runc")], plot=True
+    )
 
 
 @benchmark("emulator", engine="docker")

@@ -107,6 +107,7 @@ impl Locked<Container> {
             "container not running"
         );
         let mut machine = self.machine()?;
+        self.record.held_at_pause = self.held_bytes();
         // The record comes first. If we get no further, `resume` puts the container right, whereas
         // a frozen guest that is recorded as running would leave every exec waiting.
         let before = self.record.status;
@@ -121,6 +122,7 @@ impl Locked<Container> {
     pub fn resume(&mut self) -> Result<()> {
         ensure!(self.status() == Status::Paused, "container not paused");
         self.machine()?.resume()?;
+        self.queue_update()?;
         self.attach()?;
         self.set_status(if self.record.was_started { Status::Running } else { Status::Created })?;
         self.finish_update()

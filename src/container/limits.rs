@@ -3,6 +3,7 @@
 //! The host's limit must cover all that the guest may use, or the host would kill the whole VM. So
 //! it is first raised to cover the VM's RAM, and lowered only once the guest has shrunk.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use agentvm_protocol::spec::Limits;
@@ -14,6 +15,7 @@ use super::host_process::host_size;
 use super::lock::Locked;
 use super::record::{Record, Status};
 use super::store::Container;
+use crate::jail::cgroup::Version;
 use crate::monitor::Request;
 use crate::plan::allocation::check_fits;
 use crate::plan::confinement::merge_limits;
@@ -29,10 +31,10 @@ impl Locked<Container> {
         let manager = self.record.annotations.get(resources::MANAGER);
         resources::correct_pids_limit(&mut resources, manager);
         check_fits(&resources, self.record.shape)?;
-        self.check_usage(&resources)?;
         let Record { allocation, settings, cgroup, .. } = &self.record;
         let updated = allocation.as_ref().map(|it| it.updated(&resources, settings, host_size()));
         let (updated, mut limits) = (updated.transpose()?, resources::for_guest(&resources)?);
+        self.check_usage(&resources, updated.as_ref())?;
 
         let old_quota = cgroup.cpu_max();
         cgroup.apply(&resources::for_host_group(&resources))?;
@@ -63,6 +65,12 @@ impl Locked<Container> {
         self.save_record(&record)
     }
 
+    /// Has a paused guest find an update's limits first thing when it goes on.
+    pub(super) fn queue_update(&self) -> Result<()> {
+        let allocation = self.record.allocation.as_ref().filter(|_| self.record.is_resizing);
+        allocation.map_or(Ok(()), |it| self.tell_guest(it.for_guest(self.record.shape)))
+    }
+
     /// Does what an update of a paused container has left undone.
     pub(super) fn finish_update(&mut self) -> Result<()> {
         if std::mem::take(&mut self.record.is_resizing) {
@@ -77,7 +85,7 @@ impl Locked<Container> {
     fn reallocate(&mut self, allocation: Allocation) -> Result<()> {
         let (shape, backend) = (allocation.grow(self.record.shape), self.record.settings.backend);
         self.limit_host(allocation.for_host_meanwhile(shape, backend))?;
-        if self.record.starts_from_snapshot && self.status() == Status::Created {
+        if self.awaits_machine() {
             // There is no machine yet, and `start` applies these.
             (self.record.allocation, self.record.shape) = (Some(allocation), shape);
             return Ok(());
@@ -88,8 +96,7 @@ impl Locked<Container> {
             self.save()?;
         }
         if self.status() == Status::Paused {
-            // The guest finds this first thing when it goes on.
-            self.tell_guest(allocation.for_guest(shape))?;
+            // Only the last of several updates must reach the guest.
             (self.record.allocation, self.record.is_resizing) = (Some(allocation), true);
             return Ok(());
         }
@@ -112,27 +119,51 @@ impl Container {
         Ok(())
     }
 
-    /// The workload's memory that only its end would free, or 0 if the guest does not say.
-    pub fn held_bytes(&self) -> u64 {
-        let stats = self.monitor().and_then(|it| it.with_timeout(STATS_TIMEOUT)?.stats());
-        let stats = stats.unwrap_or_default();
-        let file = |name| stats.get(name).map_or("", |text| text.trim());
-        let lines = file("memory.stat").lines().filter_map(|line| line.split_once(' '));
-        let held = lines.filter(|(name, _)| ["anon", "shmem"].contains(name)).map(|line| line.1);
-        let figures = held.chain([file("memory.swap.current")]).filter_map(|it| it.parse().ok());
-        figures.fold(0, u64::saturating_add)
+    /// The lowest limit under which a copy of the guest, as it is now, would be sure to run on.
+    pub fn needed_bytes(&self) -> u64 {
+        /// For the program's own pages, and what it asks for next.
+        const HEADROOM: u64 = 16 << 20;
+        let allowed = self.record.allocation.as_ref().and_then(Allocation::allowed_bytes);
+        let needed = self.held_bytes().map(|held| held.saturating_add(held / 32 + HEADROOM));
+        needed.into_iter().chain(allowed).min().unwrap_or(0)
     }
 
-    fn check_usage(&self, resources: &LinuxResources) -> Result<()> {
-        if resources.memory().as_ref().and_then(LinuxMemory::check_before_update) == Some(true)
-            && let Some(limit) = resources::memory_limit(resources)?
-        {
+    /// The workload's memory that only its end would free, if the guest says.
+    pub(super) fn held_bytes(&self) -> Option<u64> {
+        if self.record.status == Status::Paused {
+            return self.record.held_at_pause;
+        }
+        let stats = self.monitor().and_then(|it| it.with_timeout(STATS_TIMEOUT)?.stats()).ok()?;
+        let counters = stats.get("memory.stat")?.lines().filter_map(|line| line.split_once(' '));
+        let counters: BTreeMap<_, _> = counters.collect();
+        let number = |text: Option<&str>| text.and_then(|it| it.trim().parse().ok()).unwrap_or(0);
+        let counter = |name| number(counters.get(name).copied());
+        let swapped = number(stats.get("memory.swap.current").map(String::as_str));
+        let held = ["anon", "shmem", "kernel", "sock"].map(counter).into_iter();
+        Some(held.fold(swapped, u64::saturating_add).saturating_sub(counter("slab_reclaimable")))
+    }
+
+    /// Refuses a limit below what is in use where runc would. Otherwise the guest kills for it.
+    fn check_usage(&self, resources: &LinuxResources, updated: Option<&Allocation>) -> Result<()> {
+        let Some(limit) = resources::memory_limit(resources)? else { return Ok(()) };
+        if resources.memory().as_ref().and_then(LinuxMemory::check_before_update) == Some(true) {
             let stats = self.monitor()?.stats()?;
             let used = stats.get("memory.current").and_then(|used| used.trim().parse().ok());
             let used: u64 = used.unwrap_or(0);
             ensure!(used < limit, "rejecting memory limit {limit} <= usage {used}");
         }
+        if self.record.cgroup.version() == Version::V1 && !self.awaits_machine() {
+            let held = self.held_bytes().unwrap_or(0);
+            ensure!(
+                held <= updated.and_then(Allocation::allowed_bytes).unwrap_or(limit),
+                "unable to set memory limit to {limit} (current usage: {held}); free some first"
+            );
+        }
         Ok(())
+    }
+
+    fn awaits_machine(&self) -> bool {
+        self.record.starts_from_snapshot && self.record.status == Status::Created
     }
 
     fn tell_guest(&self, limits: Limits) -> Result<()> {

@@ -44,9 +44,12 @@ pub struct Record {
     /// `None` for a sandbox that agentvm 0.1.0 started.
     #[serde(default)]
     pub allocation: Option<Allocation>,
-    /// Whether the host's memory limit has yet to follow an update that came during a pause.
+    /// Whether an update that came during a pause has yet to be applied.
     #[serde(default)]
     pub is_resizing: bool,
+    /// The memory that the workload had in use when it was last paused.
+    #[serde(default)]
+    pub held_at_pause: Option<u64>,
     pub hooks: Hooks,
     /// The first process, which is the template for execs.
     pub process: Process,
@@ -212,6 +215,7 @@ impl Record {
             shape: plan.shape,
             allocation: Some(plan.allocation.clone()),
             is_resizing: false,
+            held_at_pause: None,
             hooks: plan.hooks.clone(),
             process: plan.guest.process.clone(),
             has_engine_socket: plan.network.has_engine_socket,

@@ -64,6 +64,20 @@ fn an_update_during_a_pause_holds_from_the_resume() {
 }
 
 #[test]
+fn only_the_last_update_during_a_pause_counts() {
+    let bundle = with_limit(400);
+    inside(bundle.start(), "dd if=/dev/zero of=/dev/shm/held bs=1M count=50");
+    succeed(&mut bundle.command("pause"));
+    // As under runc, only a host with cgroup v1 refuses this.
+    let is_accepted = bundle.command("update --memory 20m").output().unwrap().status.success();
+    assert_eq!(is_accepted, std::path::Path::new("/sys/fs/cgroup/cgroup.controllers").exists());
+    for words in ["update --memory 300m", "resume"] {
+        succeed(&mut bundle.command(words));
+    }
+    assert_eq!(inside(&bundle, "grep 'oom_kill ' /sys/fs/cgroup/memory.events"), "oom_kill 0");
+}
+
+#[test]
 fn a_limit_past_the_hosts_memory_gives_what_the_host_has() {
     let bundle = with_limit(128);
     succeed(&mut bundle.start().command("update --memory 100000g"));

@@ -51,6 +51,8 @@ struct Emulator {
     files: FileDevice,
     ram: Arc<Ram>,
     ram_file: File,
+    /// What was last saved, until the guest runs again. QEMU gives it only once.
+    stream: Option<Vec<u8>>,
 }
 
 pub fn spawn(
@@ -107,7 +109,8 @@ pub fn spawn(
 
         files.serve(vhost, file_events)?;
         events.watcher(0).add(&qmp, EventFlags::IN)?;
-        let mut emulator = Emulator { qmp: Qmp::handshake(qmp)?, files, ram, ram_file };
+        let mut emulator =
+            Emulator { qmp: Qmp::handshake(qmp)?, files, ram, ram_file, stream: None };
         if let Some(state) = saved {
             emulator.restore(state).context("restore the guest")?;
         }
@@ -175,6 +178,12 @@ impl Emulator {
         self.qmp.await_migration()
     }
 
+    fn save_devices(&mut self) -> Result<Vec<u8>> {
+        let mut stream = Vec::new();
+        self.migrate("migrate")?.take(MAX_STREAM).read_to_end(&mut stream)?;
+        self.qmp.await_migration().map(|()| stream)
+    }
+
     fn pages_in_use(&self) -> Result<Vec<Extent>> {
         let (mut extents, mut end) = (Vec::new(), 0);
         loop {
@@ -200,6 +209,7 @@ impl Backend for Emulator {
     }
 
     fn resume(&mut self) -> Result<()> {
+        self.stream = None;
         self.qmp.execute("cont", json!({}))
     }
 
@@ -212,9 +222,8 @@ impl Backend for Emulator {
     fn save(&mut self, file: &File) -> Result<()> {
         ensure!(self.qmp.version() >= qemu::FIRST_TO_SAVE, "snapshots need QEMU 8.2 or later");
         self.pause()?;
-        let mut stream = Vec::new();
-        self.migrate("migrate")?.take(MAX_STREAM).read_to_end(&mut stream)?;
-        self.qmp.await_migration()?;
+        let stream = self.stream.clone().map_or_else(|| self.save_devices(), Ok)?;
+        self.stream = Some(stream.clone());
         let state = State { stream, files: self.files.save()? };
         Image::write(file, &self.ram, self.pages_in_use()?, &state)
     }

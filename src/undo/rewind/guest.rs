@@ -25,7 +25,7 @@ use crate::undo::store::{PendingStart, Snapshot, SnapshotStore, Unfinished};
 
 /// The state of the guest that a rewind leaves, which decides how much of it can be saved.
 enum OldGuest {
-    /// It is paused, and has these [`Snapshot::held_bytes`].
+    /// It is paused, and has these [`Snapshot::needed_bytes`].
     Guest(u64),
     /// It cannot be saved, for this reason, and may still be running.
     Broken(anyhow::Error),
@@ -61,7 +61,7 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
         (true, _) => OldGuest::GivenUp,
         (_, true) => pause().map_or_else(OldGuest::Broken, |()| OldGuest::Guest(0)),
         _ => {
-            let paused = OldGuest::Guest(live.held_bytes());
+            let paused = OldGuest::Guest(live.needed_bytes());
             live.quiesce_and_pause(&guard).map_or_else(OldGuest::Broken, |()| paused)
         }
     };
@@ -125,13 +125,12 @@ fn load_guest(
     snapshot: &Snapshot,
 ) -> Result<(Shape, Image)> {
     let allowed = live.record.allocation.as_ref().and_then(Allocation::allowed_bytes);
-    if let Some(allowed) = allowed.filter(|&allowed| allowed < snapshot.held_bytes) {
-        let (label, held, allowed) = (&snapshot.label, snapshot.held_bytes >> 20, allowed >> 20);
-        bail!(
-            "the snapshot {label:?} has {held} MiB in use, and the container may now have \
-             {allowed}; raise its memory limit first"
-        );
-    }
+    ensure!(
+        allowed.is_none_or(|allowed| allowed >= snapshot.needed_bytes),
+        "the snapshot {:?} needs a memory limit of {} MiB; raise the container's first",
+        snapshot.label,
+        snapshot.needed_bytes.div_ceil(1 << 20)
+    );
     let (shape, image) = store.load(snapshot, &live.record.settings)?;
     // The cgroup of a sandbox that agentvm 0.1.0 started has room for just its own VM.
     ensure!(
@@ -212,10 +211,12 @@ fn leave(
         }
     }
     let failure = match old_guest {
-        OldGuest::Guest(held) => match save_guest(live, store, (saved.clone(), held), pending) {
-            Ok(()) => return Ok(log),
-            Err(error) => Some(error),
-        },
+        OldGuest::Guest(needed) => {
+            match save_guest(live, store, (saved.clone(), needed), pending) {
+                Ok(()) => return Ok(log),
+                Err(error) => Some(error),
+            }
+        }
         OldGuest::Broken(error) => Some(error),
         OldGuest::Nothing | OldGuest::GivenUp => None,
     };
@@ -231,10 +232,10 @@ fn leave(
 fn save_guest(
     live: LiveContainer<'_>,
     store: &mut SnapshotStore,
-    (mut snapshot, held_bytes): (Snapshot, u64),
+    (mut snapshot, needed_bytes): (Snapshot, u64),
     pending: &PendingStart,
 ) -> Result<()> {
-    snapshot.held_bytes = held_bytes;
+    snapshot.needed_bytes = needed_bytes;
     snapshot.execs = (live.record.created.clone(), live.monitor()?.execs()?);
     let (pending, Record { shape, settings, .. }) = (Some(pending.clone()), &live.record);
     let (draft, mut machine) = (store.draft()?, live.machine()?);

@@ -83,7 +83,7 @@ pub fn save_guest(
     let copying = Progress::new("copying memory");
     let is_ahead = live.machine()?.save_ahead(&draft, live.record.shape, copying)?;
     let mut snapshot = Snapshot::new(label);
-    snapshot.held_bytes = live.held_bytes();
+    snapshot.needed_bytes = live.needed_bytes();
     live.quiesce().context("the guest did not quiesce")?;
     snapshot.execs = (live.record.created.clone(), live.monitor()?.execs()?);
     Progress::new("saving memory").during(|| match is_ahead {

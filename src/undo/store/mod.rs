@@ -62,9 +62,9 @@ pub struct Snapshot {
     pub is_project_only: bool,
     #[serde(default)]
     pub turn: Option<Turn>,
-    /// The workload's memory that cannot be dropped, and that any later limit must have room for.
+    /// The lowest memory limit under which its guest may be restored.
     #[serde(default)]
-    pub held_bytes: u64,
+    pub needed_bytes: u64,
     /// The number of the turn that its files came after.
     #[serde(default)]
     after_turn: Option<u32>,

@@ -20,8 +20,11 @@ use_300m
 
 echo "shrunk:"
 limit 128m
-said agentvm rewind "$TAG" large | sed -E 's/has [0-9]+ MiB/has N MiB/'
+said agentvm rewind "$TAG" large | sed -E 's/of [0-9]+ MiB/of N MiB/'
+quiet engine pause "$TAG"
+quiet agentvm snapshot "$TAG" paused
 quiet agentvm snapshot "$TAG" shrunk
+quiet engine unpause "$TAG"
 count
 quiet agentvm rewind "$TAG" shrunk
 use_300m
@@ -35,6 +38,9 @@ await prints false inspect "$TAG" .State.Running
 limit 2g
 quiet engine start "$TAG"
 use_300m
+limit 128m
+# The limit that the refusal names is enough.
+limit "$(said agentvm rewind "$TAG" large | grep -oP '\d+(?= MiB)')m"
 quiet agentvm rewind "$TAG" large
 inside 'tail -c 5 /scratch/held'
 count
