@@ -84,7 +84,9 @@ impl Locked<Container> {
 
     fn reallocate(&mut self, allocation: Allocation) -> Result<()> {
         let (shape, backend) = (allocation.grow(self.record.shape), self.record.settings.backend);
-        self.limit_host(allocation.for_host_meanwhile(shape, backend))?;
+        if self.record.allocation.iter().chain([&allocation]).any(Allocation::has_memory_limit) {
+            self.limit_host(allocation.for_host_meanwhile(shape, backend))?;
+        }
         if self.awaits_machine() {
             // There is no machine yet, and `start` applies these.
             (self.record.allocation, self.record.shape) = (Some(allocation), shape);

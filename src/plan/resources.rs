@@ -127,7 +127,9 @@ pub fn for_host_group(resources: &LinuxResources) -> LinuxResources {
         memory
     });
     let mut unified = resources.unified().clone();
-    unified.iter_mut().for_each(|files| files.retain(|file, _| !belongs_to_guest(file)));
+    // The host could swap even a guest that has no swap of its own.
+    let binds_host = |file: &str| !belongs_to_guest(file) || file == "memory.swap.max";
+    unified.iter_mut().for_each(|files| files.retain(|file, _| binds_host(file)));
     let pids = resources.pids().map(|mut pids| {
         if pids.limit() >= 0 {
             pids.set_limit(pids.limit().max(MIN_HOST_PIDS));

@@ -94,6 +94,12 @@ fn without_limits_a_vm_has_half_the_memory_and_the_capped_cpus() {
 }
 
 #[test]
+fn the_host_does_not_swap_a_container_that_forbids_it() {
+    let plan = plan_with(&[("linux.resources.unified", json!({"memory.swap.max": "0"}))]).unwrap();
+    assert_eq!(plan.resources.unified().as_ref().unwrap()["memory.swap.max"], "0");
+}
+
+#[test]
 fn limits_go_to_the_side_that_can_apply_them() {
     let resources = json!({
         "memory": {"limit": 128 << 20, "swap": 256 << 20},
