@@ -56,6 +56,7 @@ fn a_port_that_was_only_sent_from_can_then_be_bound() {
     let _namespaces = Namespaces::empty();
     let guest = Guest::start();
     let server = bound("127.0.0.11:53");
+    let _alone = crate::namespace::without_children();
     guest.send_udp(LOOPBACK, at("127.0.0.1", 5000), at("127.0.0.11", 53), b"query");
     assert_eq!(guest.claim(1, IpProtocol::Udp, at("0.0.0.0", 5000)), 0);
     server.send_to(b"answer", receive(&server).1).unwrap();

@@ -17,7 +17,12 @@ static CHILDREN: RwLock<()> = RwLock::new(());
 
 /// Returns once a socket that has been closed is really gone.
 pub fn await_children() {
-    drop(CHILDREN.write());
+    drop(without_children());
+}
+
+/// While this is held, a socket that is closed is gone at once.
+pub fn without_children() -> impl Sized {
+    CHILDREN.write()
 }
 
 pub fn patience() -> Duration {
