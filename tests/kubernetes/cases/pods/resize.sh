@@ -12,7 +12,7 @@ running resized main
 limit() { inside resized main sh -c 'cd /sys/fs/cgroup; cat memory.max 2>/dev/null || cat memory/memory.limit_in_bytes'; }
 resize() {
     quiet kubectl patch pod resized --subresource resize \
-        --patch "{spec: {containers: [{name: main, resources: {limits: {memory: $1Mi}}}]}}"
+        --patch '{"spec": {"containers": [{"name": "main", "resources": {"limits": {"memory": "'"$1"'Mi"}}}]}}'
     await prints $(($1 << 20)) limit
 }
 resize 1024
