@@ -5,12 +5,17 @@ QUICK_SUITES := $(sort $(wildcard tests/suites/quick/*))
 FULL_SUITES := $(sort $(wildcard tests/suites/full/*))
 SOAK_SUITES := $(sort $(wildcard tests/suites/soak/*))
 
-.PHONY: build check demo install deb dist lint test test-all conformance soak bench fuzz test-tools
+.PHONY: build build-arm64 check demo install deb dist lint test test-all conformance soak bench fuzz test-tools
 .NOTPARALLEL:
 
 build:
 	@scripts/install-prerequisites build
 	cargo build --release --locked --package agentvm
+
+# On an x86-64 machine, into target/cross.
+build-arm64:
+	@scripts/install-prerequisites build
+	scripts/cross cargo build --release --locked --package agentvm
 
 check:
 	@scripts/require-check-tools

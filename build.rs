@@ -4,8 +4,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const GUEST_TARGET: &str = "x86_64-unknown-linux-gnu";
-
 fn main() {
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     build_guest_init(&out_dir);
@@ -25,9 +23,11 @@ fn build_guest_init(out_dir: &Path) {
     let mut flags = vec!["-Ctarget-feature=+crt-static", "-Crelocation-model=static"];
     flags.extend(inherited.split('\x1f').filter(|flag| flag.starts_with("--remap-path-prefix=")));
 
+    let architecture = env::var("CARGO_CFG_TARGET_ARCH").expect("cargo sets the architecture");
+    let target = format!("{architecture}-unknown-linux-gnu");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args(["build", "--locked", "--package=guest-init", "--profile=guest"])
-        .args(["--target", GUEST_TARGET])
+        .args(["--target", &target])
         .arg("--target-dir")
         .arg(&target_dir)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
@@ -37,7 +37,7 @@ fn build_guest_init(out_dir: &Path) {
         .expect("run cargo");
     assert!(status.success(), "guest-init did not build");
 
-    let program = target_dir.join(GUEST_TARGET).join("guest/guest-init");
+    let program = target_dir.join(target).join("guest/guest-init");
     println!("cargo::rustc-env=GUEST_INIT={}", program.display());
 }
 

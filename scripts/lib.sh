@@ -9,6 +9,19 @@ die() {
     exit 1
 }
 
+# choose_arch ARCH: what is built and tested from here on, as uname names it. Sets that, Debian's name for it, QEMU's
+# package, the folder of cargo's release build, and whether this machine has another architecture.
+choose_arch() {
+    case $1 in
+    x86_64) DEBIAN_ARCH=amd64 QEMU_PACKAGE=qemu-system-x86 ;;
+    aarch64) DEBIAN_ARCH=arm64 QEMU_PACKAGE=qemu-system-arm ;;
+    *) die "agentvm is for x86_64 and aarch64, and not for $1" ;;
+    esac
+    TARGET_ARCH=$1 IS_CROSS='' RELEASE_DIR=$CHECKOUT/target/release
+    [[ $1 == "$HOSTTYPE" ]] || IS_CROSS=1 RELEASE_DIR=$CHECKOUT/target/cross/$1-unknown-linux-gnu/release
+}
+choose_arch "${AGENTVM_ARCH:-$HOSTTYPE}"
+
 # digest [FILE...]: a short hash of the files, or of standard input.
 digest() { cat "$@" | sha256sum | cut -c1-16; }
 
@@ -42,8 +55,8 @@ rust_is_recent() {
         printf '%s\n' "$(oldest_rust)" "$(cut -d' ' -f2 <<<"$found")" | sort --check=quiet --version-sort
 }
 
-# A /dev/kvm that opens is no proof: without vmx or svm it cannot run a stock kernel.
-has_hardware_kvm() { [[ -e /dev/kvm ]] && grep -qwE -m1 'vmx|svm' /proc/cpuinfo; }
+# On x86-64, a /dev/kvm that opens is no proof: without vmx or svm it cannot run a stock kernel.
+has_hardware_kvm() { [[ -e /dev/kvm ]] && { [[ $HOSTTYPE == aarch64 ]] || grep -qwE -m1 'vmx|svm' /proc/cpuinfo; }; }
 
 # The Debian mirror that apt uses here.
 debian_mirror() {
@@ -58,13 +71,14 @@ debian_proxy() {
     echo "$proxy"
 }
 
-# debian_apt SUITE ARG...: apt-get for another release of Debian. It keeps its state in the working
-# directory, and leaves the system's alone.
+# debian_apt SUITE ARG...: apt-get for another release of Debian, or for another architecture. It keeps its state in the
+# working directory, and leaves the system's alone.
 debian_apt() {
     local apt=(apt-get -qq -o APT::Sandbox::User=root -o Dir::Etc::SourceList=/dev/null
-        -o "Dir::Etc::SourceParts=$PWD/$1/sources" -o "Dir::State::Lists=$PWD/$1/lists" -o "Dir::Cache=$PWD/$1")
+        -o "Dir::Etc::SourceParts=$PWD/$1/sources" -o "Dir::State::Lists=$PWD/$1/lists" -o "Dir::Cache=$PWD/$1"
+        -o "APT::Architecture=$DEBIAN_ARCH" -o "APT::Architectures=$DEBIAN_ARCH")
     if [[ ! -d $1 ]]; then
-        mkdir -p "$1"/{sources,lists/partial}
+        mkdir -p "$1"/{sources,lists/partial,archives/partial}
         printf "%s [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $(debian_mirror) $1 main\n" deb deb-src \
             >"$1/sources/debian.list"
         "${apt[@]}" update
@@ -104,7 +118,7 @@ guest_kernel() {
     if [[ ${AGENTVM_TEST_KERNEL-} ]]; then
         echo "$AGENTVM_TEST_KERNEL"
     else
-        "$CHECKOUT/kernel-config/build" "$CACHE/kernel"
+        AGENTVM_ARCH=$TARGET_ARCH "$CHECKOUT/kernel-config/build" "$CACHE/kernel${IS_CROSS:+-$TARGET_ARCH}"
     fi
 }
 

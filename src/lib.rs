@@ -42,6 +42,8 @@ mod stored;
 
 pub mod jail;
 
+pub mod arch;
+
 pub mod plan;
 
 pub mod policy;

@@ -31,7 +31,7 @@ pub fn run() -> Result<()> {
                 "enabled": true,
                 "actions": actions,
                 "operators": named("SCMP_CMP_", "EQ GE GT LE LT MASKED_EQ NE"),
-                "archs": named("SCMP_ARCH_", "X32 X86 X86_64"),
+                "archs": named("SCMP_ARCH_", crate::arch::syscalls::ABI_NAMES),
                 "knownFlags": flags,
                 "supportedFlags": flags,
             },

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
-/// The unit of CPU time, which is the same on every x86-64 host.
+/// The unit of CPU time, which is the same on every host that we run on.
 const TICKS_PER_SECOND: f64 = 100.0;
 
 /// Empty if the process has gone.

@@ -55,6 +55,7 @@ use std::os::unix::net::UnixStream;
 use rustix::fs::Mode;
 use rustix::thread::CapabilitySet;
 
+use crate::arch;
 use crate::jail::Syscalls;
 
 pub use change_recorder::{ChangeRecorder, NewSegment, ShareOptions};
@@ -140,7 +141,7 @@ const SYSCALLS: &[libc::c_long] = &[
     libc::SYS_pwritev2,
     libc::SYS_readlinkat,
     libc::SYS_removexattr,
-    libc::SYS_renameat,
+    arch::syscalls::RENAMEAT,
     libc::SYS_renameat2,
     libc::SYS_sendto,
     libc::SYS_setfsgid,

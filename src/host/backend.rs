@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 
 use anyhow::{Result, bail};
 
+use crate::arch::host;
 use crate::plan::BackendKind;
 
 /// What everyone who gets the emulator is told.
@@ -23,7 +24,7 @@ pub enum KvmStatus {
 
 impl KvmStatus {
     pub fn probe() -> Self {
-        if !crate::machine::has_virtualization() {
+        if !host::has_virtualization() {
             return Self::NoHardware;
         }
         match File::options().read(true).write(true).open("/dev/kvm") {
@@ -36,13 +37,8 @@ impl KvmStatus {
     pub fn explain(self) -> &'static str {
         match self {
             Self::Usable => "the CPU has hardware virtualization, and /dev/kvm opens",
-            Self::NoHardware => {
-                "the CPU has no vmx or svm flag; for kvm, turn on virtualization in the firmware, \
-                 or nested virtualization if this host is a VM"
-            }
-            Self::NoDevice => {
-                "there is no /dev/kvm; for kvm, run `modprobe kvm_intel` or `modprobe kvm_amd`"
-            }
+            Self::NoHardware => host::NO_VIRTUALIZATION,
+            Self::NoDevice => host::NO_DEVICE,
             Self::NoAccess => {
                 "this user may not open /dev/kvm; for kvm, join the group kvm and log in again"
             }

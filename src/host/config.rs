@@ -13,7 +13,6 @@ use crate::jail::caller;
 use crate::plan::{BackendKind, Settings};
 
 pub const VERSION: i64 = 1;
-const INSTALLED_QEMU: &str = "/usr/bin/qemu-system-x86_64";
 const SYSTEM_CACHE: &str = "/var/cache/agentvm";
 const SYSTEM_DATA: &str = "/var/lib/agentvm";
 const DEFAULT_SNAPSHOT_LIMIT_MIB: u32 = 32 << 10;
@@ -141,7 +140,10 @@ impl Config {
         Ok(Settings {
             backend,
             kernel: self.kernel.clone().unwrap_or_else(installation::kernel),
-            qemu: self.qemu.clone().unwrap_or_else(|| INSTALLED_QEMU.into()),
+            qemu: self
+                .qemu
+                .clone()
+                .unwrap_or_else(|| Path::new("/usr/bin").join(crate::arch::qemu::PROGRAM)),
             cache_dir: self.cache_dir()?,
             data_dir: self.data_dir()?,
             snapshot_limit_mib: self.snapshot_limit_mib.unwrap_or(DEFAULT_SNAPSHOT_LIMIT_MIB),

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::config::Config;
 use super::{find_program, installation, paths};
+use crate::arch::boot;
 use crate::jail::caller;
 
 /// Each file's path within `kernel-config/`, and its contents.
@@ -39,12 +40,12 @@ const TOOLS: [(&str, &str); 8] = [
 
 pub fn check(path: &Path) -> Result<()> {
     let name = path.display();
-    let mut file =
+    let file =
         caller::open_trusted(path)?.with_context(|| format!("the kernel {name} is missing"))?;
-    let mut magic = [0; 4];
     ensure!(
-        file.read_exact(&mut magic).is_ok() && magic == *b"\x7fELF",
-        "{name} is not an uncompressed kernel; name a vmlinux, not a vmlinuz or bzImage"
+        boot::is_kernel(&file),
+        "{name} is not an uncompressed kernel; name the {} that a build of Linux makes",
+        boot::KERNEL_FORMAT
     );
     Ok(())
 }
@@ -197,6 +198,6 @@ mod tests {
     fn a_compressed_kernel_is_named_as_such() {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, "MZ and so on").unwrap();
-        assert!(check(file.path()).unwrap_err().to_string().contains("not a vmlinuz"));
+        assert!(check(file.path()).unwrap_err().to_string().contains("not an uncompressed"));
     }
 }

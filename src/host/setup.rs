@@ -168,10 +168,11 @@ fn choose_guest(choices: &Choices<'_>, old: &Config, out: &mut impl Report) -> R
 }
 
 fn find_qemu(configured: &Path) -> Result<PathBuf> {
+    use crate::arch::qemu::{DEBIAN_PACKAGE, PROGRAM};
     let found = Some(configured.to_owned()).filter(|path| path.is_file());
-    found
-        .or_else(|| find_program("qemu-system-x86_64"))
-        .context("the emulator needs qemu-system-x86_64; run `apt-get install qemu-system-x86`")
+    found.or_else(|| find_program(PROGRAM)).with_context(|| {
+        format!("the emulator needs {PROGRAM}; run `apt-get install {DEBIAN_PACKAGE}`")
+    })
 }
 
 fn get_kernel(

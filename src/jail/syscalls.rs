@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::offset_of;
 use std::ops::Range;
 
+use agentvm_sys::arch::AUDIT_ARCH;
 use anyhow::{Context, Result};
 use libc::c_long;
 use seccompiler::{
@@ -122,14 +123,13 @@ fn allow_quickly(calls: &[c_long]) -> Result<BpfProgram> {
     const LOAD: u16 = 0x20;
     const IF_EQUAL: u16 = 0x15;
     const RETURN: u16 = 0x06;
-    const X86_64: u32 = 0xc000_003e;
     let calls: BTreeSet<u32> = calls.iter().map(|&it| it.try_into()).collect::<Result<_, _>>()?;
     let after: BTreeSet<u32> = calls.iter().map(|call| call + 1).collect();
     let bounds: Vec<_> = calls.symmetric_difference(&after).copied().collect();
     let plain = |code, k| sock_filter { code, jt: 0, jf: 0, k };
     let mut program = vec![
         plain(LOAD, offset_of!(libc::seccomp_data, arch).try_into()?),
-        sock_filter { jf: (bounds.len() + 2).try_into()?, ..plain(IF_EQUAL, X86_64) },
+        sock_filter { jf: (bounds.len() + 2).try_into()?, ..plain(IF_EQUAL, AUDIT_ARCH) },
         plain(LOAD, offset_of!(libc::seccomp_data, nr).try_into()?),
     ];
     search(&bounds, 0..bounds.len(), 0, &mut program)?;
@@ -178,8 +178,8 @@ mod tests {
                 bpf::run(&program, &[number, architecture]).unwrap() == Outcome::Verdict(libc::SECCOMP_RET_ALLOW)
             };
             for number in (0..210).chain([0x4000_0001, u32::MAX]) {
-                prop_assert_eq!(allows(number, 0xc000_003e), calls.contains(&number.into()));
-                prop_assert!(!allows(number, 0x4000_0003));
+                prop_assert_eq!(allows(number, AUDIT_ARCH), calls.contains(&number.into()));
+                prop_assert!(!allows(number, crate::arch::syscalls::COMPAT.2));
             }
         }
     }

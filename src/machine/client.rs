@@ -9,7 +9,7 @@ use agentvm_sys::{errors, socket};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use super::x86::layout;
+use crate::arch::layout;
 use crate::debug_log::{Filter, Subscription};
 use crate::fs::undo_log::{Reach, Scope};
 use crate::fs::{NewSegment, TreePath};

@@ -13,16 +13,17 @@ mod process;
 mod ram;
 mod setup;
 pub mod virtio;
-mod x86;
+mod write_log;
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 
 use agentvm_sys::process::Child;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use self::setup::RamSource;
+use crate::arch;
 use crate::jail::caller;
 use crate::plan::{BackendKind, Settings, Shape};
 
@@ -34,9 +35,6 @@ pub use process::pivot_into_view;
 pub use ram::Ram;
 
 pub use setup::MachineSetup;
-pub use x86::compatibility::check_cpu;
-pub use x86::host::{TscMeter, cpu_features, has_virtualization};
-pub use x86::program::smallest_program;
 
 /// Whether a new machine boots the kernel or restores a saved guest.
 #[derive(Debug)]
@@ -67,7 +65,8 @@ pub fn prepare(
     shape: Shape,
     boot_source: BootSource,
 ) -> Result<PreparedMachine> {
-    x86::layout::check(shape)?;
+    check_page_size(rustix::param::page_size())?;
+    arch::layout::check(shape)?;
     let backend = match settings.backend {
         BackendKind::Kvm => OpenBackend::Kvm(kvm::open()?),
         BackendKind::Emulator => OpenBackend::Qemu(emulator::locate(&settings.qemu)?),
@@ -117,7 +116,31 @@ fn open_kernel(path: &Path) -> Result<File> {
     let name = path.display();
     let kernel = caller::open_trusted(path)?
         .with_context(|| format!("the guest kernel {name} is missing; run `agentvm setup`"))?;
-    x86::boot::check_kernel(&kernel)
-        .with_context(|| format!("{name} is not a guest kernel; run `agentvm setup`"))?;
+    ensure!(
+        arch::boot::is_kernel(&kernel),
+        "{name} is not a guest kernel, which is an uncompressed {}; run `agentvm setup`",
+        arch::boot::KERNEL_FORMAT
+    );
     Ok(kernel)
+}
+
+/// Saved guests are mapped, and memory is given back, in the guest's pages.
+fn check_page_size(size: usize) -> Result<()> {
+    ensure!(
+        size == ram::PAGE,
+        "this host's kernel has {} KiB pages, and agentvm needs 4 KiB; boot a kernel that has those",
+        size >> 10
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn larger_pages_are_refused_by_their_size() {
+        check_page_size(4 << 10).unwrap();
+        assert!(check_page_size(16 << 10).unwrap_err().to_string().contains("has 16 KiB pages"));
+    }
 }

@@ -16,7 +16,8 @@ use vm_memory::{
     VolatileSlice,
 };
 
-use super::x86::layout::{self, Bank};
+use super::write_log::WriteLog;
+use crate::arch::layout::{self, Bank};
 
 pub const PAGE: usize = 4096;
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -34,6 +35,8 @@ pub struct Ram {
     size: AtomicUsize,
     max_size: usize,
     small_pages_only: Once,
+    /// What the devices write, and on some hosts what the guest does.
+    pub(super) writes: WriteLog,
     mapping: MmapRegion,
 }
 
@@ -72,6 +75,7 @@ impl Ram {
             size: AtomicUsize::new(0),
             max_size,
             small_pages_only: Once::new(),
+            writes: WriteLog::default(),
             mapping,
         };
         ram.grow(size).map(|_| ram)
@@ -134,6 +138,13 @@ impl Ram {
 
     pub fn host_address(&self, extent: Extent) -> *mut u8 {
         self.slice(extent).ptr_guard_mut().as_ptr()
+    }
+
+    /// Notes that a device has written to `extent`, which KVM cannot see.
+    pub fn note_write(&self, extent: &Extent) {
+        if !extent.is_empty() {
+            self.writes.note(extent.start / PAGE..extent.end.div_ceil(PAGE));
+        }
     }
 
     /// Gives the whole pages in `extent` back to the host. Their content is then unspecified.
@@ -217,31 +228,39 @@ mod tests {
 
     const GIB: usize = 1 << 30;
 
+    /// The guest's address for the byte at `offset`.
+    fn address(offset: usize) -> u64 {
+        layout::banks(offset..offset + 1)[0].address
+    }
+
     #[test]
     fn only_ranges_inside_one_bank_are_located() {
         let ram = Ram::private(5 * GIB, 5 * GIB).unwrap();
-        assert_eq!(ram.locate(4 << 30, 8), Some(3 * GIB..3 * GIB + 8));
-        assert_eq!(ram.locate((6 << 30) - 8, 8), Some(5 * GIB - 8..5 * GIB));
-        for (address, len) in [((3 << 30) - 4, 8), (7 << 29, 1), (6 << 30, 1), (u64::MAX, 2)] {
-            assert_eq!(ram.locate(address, len), None, "{address:#x}");
+        for Bank { address, extent: Extent { start, end } } in layout::banks(ram.all()) {
+            let after = address + (end - start) as u64;
+            assert_eq!(ram.locate(address, 8), Some(start..start + 8));
+            assert_eq!(ram.locate(after - 8, 8), Some(end - 8..end));
+            for (address, len) in [(after - 4, 8), (after, 1), (address.wrapping_sub(1), 2)] {
+                assert_eq!(ram.locate(address, len), None, "{address:#x}");
+            }
         }
     }
 
     #[test]
     fn memory_is_located_only_once_it_has_been_added() {
         let ram = Ram::private(GIB, 5 * GIB).unwrap();
-        assert_eq!(ram.locate(1 << 30, 1), None);
+        assert_eq!(ram.locate(address(GIB), 1), None);
         assert_eq!(ram.grow(4 * GIB).unwrap(), GIB..4 * GIB);
-        ram.slice(ram.locate((5 << 30) - 1, 1).unwrap()).copy_from(&[1_u8]);
+        ram.slice(ram.locate(address(4 * GIB - 1), 1).unwrap()).copy_from(&[1_u8]);
         assert!(ram.grow(2 * GIB).unwrap().is_empty() && ram.grow(6 * GIB).is_err());
-        assert_eq!((ram.size(), ram.locate(5 << 30, 1)), (4 * GIB, None));
+        assert_eq!((ram.size(), ram.locate(address(4 * GIB), 1)), (4 * GIB, None));
     }
 
     #[test]
     fn a_discard_frees_whole_pages_only() {
         let ram = Ram::private(HUGE_PAGE, HUGE_PAGE).unwrap();
         ram.prefer_huge_pages(0..HUGE_PAGE, false);
-        ram.guest().write_slice(&[1; 4 * PAGE], GuestAddress(0)).unwrap();
+        ram.guest().write_slice(&[1; 4 * PAGE], GuestAddress(address(0))).unwrap();
 
         ram.discard(1..4 * PAGE - 1).unwrap();
 

@@ -8,6 +8,10 @@ use std::path::PathBuf;
 use rustix::thread::CapabilitySet;
 
 use super::image::Image;
+use super::initramfs::Initramfs;
+use super::ram::Ram;
+use crate::arch::{self, BootInputs};
+use crate::plan::Shape;
 
 /// The sockets, files and rights that connect a new machine to the rest of its sandbox.
 #[derive(Debug)]
@@ -51,4 +55,16 @@ impl RamSource {
             Self::Image(image) => image.descriptors(),
         }
     }
+}
+
+/// Fills RAM for a boot. `parameters` gives the backend's own part of the command line.
+pub(super) fn load_kernel(
+    ram: &Ram,
+    kernel: &File,
+    shape: Shape,
+    parameters: impl FnOnce() -> String,
+) -> anyhow::Result<()> {
+    let archive = Initramfs::new();
+    let inputs = BootInputs { ram: ram.guest(), kernel, initramfs: &archive.pieces(), shape };
+    arch::boot::load(inputs, parameters)
 }

@@ -14,7 +14,7 @@ pub struct Settings {
     pub backend: BackendKind,
     /// The guest's uncompressed kernel.
     pub kernel: PathBuf,
-    /// The emulator's `qemu-system-x86_64`.
+    /// The emulator's program.
     pub qemu: PathBuf,
     /// Holds templates and compiled seccomp filters. All of it can be made again.
     pub cache_dir: PathBuf,

@@ -16,6 +16,7 @@ use anyhow::Result;
 use rustix::event::PollFlags;
 use rustix::thread::CapabilitySet;
 
+use crate::arch;
 use crate::container::host_process::{OOM_REPORTER, detach, tune_process};
 use crate::jail::cgroup::{Cgroup, OomKiller, Version};
 use crate::jail::{Jail, LandlockPolicy, Root, Syscalls, users};
@@ -55,8 +56,8 @@ fn enter_jail(cgroup: &Path, descriptors: &[i32]) -> Result<()> {
         .allow(&[
             libc::SYS_openat,
             libc::SYS_pwrite64,
-            libc::SYS_mkdir,
-            libc::SYS_rmdir,
+            arch::syscalls::MKDIR,
+            arch::syscalls::RMDIR,
             libc::SYS_fcntl,
         ])
         .allow(&[libc::SYS_pidfd_open, libc::SYS_pidfd_send_signal, libc::SYS_wait4])

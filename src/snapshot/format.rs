@@ -12,16 +12,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::arch;
+use crate::arch::host::CounterMeter;
 use crate::jail::caller;
-use crate::machine::{self, BootSource, Image, TscMeter};
+use crate::machine::{self, BootSource, Image};
 use crate::plan::{BackendKind, Settings, Shape};
 
 const MAGIC: &[u8; 16] = b"agentvm snapshot";
 /// Raised with any change to the manifest, the image, a backend's state or the guest's devices.
 const VERSION: u32 = 1;
 const IMAGE_AT: u64 = Image::HEADER_LEN as u64;
-/// The TSC's rate is measured to one part in this many, and may differ by a few times as much.
-const TSC_PRECISION: u32 = 2000;
+/// The counter's rate is measured to one part in this many, and may differ by a few times as much.
+const RATE_PRECISION: u32 = 2000;
 
 /// What a saved guest depends on: its host's backend, protocol version, CPU features and clock rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,7 +31,8 @@ pub struct Host {
     backend: BackendKind,
     protocol: u32,
     cpu_features: Vec<u32>,
-    tsc_khz: u32,
+    #[serde(rename = "tsc_khz")]
+    counter_khz: u32,
     /// The size and time of QEMU's program. Another build gets a template of its own, and judges for
     /// itself whether it can load any other guest.
     qemu: Option<(u64, i64)>,
@@ -48,7 +51,7 @@ struct Manifest {
 
 impl Host {
     pub fn this(settings: &Settings) -> Result<Self> {
-        let meter = TscMeter::start();
+        let meter = CounterMeter::start();
         let qemu = match settings.backend {
             BackendKind::Kvm => None,
             BackendKind::Emulator => Some(fs::metadata(machine::locate_qemu(&settings.qemu)?)?),
@@ -56,9 +59,9 @@ impl Host {
         Ok(Self {
             backend: settings.backend,
             protocol: agentvm_protocol::VERSION,
-            cpu_features: machine::cpu_features(),
+            cpu_features: arch::host::cpu_features(),
             qemu: qemu.map(|program| (program.size(), program.mtime())),
-            tsc_khz: meter.khz(TSC_PRECISION.into()),
+            counter_khz: meter.khz(RATE_PRECISION.into()),
         })
     }
 
@@ -68,16 +71,17 @@ impl Host {
         ensure!(self.protocol == this.protocol, "another version of agentvm saved the guest");
         // The emulator's CPU is its own.
         if self.backend == BackendKind::Kvm {
-            machine::check_cpu(&self.cpu_features, &this.cpu_features)?;
+            arch::compatibility::check_cpu(&self.cpu_features, &this.cpu_features)?;
         }
-        let is_same_rate = self.tsc_khz.abs_diff(this.tsc_khz) <= this.tsc_khz / TSC_PRECISION * 4;
+        let is_same_rate =
+            self.counter_khz.abs_diff(this.counter_khz) <= this.counter_khz / RATE_PRECISION * 4;
         ensure!(is_same_rate, "the guest was saved on a CPU whose clock has another rate");
         Ok(())
     }
 
     /// All that can be compared exactly.
     pub fn identity(&self) -> Self {
-        Self { tsc_khz: 0, ..self.clone() }
+        Self { counter_khz: 0, ..self.clone() }
     }
 }
 
@@ -195,7 +199,7 @@ mod tests {
 
     fn host() -> Host {
         let (backend, cpu_features) = (BackendKind::Kvm, vec![1, 2, 3, 0x10]);
-        Host { backend, protocol: 1, cpu_features, tsc_khz: 3_000_000, qemu: None }
+        Host { backend, protocol: 1, cpu_features, counter_khz: 3_000_000, qemu: None }
     }
 
     fn manifest() -> Manifest {
@@ -219,12 +223,12 @@ mod tests {
     #[test]
     fn each_difference_between_hosts_is_named() {
         let snapshot = SavedGuest { file: tempfile::tempfile().unwrap(), manifest: manifest() };
-        snapshot.check_host(&Host { tsc_khz: 3_001_000, ..host() }).unwrap();
+        snapshot.check_host(&Host { counter_khz: 3_001_000, ..host() }).unwrap();
         for (other, reason) in [
             (Host { backend: BackendKind::Emulator, ..host() }, "kvm backend"),
             (Host { protocol: 2, ..host() }, "version of agentvm"),
-            (Host { cpu_features: vec![1, 2, 3, 0x20], ..host() }, "kind of CPU"),
-            (Host { tsc_khz: 2_900_000, ..host() }, "another rate"),
+            (Host { cpu_features: vec![0x10, 2, 3, 0x20], ..host() }, "kind of CPU"),
+            (Host { counter_khz: 2_900_000, ..host() }, "another rate"),
         ] {
             let error = snapshot.check_host(&other).unwrap_err().to_string();
             assert!(error.contains(reason), "{error}");

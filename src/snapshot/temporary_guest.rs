@@ -19,7 +19,7 @@ use rustix::process::{Gid, Signal, Uid, getegid, geteuid};
 use rustix::thread::CapabilitySet;
 
 use crate::jail;
-use crate::machine::{self, MachineClient, MachineSetup, PreparedMachine};
+use crate::machine::{MachineClient, MachineSetup, PreparedMachine};
 
 /// Enough for the emulator on a crowded host.
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -147,7 +147,7 @@ fn start(
     let view = mount::create("tmpfs", &["mode=755", "size=1m"], MountAttrFlags::empty())?;
     mount::attach(view, mount::locate(VIEW)?)?;
     let program = format!("{VIEW}{PROGRAM}");
-    fs::write(&program, machine::smallest_program())?;
+    fs::write(&program, crate::arch::smallest_program())?;
     fs::set_permissions(&program, Permissions::from_mode(0o755))?;
 
     // Nobody else is in our network namespace to find this name.

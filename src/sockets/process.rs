@@ -18,6 +18,7 @@ use super::files::SocketFiles;
 use super::mounts::{LOCATE, Mount, MountTable, Shared};
 use super::registry::Registry;
 use super::serve::serve;
+use crate::arch;
 use crate::fs::{HidePatterns, TreePath};
 use crate::jail::{self, LandlockPolicy, Syscalls};
 
@@ -35,7 +36,7 @@ const SYSCALLS: &[c_long] = &[
     libc::SYS_connect,
     libc::SYS_epoll_create1,
     libc::SYS_epoll_ctl,
-    libc::SYS_epoll_wait,
+    arch::syscalls::EPOLL_WAIT,
     libc::SYS_eventfd2,
     libc::SYS_fchdir,
     libc::SYS_fchmod,

@@ -1,6 +1,7 @@
 //! Safe wrappers for the system calls that rustix and nix lack, and small helpers on top of them.
 //! The host's processes and guest-init share these.
 
+pub mod arch;
 pub mod capabilities;
 pub mod errors;
 pub mod fanotify;

@@ -52,7 +52,13 @@ fn inotify_hears_the_host_and_not_itself() {
     // This thread sees a kernel without fanotify.
     let (rules, absent) = ([(libc::SYS_fanotify_init, vec![])], libc::ENOSYS.cast_unsigned());
     let (allow, refuse) = (SeccompAction::Allow, SeccompAction::Errno(absent));
-    let filter = SeccompFilter::new(rules.into(), allow, refuse, TargetArch::x86_64).unwrap();
+    let filter = SeccompFilter::new(
+        rules.into(),
+        allow,
+        refuse,
+        TargetArch::try_from(std::env::consts::ARCH).unwrap(),
+    )
+    .unwrap();
     seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
     hears_the_host_and_not_itself();
 }

@@ -7,8 +7,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use agentvm::arch::host::{CounterMeter, cpu_features};
 use agentvm::host::config::Config;
-use agentvm::machine::{self, BootSource, Image, TscMeter};
+use agentvm::machine::{self, BootSource, Image};
 use agentvm::plan::{BackendKind, Settings, Shape};
 use agentvm::snapshot;
 use agentvm::undo::store::{Snapshot, SnapshotStore};
@@ -80,8 +81,8 @@ fn manifest() -> Vec<u8> {
     let host = json!({
         "backend": "kvm",
         "protocol": agentvm_protocol::VERSION,
-        "cpu_features": machine::cpu_features(),
-        "tsc_khz": TscMeter::start().khz(20_000),
+        "cpu_features": cpu_features(),
+        "tsc_khz": CounterMeter::start().khz(20_000),
     });
     let (size, checksum) = (sound.len(), crc32fast::hash(&sound[Image::HEADER_LEN..]));
     let manifest = json!({"shape": SHAPE, "size": size, "checksum": checksum, "host": host});

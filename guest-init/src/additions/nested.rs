@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use agentvm_protocol::spec::{Addition, SeccompFilter};
+use agentvm_sys::arch::AUDIT_ARCH;
 use agentvm_sys::{fd, mount};
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
@@ -15,8 +16,6 @@ use rustix::process::{Pid, PidfdFlags};
 
 use super::mounts::RootMounts;
 use crate::kernel;
-
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
 /// Installs the filter in the caller, and returns its listener.
 pub fn trap_pivot_root() -> Result<OwnedFd> {
@@ -29,7 +28,7 @@ pub fn trap_pivot_root() -> Result<OwnedFd> {
     let (number, architecture) = (0, 4);
     let program = vec![
         load(architecture),
-        skip_unless(AUDIT_ARCH_X86_64, 3),
+        skip_unless(AUDIT_ARCH, 3),
         load(number),
         skip_unless(libc::SYS_pivot_root.try_into()?, 1),
         answer(libc::SECCOMP_RET_USER_NOTIF),

@@ -170,9 +170,14 @@ fn file_attributes(it: &Stat) -> Vec<u8> {
     let wide = [it.st_size, it.st_blocks, it.st_atime, it.st_mtime, it.st_ctime];
     let nanoseconds = [it.st_atime_nsec, it.st_mtime_nsec, it.st_ctime_nsec];
     let (mode, uid, gid) = (it.st_mode.into(), it.st_uid.into(), it.st_gid.into());
-    let rest = [mode, it.st_nlink, uid, gid, it.st_rdev, MAX_WRITE.into(), 0];
+    let rest = [mode, widen(it.st_nlink), uid, gid, it.st_rdev, MAX_WRITE.into(), 0];
     [pack(&[it.st_ino], &[]), pack(&wide.map(i64::cast_unsigned), &nanoseconds), pack(&[], &rest)]
         .concat()
+}
+
+/// For a field whose width depends on the architecture.
+fn widen(number: impl Into<u64>) -> u64 {
+    number.into()
 }
 
 /// A file is opened for direct I/O, because its readers and its writers see different contents.

@@ -10,13 +10,14 @@ use rustix::process::DumpableBehavior;
 use rustix::thread::CapabilitySet;
 use rustls::pki_types::CertificateDer;
 
+use crate::arch;
 use crate::audit::{Log, TrafficCounters};
 use crate::jail::{self, LandlockPolicy, Syscalls};
 use crate::policy::{Policy, RuleChange};
 
 const SYSCALLS: &[c_long] = &[
     libc::SYS_epoll_create1,
-    libc::SYS_epoll_wait,
+    arch::syscalls::EPOLL_WAIT,
     libc::SYS_eventfd2,
     libc::SYS_fcntl,
     libc::SYS_ftruncate,

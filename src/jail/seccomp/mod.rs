@@ -8,10 +8,10 @@ use std::io::{Read, Seek};
 use std::path::Path;
 
 use agentvm_protocol::spec::SeccompFilter;
+use agentvm_sys::arch::AUDIT_ARCH;
 use anyhow::{Context, Result, bail, ensure};
 use libseccomp::{
-    ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall,
-    ScmpVersion,
+    ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall, ScmpVersion,
 };
 use oci_spec::runtime::{
     Arch, LinuxSeccomp, LinuxSeccompAction as Action, LinuxSeccompArg,
@@ -20,11 +20,10 @@ use oci_spec::runtime::{
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use self::bpf::{Architecture, Instruction};
+use crate::arch::syscalls::{ALIAS, COMPAT, NATIVE};
 
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
-const AUDIT_ARCH_I386: u32 = 0x4000_0003;
-/// x32 programs share x86-64's audit number, and have their calls from here on.
-const FIRST_X32_CALL: u32 = 0x4000_0000;
+/// No ABI that the guest has numbers a call this high. The [`ALIAS`] begins here.
+const END_OF_CALLS: u32 = 0x4000_0000;
 const FLAG_LOG: u32 = 2;
 const FLAG_SPEC_ALLOW: u32 = 4;
 const ARGUMENTS: usize = 6;
@@ -56,8 +55,8 @@ fn lists(seccomp_profile: &LinuxSeccomp, architecture: Arch) -> bool {
 fn expand(seccomp_profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
     let default = action(seccomp_profile.default_action(), seccomp_profile.default_errno_ret())?;
     let mut filter = ScmpFilterContext::new(default)?;
-    if lists(seccomp_profile, Arch::ScmpArchX86) {
-        filter.add_arch(ScmpArch::X86)?;
+    if lists(seccomp_profile, COMPAT.0) {
+        filter.add_arch(COMPAT.1)?;
     }
     for rule in seccomp_profile.syscalls().iter().flatten() {
         for name in rule.names() {
@@ -139,8 +138,8 @@ fn condition(argument: &LinuxSeccompArg) -> Result<ScmpArgCompare> {
 /// The guest's architectures, each with the calls that are to fail with `ENOSYS`.
 ///
 /// Those are the calls newer than any that a restrictive seccomp profile names: C libraries fall
-/// back on older calls after `ENOSYS`, but not after `EPERM`. They also include all x32 calls, which
-/// the guest kernel lacks, unless the seccomp profile kills them by leaving x32 out.
+/// back on older calls after `ENOSYS`, but not after `EPERM`. They also include all calls of the
+/// [`ALIAS`], which the guest kernel lacks, unless the seccomp profile kills them by leaving it out.
 fn architectures(seccomp_profile: &LinuxSeccomp) -> Vec<Architecture> {
     let permissive = [Action::ScmpActAllow, Action::ScmpActLog, Action::ScmpActTrace];
     let first_unknown = |architecture| {
@@ -150,16 +149,14 @@ fn architectures(seccomp_profile: &LinuxSeccomp) -> Vec<Architecture> {
             .filter_map(|name| ScmpSyscall::from_name_by_arch(name, architecture).ok())
             .filter_map(|call| u32::try_from(call.as_raw_syscall()).ok())
             .max()
-            .map_or(FIRST_X32_CALL, |newest| newest + 1)
+            .map_or(END_OF_CALLS, |newest| newest + 1)
     };
-    let end = if lists(seccomp_profile, Arch::ScmpArchX32) { u32::MAX } else { FIRST_X32_CALL };
-    let mut all = vec![Architecture {
-        audit: AUDIT_ARCH_X86_64,
-        unknown: first_unknown(ScmpArch::X8664)..end,
-    }];
-    if lists(seccomp_profile, Arch::ScmpArchX86) {
-        let unknown = first_unknown(ScmpArch::X86)..u32::MAX;
-        all.push(Architecture { audit: AUDIT_ARCH_I386, unknown });
+    let kills_alias = ALIAS.is_some_and(|alias| !lists(seccomp_profile, alias));
+    let end = if kills_alias { END_OF_CALLS } else { u32::MAX };
+    let mut all = vec![Architecture { audit: AUDIT_ARCH, unknown: first_unknown(NATIVE)..end }];
+    let (listed_as, compat, audit) = COMPAT;
+    if lists(seccomp_profile, listed_as) {
+        all.push(Architecture { audit, unknown: first_unknown(compat)..u32::MAX });
     }
     all
 }

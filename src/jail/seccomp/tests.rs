@@ -27,11 +27,12 @@ fn verdict(program: &[Instruction], audit: u32, number: u32, [first, second]: [u
 }
 
 fn native(program: &[Instruction], call: libc::c_long, arguments: [u32; 2]) -> u32 {
-    verdict(program, AUDIT_ARCH_X86_64, call.try_into().unwrap(), arguments)
+    verdict(program, AUDIT_ARCH, call.try_into().unwrap(), arguments)
 }
 
-fn name_of(number: i32) -> String {
-    ScmpSyscall::from_raw_syscall(number).get_name().unwrap()
+/// The names of the first calls, in order.
+fn named_calls() -> impl Iterator<Item = String> {
+    (0..330).filter_map(|number| ScmpSyscall::from_raw_syscall(number).get_name().ok())
 }
 
 #[test]
@@ -43,9 +44,9 @@ fn rules_mean_what_they_mean_to_runc() {
         "syscalls": [
             {"names": ["read", "not_a_call"], "action": "SCMP_ACT_ALLOW"},
             {"names": ["write"], "action": "SCMP_ACT_ERRNO"},
-            {"names": ["chdir"], "action": "SCMP_ACT_ERRNO", "errnoRet": 13},
+            {"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": 13},
             {"names": ["dup"], "action": "SCMP_ACT_ALLOW", "args": [equal(0, 1), equal(0, 2)]},
-            {"names": ["dup2"], "action": "SCMP_ACT_ALLOW", "args": [equal(0, 1), equal(1, 2)]},
+            {"names": ["dup3"], "action": "SCMP_ACT_ALLOW", "args": [equal(0, 1), equal(1, 2)]},
             {"names": ["kill"], "action": "SCMP_ACT_ALLOW",
              "args": [{"index": 0, "value": 6, "valueTwo": 2, "op": "SCMP_CMP_MASKED_EQ"}]},
         ],
@@ -54,33 +55,33 @@ fn rules_mean_what_they_mean_to_runc() {
     for (call, arguments, expected) in [
         (libc::SYS_read, [0, 0], ALLOW),
         (libc::SYS_write, [0, 0], ERRNO | 1),
-        (libc::SYS_open, [0, 0], ERRNO | 13),
+        (libc::SYS_close, [0, 0], ERRNO | 13),
         (libc::SYS_dup, [2, 0], ALLOW),
         (libc::SYS_dup, [3, 0], ERRNO | 13),
-        (libc::SYS_dup2, [1, 2], ALLOW),
-        (libc::SYS_dup2, [1, 1], ERRNO | 13),
+        (libc::SYS_dup3, [1, 2], ALLOW),
+        (libc::SYS_dup3, [1, 1], ERRNO | 13),
         (libc::SYS_kill, [3, 0], ALLOW),
         (libc::SYS_kill, [6, 0], ERRNO | 13),
-        (libc::SYS_chdir, [0, 0], ERRNO | 13),
-        (libc::SYS_chdir + 1, [0, 0], FAIL_WITH_ENOSYS),
-        (libc::c_long::from(FIRST_X32_CALL), [0, 0], KILL),
+        (libc::SYS_clone3, [0, 0], ERRNO | 13),
+        (libc::SYS_clone3 + 1, [0, 0], FAIL_WITH_ENOSYS),
+        (END_OF_CALLS.into(), [0, 0], ALIAS.map_or(FAIL_WITH_ENOSYS, |_| KILL)),
     ] {
         assert_eq!(native(&program, call, arguments), expected, "call {call}{arguments:?}");
     }
-    assert_eq!(verdict(&program, AUDIT_ARCH_I386, 3, [0, 0]), KILL);
+    assert_eq!(verdict(&program, COMPAT.2, 3, [0, 0]), KILL);
 }
 
 #[test]
 fn a_permissive_seccomp_profile_allows_newer_calls() {
     let program = compiled(&seccomp_profile(json!({
         "defaultAction": "SCMP_ACT_ALLOW",
-        "architectures": ["SCMP_ARCH_X86", "SCMP_ARCH_X32", "SCMP_ARCH_AARCH64"],
+        "architectures": ["SCMP_ARCH_X86", "SCMP_ARCH_X32", "SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
         "syscalls": [{"names": ["read"], "action": "SCMP_ACT_ERRNO"}],
     })))
     .unwrap();
     assert_eq!(native(&program, libc::SYS_clone3, [0, 0]), ALLOW);
-    assert_eq!(native(&program, FIRST_X32_CALL.into(), [0, 0]), FAIL_WITH_ENOSYS);
-    assert_eq!(verdict(&program, AUDIT_ARCH_I386, 3, [0, 0]), ERRNO | 1);
+    assert_eq!(native(&program, END_OF_CALLS.into(), [0, 0]), FAIL_WITH_ENOSYS);
+    assert_eq!(verdict(&program, COMPAT.2, 3, [0, 0]), ERRNO | 1);
 }
 
 #[test]
@@ -102,7 +103,7 @@ fn flags_default_as_in_runc() {
 
 #[test]
 fn neighbouring_calls_share_instructions() {
-    let names: Vec<_> = (0..300).map(name_of).collect();
+    let names: Vec<_> = named_calls().take(300).collect();
     let rules = json!([{"names": names, "action": "SCMP_ACT_ALLOW"}]);
     let seccomp_profile =
         seccomp_profile(json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules}));
@@ -127,18 +128,18 @@ proptest! {
 
     #[test]
     fn condensing_changes_no_verdict(rules in prop::collection::vec(any_rule(), 1..330)) {
-        let named = rules.into_iter().zip(0..).map(|(mut rule, number)| {
-            rule["names"] = json!([name_of(number)]);
+        let named = rules.into_iter().zip(named_calls()).map(|(mut rule, name)| {
+            rule["names"] = json!([name]);
             rule
         });
         let seccomp_profile = seccomp_profile(json!({
             "defaultAction": "SCMP_ACT_ALLOW",
-            "architectures": ["SCMP_ARCH_X86"],
+            "architectures": [COMPAT.0],
             "syscalls": named.collect::<Vec<_>>(),
         }));
         let original = expand(&seccomp_profile).unwrap();
         let condensed = compiled(&seccomp_profile).unwrap();
-        for audit in [AUDIT_ARCH_X86_64, AUDIT_ARCH_I386, 7] {
+        for audit in [AUDIT_ARCH, COMPAT.2, 7] {
             for number in (0..400).chain([u32::MAX]) {
                 for arguments in [[0, 3], [1, 2], [2, 1], [3, 0]] {
                     prop_assert_eq!(

@@ -15,8 +15,8 @@ use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::MountAttrFlags;
 use rustix::thread::CapabilitySet;
 
+use crate::arch;
 use crate::jail::{self, LandlockPolicy, Syscalls};
-use crate::machine::x86;
 
 pub const RAM: &str = "ram";
 pub const FIRMWARE: &str = "firmware";
@@ -27,8 +27,7 @@ const LIBRARIES: [&str; 5] = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/
 /// QEMU can make no socket and no process. Its own `-sandbox` takes `execve` away once it runs.
 const SYSCALLS: &[c_long] = &[
     // Starting up.
-    libc::SYS_access,
-    libc::SYS_arch_prctl,
+    arch::syscalls::ACCESS,
     libc::SYS_execve,
     libc::SYS_fstat,
     libc::SYS_fstatfs,
@@ -43,7 +42,7 @@ const SYSCALLS: &[c_long] = &[
     libc::SYS_openat,
     libc::SYS_pread64,
     libc::SYS_prctl,
-    libc::SYS_readlink,
+    arch::syscalls::READLINK,
     libc::SYS_seccomp,
     libc::SYS_set_tid_address,
     libc::SYS_statx,
@@ -61,12 +60,12 @@ const SYSCALLS: &[c_long] = &[
     libc::SYS_dup,
     libc::SYS_epoll_create1,
     libc::SYS_epoll_ctl,
-    libc::SYS_epoll_wait,
+    arch::syscalls::EPOLL_WAIT,
     libc::SYS_eventfd2,
     libc::SYS_fcntl,
     libc::SYS_gettimeofday,
     libc::SYS_pipe2,
-    libc::SYS_poll,
+    arch::syscalls::POLL,
     libc::SYS_ppoll,
     libc::SYS_signalfd4,
     // The sockets that it is given.
@@ -91,7 +90,7 @@ pub fn make_root(ram_size: usize) -> Result<(OwnedFd, File)> {
         let flags = OFlags::CREATE | OFlags::RDWR | OFlags::CLOEXEC;
         rustix::fs::openat(&root, name, flags, Mode::RUSR | Mode::WUSR).map(File::from)
     };
-    create(FIRMWARE)?.write_all(&x86::boot::firmware())?;
+    create(FIRMWARE)?.write_all(&arch::boot::firmware())?;
     let ram = create(RAM)?;
     ram.set_len(ram_size as u64)?;
     Ok((root, ram))
@@ -114,9 +113,10 @@ pub fn execute(program: &Path, arguments: &[String], root: OwnedFd) -> anyhow::E
     visible.push(program.into());
 
     let own_process = [std::process::id()];
-    let syscalls = (Syscalls::basic().allow_threads().allow(SYSCALLS))
-        .allow_when(libc::SYS_tgkill, 0, &own_process)
-        .allow_when(libc::SYS_prlimit64, 0, &[0]);
+    let syscalls =
+        (Syscalls::basic().allow_threads().allow(SYSCALLS).allow(arch::syscalls::LINKER))
+            .allow_when(libc::SYS_tgkill, 0, &own_process)
+            .allow_when(libc::SYS_prlimit64, 0, &[0]);
     let restrict = |()| {
         jail::restrict(CapabilitySet::empty(), LandlockPolicy::ReadOnlyBut(RAM.as_ref()), syscalls)
     };

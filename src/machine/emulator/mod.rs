@@ -1,4 +1,4 @@
-//! The `emulator` backend: QEMU's microvm under TCG, in a process and a jail of its own.
+//! The `emulator` backend: QEMU under TCG, in a process and a jail of its own.
 //!
 //! QEMU runs the CPUs and three of the devices. The machine process fills the RAM that they share,
 //! serves the files on one thread, and steers QEMU from the other.
@@ -25,11 +25,13 @@ use serde_json::json;
 
 use self::qmp::Qmp;
 use self::vhost::FileDevice;
+use super::Image;
 use super::process::{self, Backend};
 use super::ram::{Extent, Ram};
-use super::setup::{MachineSetup, RamSource};
+use super::setup::{MachineSetup, RamSource, load_kernel};
 use super::virtio::{DeviceState, Events};
-use super::{Image, TscMeter, x86};
+use crate::arch::host::CounterMeter;
+use crate::arch::layout;
 use crate::plan::Shape;
 
 pub use qemu::{can_save, locate};
@@ -71,7 +73,7 @@ pub fn spawn(
         share_options,
         capabilities,
     } = setup;
-    let (size, max_size) = (x86::layout::ram_size(shape), x86::layout::max_ram_size(shape));
+    let (size, max_size) = (layout::ram_size(shape), layout::max_ram_size(shape));
     let (root, ram_file) = jail::make_root(max_size).context("make the emulator's memory")?;
     let (vhost, files) = UnixStream::pair()?;
     let (qmp, monitor) = UnixStream::pair()?;
@@ -152,10 +154,8 @@ fn fill_ram(ram: &Ram, file: &File, shape: Shape, source: RamSource) -> Result<O
     match source {
         RamSource::Image(image) => image.copy_into(file).and_then(|()| image.state()).map(Some),
         RamSource::Kernel(kernel) => {
-            // TCG passes the host's TSC through.
-            let meter = TscMeter::start();
-            let parameters = || qemu::kernel_parameters(meter.khz(200_000));
-            x86::boot::load(ram, &kernel, shape, parameters).map(|()| None)
+            let meter = CounterMeter::start();
+            load_kernel(ram, &kernel, shape, || qemu::kernel_parameters(&meter)).map(|()| None)
         }
     }
 }
@@ -215,7 +215,7 @@ impl Backend for Emulator {
 
     /// QEMU has mapped all of it from the start, but cannot go past the end of the file.
     fn grow(&mut self, shape: Shape) -> Result<()> {
-        let added = self.ram.grow(x86::layout::ram_size(shape))?;
+        let added = self.ram.grow(layout::ram_size(shape))?;
         self.ram_file.set_len(added.end as u64).context("resize the emulator's memory")
     }
 

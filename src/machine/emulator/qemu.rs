@@ -8,8 +8,10 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 
 use super::jail::{FIRMWARE, RAM};
+use crate::arch::host::CounterMeter;
+use crate::arch::layout::Slot;
+use crate::arch::qemu::{self as machine, DEBIAN_PACKAGE};
 use crate::machine::virtio::{Files, Net};
-use crate::machine::x86::layout::Slot;
 use crate::plan::Shape;
 
 /// QEMU's major and minor version.
@@ -18,8 +20,6 @@ pub type Version = (u64, u64);
 /// Older versions cannot migrate vhost-user-fs.
 pub const FIRST_TO_SAVE: Version = (8, 2);
 
-/// The kernel's `CONFIG_HZ`.
-const HZ: u64 = 100;
 /// The most that translated code may take, in MiB. The host's cgroup pays for it.
 const TRANSLATION_CACHE_MIB: u32 = 128;
 
@@ -39,7 +39,7 @@ impl Sockets {
 
 pub fn locate(program: &Path) -> Result<PathBuf> {
     program.canonicalize().with_context(|| {
-        format!("the emulator backend needs {}; install qemu-system-x86", program.display())
+        format!("the emulator backend needs {}; install {DEBIAN_PACKAGE}", program.display())
     })
 }
 
@@ -48,7 +48,7 @@ pub fn can_save(program: &Path) -> Result<bool> {
     let version =
         output.ok().and_then(|output| parse_version(str::from_utf8(&output.stdout).ok()?));
     let version = version.with_context(|| {
-        format!("{} does not work as QEMU; install qemu-system-x86", program.display())
+        format!("{} does not work as QEMU; install {DEBIAN_PACKAGE}", program.display())
     })?;
     Ok(version >= FIRST_TO_SAVE)
 }
@@ -58,10 +58,8 @@ fn parse_version(text: &str) -> Option<Version> {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
-pub fn kernel_parameters(tsc_khz: u32) -> String {
-    let loops_per_jiffy = u64::from(tsc_khz) * 1000 / HZ;
-    // Each rate that the kernel would otherwise have to calibrate.
-    let rates = format!("tsc_early_khz={tsc_khz} lpj={loops_per_jiffy} lapic_timer_khz=1000000");
+pub fn kernel_parameters(meter: &CounterMeter) -> String {
+    let rates = machine::kernel_parameters(meter);
     // QEMU drops translated code when the guest writes over it, but never sees the file server's
     // writes. Unless cleared first, a page that once held a program would go on running that one.
     let memory = "init_on_alloc=1";
@@ -84,11 +82,9 @@ pub fn arguments(
     let lines = [
         "-nodefaults -no-user-config -display none -no-reboot -S".into(),
         "-sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny".into(),
-        "-machine microvm,acpi=off,pic=off,pit=off,rtc=off,ioapic2=off,x-option-roms=off".into(),
-        "-machine auto-kernel-cmdline=off,suppress-vmdesc=on,dump-guest-core=off".into(),
+        machine::ARGUMENTS.join(" "),
+        "-machine suppress-vmdesc=on,dump-guest-core=off".into(),
         format!("-accel tcg,thread=multi,tb-size={TRANSLATION_CACHE_MIB} -smp {vcpus}"),
-        // Told of fast string instructions, the guest would copy and clear a byte at a time.
-        "-cpu max,erms=off,fsrm=off,la57=off,svm=off".into(),
         format!("-m {memory_mib}M -machine memory-backend=ram -bios /{FIRMWARE}"),
         format!("-object memory-backend-file,id=ram,mem-path=/{RAM},size={memory_mib}M,share=on"),
         "-global virtio-mmio.force-legacy=false -global migration.announce-rounds=0".into(),

@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::ram::{self, Extent, PAGE, Ram};
-use super::x86::layout;
+use crate::arch::layout;
 use crate::plan::Shape;
 
 const FOOTER_LEN: u64 = 8;

@@ -11,14 +11,16 @@ use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use log::Level;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
+use super::serial::LineBuffer;
+use crate::arch;
+use crate::arch::layout::Slot;
+use crate::arch::serial::Uart;
 use crate::machine::Ram;
 use crate::machine::virtio::{
     Balloon, Console, Device, Events, Files, Mmio, MmioState, Net, Outcome, Wake,
 };
-use crate::machine::x86::layout::{FILES_PORT, Slot};
-use crate::machine::x86::serial::Ports;
 
-/// Routes the guest's MMIO and port accesses to the devices, and raises their interrupts.
+/// Routes the guest's accesses to the devices, and raises their interrupts.
 ///
 /// A device is served by whichever thread has cause to. A vCPU that notifies it does the work
 /// itself, which spares a request two thread switches. Only the network, whose senders wait for no
@@ -26,7 +28,7 @@ use crate::machine::x86::serial::Ports;
 pub struct Bus {
     vm: VmFd,
     devices: Vec<AttachedDevice>,
-    ports: Mutex<Ports>,
+    serial: Mutex<(Uart, LineBuffer)>,
 }
 
 /// One device on the bus, with its interrupt line and the eventfd that wakes it.
@@ -71,7 +73,7 @@ impl Bus {
             Ok(AttachedDevice { transport, line: Mutex::default(), kick })
         };
         let devices = Slot::ALL.into_iter().zip(devices).map(attach).collect::<Result<_>>()?;
-        Ok(Self { vm, devices, ports: Mutex::default() })
+        Ok(Self { vm, devices, serial: Mutex::default() })
     }
 
     pub fn vm(&self) -> &VmFd {
@@ -81,12 +83,15 @@ impl Bus {
     pub fn read(&self, address: u64, data: &mut [u8]) {
         match Slot::at(address) {
             Some((slot, offset)) => lock(&self.devices[slot as usize].transport).read(offset, data),
-            None => data.fill(u8::MAX),
+            None => lock(&self.serial).0.read(address, data),
         }
     }
 
     pub fn write(&self, address: u64, data: &[u8]) -> Result<()> {
-        let Some((slot, offset)) = Slot::at(address) else { return Ok(()) };
+        let Some((slot, offset)) = Slot::at(address) else {
+            self.write_serial(address, data);
+            return Ok(());
+        };
         log::log!(
             target: "devices",
             if offset == Mmio::STATUS { Level::Debug } else { Level::Trace },
@@ -111,18 +116,11 @@ impl Bus {
         self.drive(Slot::Files, |transport| done.and_then(|()| transport.serve(Wake::Worked)))
     }
 
-    pub fn read_port(&self, port: u16, data: &mut [u8]) {
-        data.fill(lock(&self.ports).read(port));
-    }
-
-    pub fn write_port(&self, port: u16, data: &[u8]) -> Result<()> {
-        if port == FILES_PORT {
-            return self.write(Slot::Files.address() + Mmio::NOTIFY, data);
+    fn write_serial(&self, address: u64, data: &[u8]) {
+        let (uart, line) = &mut *lock(&self.serial);
+        if let Some(byte) = uart.write(address, data) {
+            line.push(byte, &mut io::stderr());
         }
-        if let [byte] = *data {
-            lock(&self.ports).write(port, byte, &mut io::stderr());
-        }
-        Ok(())
     }
 
     pub fn wake(&self, token: u64) -> Result<()> {
@@ -137,10 +135,7 @@ impl Bus {
         if outcome.interrupt {
             log::trace!(target: "devices", "virtio {slot:?}: interrupting the guest");
             let _line = lock(&device.line);
-            // An irqfd would reach the I/O APIC through a kernel thread, later and unordered.
-            for level in [true, false] {
-                self.vm.set_irq_line(slot.irq().into(), level).context("interrupt the guest")?;
-            }
+            arch::kvm::interrupt(&self.vm, slot).context("interrupt the guest")?;
         }
         if outcome.serve_again {
             device.kick.write(1)?;

@@ -4,15 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
+use super::slots::Slots;
+use crate::arch::layout;
 use crate::machine::image::WorkingSet;
 use crate::machine::page_map::{PageEntry, PageMap};
-use crate::machine::ram::{self, Extent, Ram};
+use crate::machine::ram::{self, Extent, PAGE, Ram};
 use crate::machine::setup::RamSource;
-use crate::machine::x86::layout;
 use crate::plan::Shape;
 
 /// A restored guest takes its next pages from beside those that it has. Within this distance of
@@ -30,8 +30,7 @@ pub struct Memory {
     restored: Vec<Extent>,
     page_map: Option<PageMap>,
     is_tracked: bool,
-    /// How many of KVM's memory slots are in use.
-    slots: u32,
+    slots: Slots,
 }
 
 impl Memory {
@@ -48,25 +47,17 @@ impl Memory {
             image.working_set().written.iter().for_each(|extent| ram.populate(extent.clone()));
         }
         ram.omit_from_core_dumps()?;
-        Ok(Self { ram, restored, page_map: open_page_map()?, is_tracked: false, slots: 0 })
+        Ok(Self {
+            ram,
+            restored,
+            page_map: open_page_map()?,
+            is_tracked: false,
+            slots: Slots::default(),
+        })
     }
 
-    /// The guest can reach only what it has been given, and each part only once.
     pub fn give_to(&mut self, vm: &VmFd, extent: Extent) -> Result<()> {
-        let ram = &self.ram;
-        for bank in layout::banks(extent) {
-            let region = kvm_userspace_memory_region {
-                slot: self.slots,
-                flags: 0,
-                guest_phys_addr: bank.address,
-                memory_size: bank.extent.len() as u64,
-                userspace_addr: ram.host_address(bank.extent.clone()).addr() as u64,
-            };
-            // SAFETY: the banks do not overlap, and stay mapped for as long as a vCPU can run.
-            unsafe { vm.set_user_memory_region(region) }.context("give the VM its memory")?;
-            self.slots += 1;
-        }
-        Ok(())
+        self.slots.add(vm, &self.ram, extent)
     }
 
     /// The guest's addresses for a snapshot's working set.
@@ -96,28 +87,48 @@ impl Memory {
     }
 
     pub fn check_trackable(&self) -> Result<()> {
-        ensure!(self.page_map()?.tracks_changes()?, "this host does not mark changed pages");
         let in_use: usize = ram::union(self.in_use(self.ram.all())?).iter().map(Extent::len).sum();
         ensure!(in_use >= MIN_TRACKED_SIZE, "too little memory is in use");
         Ok(())
     }
 
     /// No vCPU may be running, or a write that is under way could go unnoticed.
-    pub fn track_changes(&mut self) -> Result<()> {
-        self.page_map()?.forget_changes()?;
+    ///
+    /// The host's own marks come first, since they see every write and cost the guest no huge page.
+    /// Without them, as on arm64, KVM logs the guest's writes and the rings note the devices'.
+    pub fn track_changes(&mut self, vm: &VmFd) -> Result<()> {
+        if self.page_map()?.tracks_changes()? {
+            self.page_map()?.forget_changes()?;
+        } else {
+            self.slots.start_logging(vm, &self.ram)?;
+            self.slots.collect_log(vm, &self.ram)?;
+            self.ram.writes.start();
+        }
         self.is_tracked = true;
         Ok(())
     }
 
     /// All that can differ from a snapshot taken since the last [`Memory::track_changes`]. If there has been
     /// none, that goes for any snapshot of this memory, and for the one that it was restored from.
-    pub fn changed_since_base(&self) -> Result<Vec<Extent>> {
-        if self.is_tracked { self.changed() } else { self.find(PageEntry::is_anonymous) }
+    pub fn changed_since_base(&self, vm: &VmFd) -> Result<Vec<Extent>> {
+        if self.is_tracked { self.changed(vm) } else { self.own_pages() }
     }
 
     /// All that the guest, KVM or a device has written since [`Memory::track_changes`].
-    pub fn changed(&self) -> Result<Vec<Extent>> {
-        self.find(PageEntry::may_have_changed)
+    pub fn changed(&self, vm: &VmFd) -> Result<Vec<Extent>> {
+        if !self.ram.writes.is_started() {
+            return self.find(PageEntry::may_have_changed);
+        }
+        self.slots.collect_log(vm, &self.ram)?;
+        let mut extents = Vec::new();
+        for page in self.ram.writes.pages() {
+            ram::extend(&mut extents, page * PAGE..(page + 1) * PAGE, 0);
+        }
+        Ok(extents)
+    }
+
+    fn own_pages(&self) -> Result<Vec<Extent>> {
+        self.find(PageEntry::is_anonymous)
     }
 
     fn find(&self, chosen: impl Fn(PageEntry) -> bool) -> Result<Vec<Extent>> {
@@ -152,7 +163,6 @@ fn open_page_map() -> Result<Option<PageMap>> {
 mod tests {
     use super::*;
     use crate::machine::Image;
-    use crate::machine::ram::PAGE;
 
     #[test]
     fn the_changes_laid_over_the_base_give_the_memory() {
@@ -168,8 +178,7 @@ mod tests {
             memory.ram.slice(at..at + PAGE).copy_from(&[byte; PAGE]);
         }
         let changes = tempfile::tempfile().unwrap();
-        Image::write_changes(&changes, &memory.ram, &memory.changed_since_base().unwrap(), &())
-            .unwrap();
+        Image::write_changes(&changes, &memory.ram, &memory.own_pages().unwrap(), &()).unwrap();
 
         let (changes, mut laid, mut expected) = (open(&changes), vec![0; size], vec![0; size]);
         open(&base).read(0, &mut laid).unwrap();

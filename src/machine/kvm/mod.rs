@@ -2,6 +2,8 @@
 
 mod bus;
 mod memory;
+mod serial;
+mod slots;
 mod teardown;
 mod vcpu;
 
@@ -11,30 +13,42 @@ use std::sync::Arc;
 
 use agentvm_sys::process::Child;
 use anyhow::{Context, Result, ensure};
+use kvm_bindings::{kvm_dirty_log, kvm_irq_level, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, Kvm, VmFd};
+use rustix::ioctl::opcode::{none, write};
 use serde::{Deserialize, Serialize};
 
 use self::bus::Bus;
 use self::memory::Memory;
 use self::vcpu::Vcpus;
+use super::Image;
 use super::client::Stage;
 use super::process::{self, Backend};
-use super::setup::{MachineSetup, RamSource};
+use super::setup::{MachineSetup, RamSource, load_kernel};
 use super::virtio::{Events, MmioState};
-use super::{Image, x86};
+use crate::arch::kvm::Processors;
+use crate::arch::{self, KVM_IOCTL_GROUP as KVM};
 use crate::jail;
 use crate::plan::Shape;
 
-/// Our interrupts are edges, so the driver can spare itself two exits for each. And an exit for a
-/// port costs half as much as one for memory, for which KVM must decode the instruction.
+/// What a machine still asks of KVM once it runs, on any architecture.
+const IOCTLS: &[u32] = &[
+    none(KVM, 0x80),                                 // RUN
+    write::<kvm_irq_level>(KVM, 0x61),               // IRQ_LINE
+    write::<kvm_userspace_memory_region>(KVM, 0x46), // SET_USER_MEMORY_REGION
+    write::<kvm_dirty_log>(KVM, 0x42),               // GET_DIRTY_LOG
+    vcpu::PRE_FAULT_MEMORY,
+];
+
+/// Our interrupts are edges, so the driver can spare itself two exits for each.
 fn kernel_parameters() -> String {
-    format!("virtio_mmio.no_ack=1 virtio_mmio.fs_port={}", x86::layout::FILES_PORT)
+    format!("virtio_mmio.no_ack=1 {}", arch::kvm::kernel_parameters())
 }
 
 /// The `kvm` backend's part of a snapshot: the vCPUs and the devices.
 #[derive(Serialize, Deserialize)]
 struct State {
-    processors: x86::kvm::State,
+    processors: arch::kvm::State,
     devices: Vec<MmioState>,
 }
 
@@ -43,7 +57,7 @@ struct Vmm {
     shape: Shape,
     bus: Arc<Bus>,
     vcpus: Vcpus,
-    model: x86::kvm::CpuModel,
+    processors: Processors,
     memory: Memory,
     /// A snapshot from which no page differs but those of [`Memory::changed_since_base`].
     base: Option<u64>,
@@ -52,12 +66,12 @@ struct Vmm {
 pub fn open() -> Result<Kvm> {
     const ADVICE: &str = "`agentvm doctor` says how to fix this";
     ensure!(
-        x86::host::has_virtualization(),
-        "the kvm backend needs a CPU with vmx or svm; run `agentvm setup` to choose another"
+        arch::host::has_virtualization(),
+        "the kvm backend needs hardware virtualization; run `agentvm setup` to choose another"
     );
     let kvm = Kvm::new().map_err(std::io::Error::from);
     let kvm = kvm.with_context(|| format!("the kvm backend cannot open /dev/kvm; {ADVICE}"))?;
-    for capability in [Cap::Irqchip, Cap::TscDeadlineTimer, Cap::ImmediateExit] {
+    for &capability in arch::kvm::CAPABILITIES.iter().chain(&[Cap::ImmediateExit]) {
         ensure!(kvm.check_extension(capability), "this host's KVM lacks {capability:?}; {ADVICE}");
     }
     Ok(kvm)
@@ -81,7 +95,7 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         // RAM comes first. Once there is a VM, KVM must hear of each change to the mappings; and
         // once it has devices, adding memory waits for a grace period.
         let mut memory = Memory::new(shape, &source)?;
-        let vm = create_vm(&kvm)?;
+        let vm = create_vm(&kvm, arch::kvm::vm_type(&kvm, shape)?)?;
         memory.give_to(&vm, memory.ram.all())?;
         if let Err(error) = teardown::defer(&vm) {
             log::debug!(target: "devices", "kvm: the end will wait for the VM's: {error}");
@@ -89,22 +103,12 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         let saved = match &source {
             RamSource::Image(image) => Some(image.state::<State>()?),
             RamSource::Kernel(kernel) => {
-                x86::boot::load(&memory.ram, kernel, shape, kernel_parameters)?;
+                load_kernel(&memory.ram, kernel, shape, kernel_parameters)?;
                 None
             }
         };
-        let model = match &saved {
-            Some(state) => state.processors.model.clone(),
-            None => x86::kvm::host_model(&kvm)?,
-        };
-        let vcpus = x86::kvm::create_vcpus(&vm, &model, shape.vcpus)?;
-        match &saved {
-            Some(state) => state.processors.restore(&vm, &vcpus).context("restore the vCPUs")?,
-            None => {
-                x86::kvm::pass_on_microcode_revision(&kvm, &vcpus)?;
-                x86::kvm::prepare_boot(&vcpus)?;
-            }
-        }
+        let saved_processors = saved.as_ref().map(|state| &state.processors);
+        let (processors, vcpus) = Processors::create(&kvm, &vm, shape.vcpus, saved_processors)?;
         let prefault_ranges = memory.prefault_ranges(&source);
         drop((kvm, source));
 
@@ -113,8 +117,8 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
         let file_server = process::FileServerHandle::of(&server);
         let bus = Arc::new(Bus::new(vm, &memory.ram, &events, control, network, server)?);
         let syscalls = process::syscalls()
-            .allow_when(libc::SYS_ioctl, 1, x86::kvm::IOCTLS)
-            .allow_when(libc::SYS_ioctl, 1, &[vcpu::PRE_FAULT_MEMORY])
+            .allow_when(libc::SYS_ioctl, 1, IOCTLS)
+            .allow_when(libc::SYS_ioctl, 1, arch::kvm::IOCTLS)
             .allow_when(libc::SYS_tgkill, 0, &[std::process::id()]);
         jail::restrict(capabilities, jail::LandlockPolicy::FileServer, syscalls)?;
 
@@ -122,7 +126,7 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
             bus.restore(state.devices)?;
         }
         let vcpus = Vcpus::new(vcpus, &bus, &prefault_ranges)?;
-        let mut vmm = Vmm { shape, bus, vcpus, model, memory, base: None };
+        let mut vmm = Vmm { shape, bus, vcpus, processors, memory, base: None };
         vmm.resume()?;
         process::serve(&mut vmm, &file_server, &events, &commands)
     });
@@ -130,9 +134,9 @@ pub fn spawn(kvm: Kvm, shape: Shape, source: RamSource, setup: MachineSetup) -> 
 }
 
 /// On a busy host KVM may report an interruption, even to a process that blocks every signal.
-fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+fn create_vm(kvm: &Kvm, kind: u64) -> Result<VmFd> {
     loop {
-        match kvm.create_vm() {
+        match kvm.create_vm_with_type(kind) {
             Err(error) if error.errno() == libc::EINTR => {}
             created => return created.context("create a VM"),
         }
@@ -145,7 +149,7 @@ impl Vmm {
         // in the controllers before those are saved.
         let vcpus = self.vcpus.stop()?;
         let devices = self.bus.save()?;
-        Ok(State { processors: x86::kvm::State::save(self.bus.vm(), vcpus, &self.model)?, devices })
+        Ok(State { processors: self.processors.save(self.bus.vm(), vcpus)?, devices })
     }
 }
 
@@ -163,7 +167,7 @@ impl Backend for Vmm {
     }
 
     fn grow(&mut self, shape: Shape) -> Result<()> {
-        let added = self.memory.ram.grow(x86::layout::ram_size(shape))?;
+        let added = self.memory.ram.grow(arch::layout::ram_size(shape))?;
         self.memory.give_to(self.bus.vm(), added)
     }
 
@@ -178,7 +182,7 @@ impl Backend for Vmm {
             Stage::Check => self.memory.check_trackable(),
             Stage::TrackChanges => {
                 self.base = None;
-                self.vcpus.while_stopped(|| self.memory.track_changes())
+                self.vcpus.while_stopped(|| self.memory.track_changes(self.bus.vm()))
             }
             Stage::Copy { part } => {
                 let at = |part: usize| part.saturating_mul(Stage::PART).min(ram.size());
@@ -187,7 +191,7 @@ impl Backend for Vmm {
             }
             Stage::Complete => {
                 let state = self.stop_and_describe()?;
-                Image::complete(file, &ram, &self.memory.changed()?, &state)
+                Image::complete(file, &ram, &self.memory.changed(self.bus.vm())?, &state)
             }
         }
     }
@@ -199,7 +203,8 @@ impl Backend for Vmm {
     fn save_changes(&mut self, base: u64, file: &File) -> Result<()> {
         ensure!(self.base == Some(base), "the changes since that snapshot are not known");
         let state = self.stop_and_describe()?;
-        Image::write_changes(file, &self.memory.ram, &self.memory.changed_since_base()?, &state)
+        let changed = self.memory.changed_since_base(self.bus.vm())?;
+        Image::write_changes(file, &self.memory.ram, &changed, &state)
     }
 
     fn note_working_set(&mut self, image: File) -> Result<()> {

@@ -18,13 +18,14 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 
 use super::bus::Bus;
+use crate::arch;
 use crate::machine::process;
 
 /// Brings a thread out of the guest.
 const KICK: Signal = Signal::SIGUSR1;
 const STACK_SIZE: usize = 512 << 10;
 pub const PRE_FAULT_MEMORY: u32 =
-    rustix::ioctl::opcode::read_write::<kvm_pre_fault_memory>(0xae, 0xd5);
+    rustix::ioctl::opcode::read_write::<kvm_pre_fault_memory>(arch::KVM_IOCTL_GROUP, 0xd5);
 
 /// Starts and stops a guest's vCPUs.
 pub struct Vcpus {
@@ -110,8 +111,7 @@ impl Vcpus {
         }
         for (thread, _) in self.threads.iter().zip(self.running.drain(..)) {
             let vcpu = thread.stopped.recv().context("a vCPU's thread has ended")?;
-            // Tells the guest's watchdogs that the gap is no stall. It fails before kvm-clock runs.
-            let _ = vcpu.kvmclock_ctrl();
+            arch::kvm::note_pause(&vcpu);
             self.stopped.push(vcpu);
         }
         Ok(&self.stopped)
@@ -140,12 +140,12 @@ fn pre_fault(vcpu: &VcpuFd, Range { start, end }: Range<u64>) -> io::Result<()> 
 fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Result<()> {
     let flag = StopFlag::of(vcpu);
     loop {
-        match vcpu.run() {
+        match vcpu.run().map(arch::kvm::decode) {
             Ok(VcpuExit::MmioRead(address, data)) => bus.read(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write(address, data)?,
-            Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
-            Ok(VcpuExit::IoOut(port, data)) => bus.write_port(port, data)?,
-            Ok(VcpuExit::Shutdown) => bail!("the guest's kernel has stopped"),
+            Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => {
+                bail!("the guest's kernel has stopped")
+            }
             Ok(exit) => bail!("KVM cannot run the guest ({exit:x?}); run `agentvm doctor`"),
             Err(error) if error.errno() == libc::EINTR => {
                 if flag.get().load(Ordering::SeqCst) != 0 {

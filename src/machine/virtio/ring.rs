@@ -37,6 +37,8 @@ pub struct Ring {
     ram: Arc<Ram>,
     /// A ring that has not started is always empty.
     queue: Queue,
+    /// The used ring, which is the one part that we write to.
+    used: Extent,
     /// How many more chains this turn may take, so that a guest cannot keep a thread for ever.
     budget: u16,
     has_completed: bool,
@@ -64,6 +66,7 @@ impl Ring {
         Self {
             ram: ram.clone(),
             queue: Queue::default(),
+            used: 0..0,
             budget: 0,
             has_completed: false,
             is_notifying: false,
@@ -89,13 +92,14 @@ impl Ring {
             avail_ring: config.available,
             used_ring: config.used,
         })?;
-        // The used ring is the one part that we write to.
         let used = ram.locate(config.used, 6 + 8 * usize::from(config.size));
-        ensure!(queue.is_valid(ram.guest()) && used.is_some(), "a queue lies outside RAM");
+        let used =
+            used.filter(|_| queue.is_valid(ram.guest())).context("a queue lies outside RAM")?;
         Ok(Self {
             ram: ram.clone(),
             budget: queue.size(),
             queue,
+            used,
             has_completed: false,
             is_notifying: false,
         })
@@ -144,6 +148,7 @@ impl Ring {
     /// Hands a chain back to the driver, with `written` bytes in its writable buffers.
     pub fn complete(&mut self, chain: Chain, written: usize) -> Result<()> {
         self.has_completed = true;
+        chain.writable.note_written(written);
         Ok(self.queue.add_used(self.ram.guest(), chain.head, written.try_into()?)?)
     }
 
@@ -155,6 +160,7 @@ impl Ring {
 
     /// Ends a turn. Returns whether it was cut short, so that the device must get another.
     pub fn end_turn(&mut self) -> bool {
+        self.ram.note_write(&self.used);
         self.queue.ready() && std::mem::replace(&mut self.budget, self.queue.size()) == 0
     }
 }
@@ -203,6 +209,14 @@ impl Buffers {
         }
         ensure!(bytes.is_empty(), "a buffer is too short");
         Ok(())
+    }
+
+    fn note_written(&self, mut len: usize) {
+        for extent in &self.extents {
+            let written = len.min(extent.len());
+            self.ram.note_write(&(extent.start..extent.start + written));
+            len -= written;
+        }
     }
 
     /// Gives the memory back to the host.

@@ -1,52 +1,22 @@
-//! Sets up, saves and restores the vCPUs, interrupt controllers and clock under KVM.
+//! Saves and restores the vCPUs, interrupt controllers and clock under KVM.
 
-use std::arch::x86_64::__cpuid;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{
-    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER,
-    KVM_IRQCHIP_PIC_SLAVE, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, KVMIO, Msrs, kvm_clock_data,
-    kvm_cpuid_entry2, kvm_debugregs, kvm_enable_cap, kvm_irq_level, kvm_irqchip, kvm_lapic_state,
-    kvm_mp_state, kvm_msr_entry, kvm_msrs, kvm_regs, kvm_sregs, kvm_userspace_memory_region,
-    kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, Msrs, kvm_clock_data,
+    kvm_cpuid_entry2, kvm_debugregs, kvm_irqchip, kvm_lapic_state, kvm_mp_state, kvm_msr_entry,
+    kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
-use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
-use rustix::ioctl::opcode::{none, read, read_write, write};
+use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
-
-use super::{cpuid, layout};
-
-#[expect(clippy::cast_possible_truncation, reason = "the constant is 0xae")]
-const KVM: u8 = KVMIO as u8;
-
-/// What a machine still asks of KVM once it runs: to run, interrupt, grow, pause and save.
-pub const IOCTLS: &[u32] = &[
-    none(KVM, 0x80),                                 // RUN
-    write::<kvm_irq_level>(KVM, 0x61),               // IRQ_LINE
-    write::<kvm_userspace_memory_region>(KVM, 0x46), // SET_USER_MEMORY_REGION
-    none(KVM, 0xad),                                 // KVMCLOCK_CTRL
-    none(KVM, 0xa3),                                 // GET_TSC_KHZ
-    read::<kvm_clock_data>(KVM, 0x7c),               // GET_CLOCK
-    read_write::<kvm_irqchip>(KVM, 0x62),            // GET_IRQCHIP
-    read::<kvm_mp_state>(KVM, 0x98),                 // GET_MP_STATE
-    read::<kvm_regs>(KVM, 0x81),                     // GET_REGS
-    read::<kvm_sregs>(KVM, 0x83),                    // GET_SREGS
-    read::<kvm_xsave>(KVM, 0xa4),                    // GET_XSAVE
-    read::<kvm_xcrs>(KVM, 0xa6),                     // GET_XCRS
-    read::<kvm_debugregs>(KVM, 0xa1),                // GET_DEBUGREGS
-    read::<kvm_lapic_state>(KVM, 0x8e),              // GET_LAPIC
-    read_write::<kvm_msrs>(KVM, 0x88),               // GET_MSRS
-    read::<kvm_vcpu_events>(KVM, 0x9f),              // GET_VCPU_EVENTS
-];
 
 const IRQCHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
 
 const TSC: u32 = 0x10;
-const MICROCODE_REVISION: u32 = 0x8b;
 const TSC_DEADLINE: u32 = 0x6e0;
-const MISC_ENABLE: u32 = 0x1a0;
-const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
+pub const MISC_ENABLE: u32 = 0x1a0;
+pub const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 
 /// Each MSR that a guest can change with the features that `cpuid` offers, in the order of restore.
 /// EFER, the APIC's base and the FS and GS bases travel with the special registers.
@@ -84,7 +54,7 @@ pub type CpuModel = Vec<kvm_cpuid_entry2>;
 /// The vCPUs, interrupt controllers and clock, as a snapshot stores them.
 #[derive(Serialize, Deserialize)]
 pub struct State {
-    pub model: CpuModel,
+    pub(super) model: CpuModel,
     tsc_khz: u32,
     clock: u64,
     irqchips: Vec<kvm_irqchip>,
@@ -105,72 +75,8 @@ struct VcpuState {
     events: kvm_vcpu_events,
 }
 
-pub fn host_model(kvm: &Kvm) -> Result<CpuModel> {
-    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("read KVM's CPUID")?;
-    let mut model = supported.as_slice().to_vec();
-    // Older kernels leave out the CPU's name.
-    for leaf in model.iter_mut().filter(|leaf| matches!(leaf.function, 0x8000_0002..=0x8000_0004)) {
-        let name = __cpuid(leaf.function);
-        (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (name.eax, name.ebx, name.ecx, name.edx);
-    }
-    Ok(model)
-}
-
-/// Adds the interrupt controllers and the vCPUs. The deadline timer stands in for a PIT.
-pub fn create_vcpus(vm: &VmFd, model: &CpuModel, count: u8) -> Result<Vec<VcpuFd>> {
-    vm.set_tss_address(layout::KVM_TSS).context("place KVM's task state segment")?;
-    vm.create_irq_chip().context("create the interrupt controllers")?;
-    disable_perf_counters(vm).context("turn off the performance counters")?;
-    let create = |id: u8| -> Result<VcpuFd> {
-        let vcpu = vm.create_vcpu(id.into())?;
-        vcpu.set_cpuid2(&CpuId::from_entries(&cpuid::for_vcpu(model, id, count))?)?;
-        Ok(vcpu)
-    };
-    (0..count).map(create).collect::<Result<_>>().context("create a vCPU")
-}
-
-/// On AMD, KVM gives a guest four performance counters whatever its CPUID says.
-fn disable_perf_counters(vm: &VmFd) -> Result<()> {
-    let choices = vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into());
-    if u32::try_from(choices).is_ok_and(|choices| choices & KVM_PMU_CAP_DISABLE != 0) {
-        let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
-        vm.enable_cap(&kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() })?;
-    }
-    Ok(())
-}
-
-/// Gives a guest that is about to boot the host's microcode revision, where KVM knows it. Otherwise
-/// Linux works around faults that the host has had fixed, as by turning PCID off on Alder Lake.
-pub fn pass_on_microcode_revision(kvm: &Kvm, vcpus: &[VcpuFd]) -> Result<()> {
-    let mut list = msr_list(&[(MICROCODE_REVISION, 0)])?;
-    if kvm.get_msrs(&mut list) == Ok(1) && list.as_slice()[0].data != 0 {
-        for vcpu in vcpus {
-            vcpu.set_msrs(&list).context("set the microcode revision")?;
-        }
-    }
-    Ok(())
-}
-
-/// Does what firmware would, and points the first vCPU at the trampoline. It wakes the others.
-pub fn prepare_boot(vcpus: &[VcpuFd]) -> Result<()> {
-    const FAST_STRINGS: u64 = 1;
-    const ENABLED_AND_WRITE_BACK: u64 = 1 << 11 | 6;
-    for vcpu in vcpus {
-        set_msrs(
-            vcpu,
-            &[(MISC_ENABLE, FAST_STRINGS), (MTRR_DEFAULT_TYPE, ENABLED_AND_WRITE_BACK)],
-        )?;
-    }
-    let mut special = vcpus[0].get_sregs()?;
-    (special.cs.base, special.cs.selector) = (0, 0);
-    vcpus[0].set_sregs(&special)?;
-    let registers = kvm_regs { rip: layout::TRAMPOLINE.into(), rflags: 2, ..kvm_regs::default() };
-    Ok(vcpus[0].set_regs(&registers)?)
-}
-
 impl State {
-    /// No vCPU may be running, and no device.
-    pub fn save(vm: &VmFd, vcpus: &[VcpuFd], model: &CpuModel) -> Result<Self> {
+    pub(super) fn save(vm: &VmFd, vcpus: &[VcpuFd], model: &CpuModel) -> Result<Self> {
         let irqchip = |chip_id| {
             let mut chip = kvm_irqchip { chip_id, ..kvm_irqchip::default() };
             vm.get_irqchip(&mut chip).map(|()| chip)
@@ -185,7 +91,7 @@ impl State {
     }
 
     /// KVM checks these values as it would a guest's own.
-    pub fn restore(&self, vm: &VmFd, vcpus: &[VcpuFd]) -> Result<()> {
+    pub(super) fn restore(&self, vm: &VmFd, vcpus: &[VcpuFd]) -> Result<()> {
         ensure!(self.vcpus.len() == vcpus.len(), "the snapshot has another number of vCPUs");
         ensure!(self.irqchips.iter().map(|chip| chip.chip_id).eq(IRQCHIPS), "a controller is lost");
 
@@ -252,7 +158,7 @@ impl VcpuState {
     }
 }
 
-fn msr_list(msrs: &[(u32, u64)]) -> Result<Msrs> {
+pub fn msr_list(msrs: &[(u32, u64)]) -> Result<Msrs> {
     let entry = |&(index, data)| kvm_msr_entry { index, data, reserved: 0 };
     Ok(Msrs::from_entries(&msrs.iter().map(entry).collect::<Vec<_>>())?)
 }
@@ -269,7 +175,7 @@ fn get_msrs(vcpu: &VcpuFd) -> Result<Vec<(u32, u64)>> {
     Ok(found)
 }
 
-fn set_msrs(vcpu: &VcpuFd, mut msrs: &[(u32, u64)]) -> Result<()> {
+pub fn set_msrs(vcpu: &VcpuFd, mut msrs: &[(u32, u64)]) -> Result<()> {
     // KVM stops at the first that it refuses. It reads some as zero that it cannot write.
     while let Some(&(index, value)) = {
         msrs = &msrs[vcpu.set_msrs(&msr_list(msrs)?)?..];

@@ -1,14 +1,15 @@
 //! Builds the table of CPUs and interrupts, as Intel's MultiProcessor Specification 1.4 lays it
 //! out.
 
-use super::layout::{self, Slot};
+use super::map;
+use crate::arch::layout::Slot;
 
 const REVISION: u8 = 4;
 const HEADER_LEN: usize = 44;
 
 /// What the kernel searches for, and which leads it to the table.
 pub fn pointer() -> Vec<u8> {
-    let address = layout::MP_TABLE.to_le_bytes();
+    let address = map::MP_TABLE.to_le_bytes();
     with_checksum([&b"_MP_"[..], &address, &[1, REVISION], &[0; 6]].concat(), 10)
 }
 
@@ -24,7 +25,7 @@ pub fn table(vcpus: u8) -> Vec<u8> {
         entries.push([&[0, id, 0x14, flags][..], &[0; 16]].concat());
     }
     entries.push([&[1, ISA_BUS][..], b"ISA   "].concat());
-    entries.push([[2, io_apic_id, 0x11, ENABLED], layout::IO_APIC.to_le_bytes()].concat());
+    entries.push([[2, io_apic_id, 0x11, ENABLED], map::IO_APIC.to_le_bytes()].concat());
     // Each device's line goes to the pin of the same number, and is an edge, as on any ISA bus.
     for irq in Slot::ALL.map(Slot::irq) {
         entries.push(vec![3, 0, 0, 0, ISA_BUS, irq, io_apic_id, irq]);
@@ -39,7 +40,7 @@ pub fn table(vcpus: u8) -> Vec<u8> {
         b"AGENTVM MACHINE     ",
         &[0; 6],
         &word(count),
-        &layout::LOCAL_APIC.to_le_bytes(),
+        &map::LOCAL_APIC.to_le_bytes(),
         &[0; 4],
         &entries,
     ];
@@ -64,6 +65,6 @@ mod tests {
         let table = table(64);
         assert_eq!((sum(&table), sum(&pointer()), pointer().len()), (0, 0, 16));
         assert_eq!(usize::from(u16::from_le_bytes([table[4], table[5]])), table.len());
-        assert!(u64::from(layout::MP_TABLE) + table.len() as u64 <= layout::MP_POINTER);
+        assert!(u64::from(map::MP_TABLE) + table.len() as u64 <= map::MP_POINTER);
     }
 }

@@ -1,42 +1,18 @@
-//! Defines the guest's physical addresses and interrupts. They are QEMU microvm's, on both
-//! backends.
+//! Places the guest's RAM and devices among its physical addresses, alike on both backends.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use super::native::map::{RAM_WINDOWS, VIRTIO_BASE, VIRTIO_FIRST_IRQ};
 use crate::plan::Shape;
 
 /// The kernel's `CONFIG_NR_CPUS`.
 const MAX_VCPUS: u8 = 64;
-/// The kernel is linked at 16 MiB, and needs room to boot.
+/// The kernel is loaded 16 MiB in, and needs room to boot.
 const MIN_MEMORY_MIB: u32 = 64;
 
-// What the kernel finds at boot, in the first MiB.
-pub const TRAMPOLINE: u16 = 0x1000;
-pub const START_INFO: u32 = 0x2000;
-pub const MODULE_LIST: u64 = 0x2100;
-pub const MEMORY_MAP: u64 = 0x2200;
-pub const COMMAND_LINE: u64 = 0x3000;
-pub const MP_TABLE: u32 = 0x9_f000;
-/// One of the places that the kernel searches: the last KiB of base memory.
-pub const MP_POINTER: u64 = 0x9_fc00;
-/// From the MP table to the end of the PC's ROMs.
-pub const RESERVED: Range<u64> = MP_TABLE as u64..0x10_0000;
-/// Between that and the kernel.
-pub const INITRAMFS: Range<u64> = RESERVED.end..0x100_0000;
-
-/// The addresses that devices take. RAM goes on above them.
-const HOLE: Range<usize> = 3 << 30..4 << 30;
-const VIRTIO_BASE: u64 = 0xfeb0_0000;
 pub const VIRTIO_STRIDE: u64 = 0x200;
-const VIRTIO_FIRST_IRQ: u8 = 5;
-/// On `kvm`, a write to this I/O port notifies the virtio-fs device.
-pub const FILES_PORT: u16 = 0x700;
-pub const IO_APIC: u32 = 0xfec0_0000;
-pub const LOCAL_APIC: u32 = 0xfee0_0000;
-/// Three pages that KVM needs on Intel, just above the one it takes by default.
-pub const KVM_TSS: usize = 0xfffb_d000;
 
 /// One of the four virtio devices, which fixes its address and interrupt. The set cannot change,
 /// since a snapshot depends on it.
@@ -74,12 +50,19 @@ pub struct Bank {
     pub extent: Range<usize>,
 }
 
-/// The parts of `extent` below and above the devices.
-pub fn banks(Range { start, end }: Range<usize>) -> Vec<Bank> {
-    let low = Bank { address: start as u64, extent: start..end.min(HOLE.start) };
-    let above = start.max(HOLE.start);
-    let high = Bank { address: (above + HOLE.len()) as u64, extent: above..end };
-    [low, high].into_iter().filter(|bank| !bank.extent.is_empty()).collect()
+/// The parts of `extent` that lie in each of the windows which the devices leave for RAM.
+pub fn banks(extent: Range<usize>) -> Vec<Bank> {
+    let (mut banks, mut start) = (Vec::new(), 0_usize);
+    for window in RAM_WINDOWS {
+        let end = start.saturating_add(window.len());
+        let part = extent.start.max(start)..extent.end.min(end);
+        if !part.is_empty() {
+            banks
+                .push(Bank { address: (window.start + (part.start - start)) as u64, extent: part });
+        }
+        start = end;
+    }
+    banks
 }
 
 pub fn ram_size(shape: Shape) -> usize {

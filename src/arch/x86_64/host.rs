@@ -5,6 +5,13 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+/// Why KVM cannot be used without [`has_virtualization`], and what to do.
+pub const NO_VIRTUALIZATION: &str = "the CPU has no vmx or svm flag; for kvm, turn on \
+    virtualization in the firmware, or nested virtualization if this host is a VM";
+/// What to do if the CPU has it, and there is no `/dev/kvm`.
+pub const NO_DEVICE: &str =
+    "there is no /dev/kvm; for kvm, run `modprobe kvm_intel` or `modprobe kvm_amd`";
+
 /// The vendor, model and instruction sets, which are the same on each of the host's cores.
 pub fn cpu_features() -> Vec<u32> {
     let leaves = [(0, 0), (1, 0), (7, 0), (0xd, 0), (0x8000_0001, 0)];
@@ -26,7 +33,7 @@ pub fn has_virtualization() -> bool {
 
 /// Measures the rate of the host's time-stamp counter, which guests read, while other work goes on.
 #[derive(Clone, Copy, Debug)]
-pub struct TscMeter(TscReading);
+pub struct CounterMeter(TscReading);
 
 /// The time-stamp counter and the clock, read at the same moment.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +44,7 @@ struct TscReading {
     error_margin: u64,
 }
 
-impl TscMeter {
+impl CounterMeter {
     pub fn start() -> Self {
         Self(TscReading::best())
     }
@@ -81,7 +88,7 @@ mod tests {
 
     #[test]
     fn two_measurements_agree_as_closely_as_promised() {
-        let [first, second] = [TscMeter::start().khz(2000), TscMeter::start().khz(2000)];
+        let [first, second] = [CounterMeter::start().khz(2000), CounterMeter::start().khz(2000)];
         assert!(first > 0 && first.abs_diff(second) <= first / 500, "{first} and {second}");
     }
 }

@@ -1,0 +1,5 @@
+//! What an executable for arm64 consists of.
+
+pub const MACHINE: u16 = libc::EM_AARCH64;
+/// mov x0, #0; mov x8, #SYS_exit; svc #0
+pub const EXIT: &[u8] = &[0x00, 0x00, 0x80, 0xd2, 0xa8, 0x0b, 0x80, 0xd2, 0x01, 0x00, 0x00, 0xd4];
