@@ -4,8 +4,12 @@ Version: %{agentvm_version}
 Release: 1
 Summary: OCI runtime that gives each container a light VM with its own kernel
 License: Apache-2.0 AND GPL-2.0-only AND LGPL-2.1-or-later AND MIT AND ISC AND BSD-3-Clause AND Unicode-3.0 AND Zlib AND 0BSD
-ExclusiveArch: x86_64
+ExclusiveArch: x86_64 aarch64
+%ifarch x86_64
 Recommends: qemu-system-x86-core
+%else
+Recommends: qemu-system-aarch64-core
+%endif
 
 # The files are packed as they are, and only the binary says what the host needs.
 %global __os_install_post %{nil}

@@ -1,11 +1,15 @@
 """Finds out what a package is made from, for `notices` and `sbom`."""
 
 import json
+import os
+import platform
 import re
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+ARCH = os.environ.get("AGENTVM_ARCH", platform.machine())
 
 
 def cargo(arguments: str) -> str:
@@ -16,7 +20,7 @@ def linked_crates() -> list[dict[str, Any]]:
     """Returns cargo's metadata for each crate in the binary or in guest-init, ours included."""
     tree = cargo("tree --package=agentvm --package=guest-init --edges=normal --prefix=none")
     linked = set(re.findall(r"^(\S+) v(\S+)", tree, re.MULTILINE))
-    crates = json.loads(cargo("metadata --format-version=1 --filter-platform=x86_64-unknown-linux-gnu"))
+    crates = json.loads(cargo(f"metadata --format-version=1 --filter-platform={ARCH}-unknown-linux-gnu"))
     by_version = {(crate["name"], crate["version"]): crate for crate in crates["packages"]}
     return [by_version[key] for key in sorted(linked)]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
-# `intel` is the kvm backend in the Intel lab.
-Backend = Literal["emulator", "kvm", "intel"]
+# `intel` and `arm64` are the kvm backend in the labs of those names.
+Backend = Literal["emulator", "kvm", "intel", "arm64"]
 
 
 @dataclass

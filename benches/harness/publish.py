@@ -14,6 +14,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 PUBLISHED = CHECKOUT / "benches/results.json"
 PAGE = CHECKOUT / "docs/performance.md"
 PLOT = CHECKOUT / "docs/performance.svg"
+LABS = {"intel": "Intel", "arm64": "arm64"}
 
 
 def merge(old: Results, new: Results) -> Results:
@@ -28,7 +29,7 @@ def tables(results: Results) -> str:
     sections = []
     for backend in sorted(results.hosts, reverse=True):
         rows = [row for row in results.rows if row.backend == backend]
-        title = "The `kvm` backend in the Intel lab" if backend == "intel" else f"The `{backend}` backend"
+        title = f"The `kvm` backend in the {LABS[backend]} lab" if backend in LABS else f"The `{backend}` backend"
         sections.append(f"## {title}\n\nHost: {results.hosts[backend]}.\n\n{table.markdown(rows)}\n")
     return "\n".join(sections)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 Argument = str | Path
 LIMIT_SECONDS = 600
 # A round takes many seconds in the lab.
-ROUNDS = {"emulator": 15, "kvm": 7 if "AGENTVM_LAB" in os.environ else 15, "intel": 3}
+ROUNDS = {"emulator": 15, "kvm": 7 if "AGENTVM_LAB" in os.environ else 15, "intel": 3, "arm64": 7}
 
 
 def output(*command: Argument, stdin: str = "") -> str:

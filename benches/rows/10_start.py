@@ -10,16 +10,18 @@ from pathlib import Path
 from harness import PEERS, ROUNDS, SUBJECT, Backend, Bundle, Row, Target, benchmark, interleave, output, timed
 
 
-@benchmark("emulator", "kvm")
+@benchmark("emulator", "kvm", "arm64")
 def start(backend: Backend) -> Iterator[Row]:
     bundle = Bundle("true")
     samples = interleave(
         ROUNDS[backend], {runtime: partial(bundle.time_run, runtime) for runtime in (SUBJECT, *PEERS)}
     )
-    targets = [Target(1, peer="runc"), Target(1, peer="runsc"), Target(2.5, 1.5, "crun")]
-    yield Row(
-        "Bundle running `true`, `run` to exit", "ms", samples, targets if backend == "kvm" else [], plot=True
-    )
+    targets = {
+        "kvm": [Target(1, peer="runc"), Target(1, peer="runsc"), Target(2.5, 1.5, "crun")],
+        "arm64": [Target(1, peer="runc")],
+    }
+    title = "Bundle running `true`, `run` to exit"
+    yield Row(title, "ms", samples, targets.get(backend, []), plot=backend != "arm64")
 
 
 @benchmark("kvm")

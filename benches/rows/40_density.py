@@ -72,8 +72,8 @@ def peer_cost(peer: str, bundles: list[Bundle]) -> float:
         return round((total_memory(bundles) - first) / (len(bundles) - 1), 2)
 
 
-@benchmark("kvm")
-def density(_: Backend) -> Iterator[Row]:
+@benchmark("kvm", "arm64")
+def density(backend: Backend) -> Iterator[Row]:
     bundles = [Bundle("sleep", "86400") for _ in range(COUNT)]
     probe = Bundle("true")
     starts = {"first": [probe.time_run(SUBJECT) for _ in range(6)][1:]}
@@ -98,8 +98,8 @@ def density(_: Backend) -> Iterator[Row]:
         f"All that one more idle sandbox costs, averaged over {COUNT}",
         "MiB",
         costs,
-        [Target(5, 3)],
-        plot=True,
+        [Target(8 if backend == "arm64" else 5, 3)],
+        plot=backend == "kvm",
     )
     whole = {SUBJECT: [round(costs[SUBJECT][0] + kernel, 2)]}
     yield Row("The same with the host kernel's slabs and stacks", "MiB", whole)

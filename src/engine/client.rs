@@ -59,10 +59,14 @@ impl Client {
     /// Refuses a name that a new container cannot have.
     pub fn check_name(self, name: &str) -> Result<()> {
         Self::check_spelling(name)?;
-        let other = self.run(&["container", "inspect", "--format={{.Name}}", name]);
-        let is_taken = other.is_ok_and(|other| other.trim().trim_start_matches('/') == name);
-        ensure!(!is_taken, "there is a container {name:?} already; choose another name");
+        ensure!(!self.has_named(name), "there is a container {name:?} already; choose another name");
         Ok(())
+    }
+
+    /// Whether the engine says that one of its containers has this name now.
+    pub fn has_named(self, name: &str) -> bool {
+        let found = self.run(&["container", "inspect", "--format={{.Name}}", "--", name]);
+        found.is_ok_and(|found| found.trim().trim_start_matches('/') == name)
     }
 
     pub(super) fn check_restart(self, id: &Id) -> Result<()> {

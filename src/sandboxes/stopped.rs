@@ -40,6 +40,12 @@ pub fn is_removed(info: &ContainerInfo) -> bool {
     engine::of(info).is_some_and(|engine| matches!(engine.exists(info), Presence::Gone))
 }
 
+/// Whether the container was removed, and its engine has given its name to another.
+pub fn has_lost_name(info: &ContainerInfo) -> bool {
+    let client = engine::of(info).and_then(|engine| engine.client());
+    is_removed(info) && client.is_some_and(|client| client.has_named(&info.name))
+}
+
 /// Every folder, under its container's present name, oldest first.
 pub fn all(data_dir: &Path) -> Vec<(ContainerData, ContainerInfo)> {
     let mut all = ContainerData::all(data_dir);

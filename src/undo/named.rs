@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::live::LiveContainer;
+use super::store::SnapshotStore;
 use crate::container::{Container, ContainerData, ContainerInfo, Locked, NotFound, Status, Store};
 use crate::engine;
 use crate::jail::users;
@@ -52,6 +53,19 @@ impl NamedContainer {
         }
         namesakes.retain(|(other, it)| it.id != info.id && is_wanted(other));
         Ok(Self { data, info, namesakes, container })
+    }
+
+    /// For the commands about snapshots. Those of an earlier container would undo the work of the
+    /// one that has the name now, so only its id reaches them.
+    pub fn find_for_snapshots(search: Search, name: &str) -> Result<Self> {
+        let named = Self::find(search, name, SnapshotStore::exists_in)?;
+        let Self { container, info, .. } = &named;
+        ensure!(
+            container.is_some() || info.name != name || !sandboxes::stopped::has_lost_name(info),
+            "the present {name} has no snapshots; for those of an earlier one, name it as {:.12}",
+            info.id.as_str()
+        );
+        Ok(named)
     }
 
     /// `None` once it has stopped.

@@ -13,7 +13,7 @@ use crate::fs::undo_log::{Action, RewindPlan, Summary};
 use crate::undo::NamedContainer;
 use crate::undo::commands::snapshots::{self, DiskUsage, Listing};
 use crate::undo::rewind::{Conflicts, Extent, RewindOptions, Rewound, Saved};
-use crate::undo::store::{SnapshotStore, Turn};
+use crate::undo::store::Turn;
 
 /// The arguments of `agentvm snapshot`.
 #[derive(Debug, Args)]
@@ -39,14 +39,14 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn take(&self, globals: &Globals) -> Result<()> {
         ensure!(self.label.len() < 2, "a snapshot has one label; put one with spaces in quotes");
-        let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
+        let named = NamedContainer::find_for_snapshots(globals.search()?, &self.name)?;
         let label = snapshots::take(&named, self.label.first().map(|it| &**it), self.replace)?;
         if self.json { print_value(&json!({"label": label})) } else { print(label) }
     }
 
     pub fn remove(&self, globals: &Globals) -> Result<()> {
         ensure!(self.all || !self.label.is_empty(), "name their labels, or add --all");
-        let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
+        let named = NamedContainer::find_for_snapshots(globals.search()?, &self.name)?;
         // Snapshots that are too damaged to list can still be removed.
         let labels = || -> Vec<String> {
             let listed = snapshots::list(&named).map(|it| it.snapshots).unwrap_or_default();
@@ -70,7 +70,7 @@ pub struct List {
 
 impl List {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
+        let named = NamedContainer::find_for_snapshots(globals.search()?, &self.name)?;
         let Listing { snapshots, usage, warnings } = snapshots::list(&named)?;
         warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
         if self.json {
@@ -144,7 +144,7 @@ impl Undo {
     pub fn run(&self, globals: &Globals) -> Result<()> {
         let search = globals.search()?;
         let name = self.name.clone().map_or_else(|| snapshots::only_one_with_turns(&search), Ok)?;
-        let named = NamedContainer::find(search, &name, SnapshotStore::exists_in)?;
+        let named = NamedContainer::find_for_snapshots(search, &name)?;
         let Self { dry_run, force, json, .. } = *self;
         let rewind = Rewind { dry_run, force, json, name, ..Rewind::default() };
         rewind.report(snapshots::undo(&named, rewind.options()))
@@ -177,7 +177,7 @@ pub struct Rewind {
 
 impl Rewind {
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let named = NamedContainer::find(globals.search()?, &self.name, SnapshotStore::exists_in)?;
+        let named = NamedContainer::find_for_snapshots(globals.search()?, &self.name)?;
         let rewind = if self.files_only { snapshots::rewind_mounts } else { snapshots::rewind };
         self.report(rewind(&named, self.options()))
     }
