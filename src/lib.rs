@@ -48,7 +48,7 @@ pub mod plan;
 
 pub mod policy;
 
-mod debug_log;
+pub mod debug_log;
 
 mod atomic_file;
 mod parallel;

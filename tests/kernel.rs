@@ -235,10 +235,10 @@ fn the_version_is_that_of_the_configured_kernels_file() {
     };
     write(&config, &format!("version = 1\nkernel = {kernel:?}\n"));
     expect("unknown");
-    write(&kernel, "\x7fELF Linux version 6.12.7-agentvm (");
+    write(&kernel, "Linux version 6.12.7-agentvm (");
     expect("6.12.7");
     // Docker would take a line with the word "version" for the runtime's name.
-    write(&kernel, "\x7fELF Linux version 6.12.8-my-version (");
+    write(&kernel, "Linux version 6.12.8-my-version (");
     expect("6.12.8");
     write(&config, "not TOML");
     expect("unknown");

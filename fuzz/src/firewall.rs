@@ -39,8 +39,10 @@ pub fn config(servers: Vec<SocketAddr>) -> (FirewallConfig, Resources) {
     socket::send(&command, &FirewallRequest::SetDns(naming)).unwrap();
 
     let (ours, theirs) = UnixStream::pair().unwrap();
-    let value = SecretMessage::Secret { name: "KEY".into(), value: Some(SECRET.into()) };
-    socket::send(&ours, &value).unwrap();
+    for name in ["KEY", "QUERY_KEY"] {
+        let value = SecretMessage::Secret { name: name.into(), value: Some(SECRET.into()) };
+        socket::send(&ours, &value).unwrap();
+    }
     socket::send(&ours, &SecretMessage::Authority(Authority::new_key().unwrap())).unwrap();
 
     let set = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
@@ -51,10 +53,16 @@ pub fn config(servers: Vec<SocketAddr>) -> (FirewallConfig, Resources) {
         location: SecretLocation::Header("authorization".parse().unwrap()),
         placeholder: "fake".into(),
     };
+    let in_query = Secret {
+        name: "QUERY_KEY".into(),
+        location: SecretLocation::Query("key".into()),
+        placeholder: "sham".into(),
+        ..secret.clone()
+    };
     let rules = Rules { allow: set(&ALLOW), deny: set(&DENY) };
     let config = FirewallConfig {
         profile: "fuzz".into(),
-        policy: Policy { rules, secrets: vec![secret], ..Policy::default() },
+        policy: Policy { rules, secrets: vec![secret, in_query], ..Policy::default() },
         changes: Vec::new(),
         hosts: FIXED_NAMES.map(|name| (name.into(), PEER)).into(),
         roots: Vec::new(),

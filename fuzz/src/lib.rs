@@ -17,8 +17,8 @@ mod driver;
 #[path = "../../tests/broker/namespace.rs"]
 mod namespace;
 
-// The driver knows it as `crate::machine`.
-use agentvm::machine;
+// The driver takes these from `crate`.
+use agentvm::{arch, machine};
 
 pub use runner::Runner;
 pub use targets::{TARGETS, Target};

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::id::Id;
 use super::lock::{FolderLock, Locked};
 use super::record::Status;
-use super::store::{Container, Store};
+use super::store::{Container, NotFound, Store};
 use crate::stored;
 
 const INFO: &str = "container.json";
@@ -123,6 +123,13 @@ impl ContainerData {
         let info = self.info().ok()??;
         let container = Store::new(info.root).open(&info.id).ok()?;
         (container.status() != Status::Stopped).then_some(container)
+    }
+
+    /// Whether the container is known not to run. A state that cannot be read proves nothing.
+    pub fn has_stopped(&self) -> bool {
+        let Ok(Some(info)) = self.info() else { return true };
+        let opened = Store::new(info.root).open(&info.id);
+        opened.map_or_else(|error| error.is::<NotFound>(), |it| it.status() == Status::Stopped)
     }
 
     /// Removes the folder if it holds nothing but its [`ContainerInfo`].

@@ -15,4 +15,5 @@ mod writer;
 pub use console::write_console;
 pub use filter::{Filter, Level, Topic};
 pub use reader::{RateLimit, Reader};
+pub use record::Record;
 pub use writer::{Subscription, descriptor, is_enabled, write};

@@ -59,7 +59,10 @@ impl Client {
     /// Refuses a name that a new container cannot have.
     pub fn check_name(self, name: &str) -> Result<()> {
         Self::check_spelling(name)?;
-        ensure!(!self.has_named(name), "there is a container {name:?} already; choose another name");
+        ensure!(
+            !self.has_named(name),
+            "there is a container {name:?} already; choose another name"
+        );
         Ok(())
     }
 

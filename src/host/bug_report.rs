@@ -15,6 +15,7 @@ use super::config::Config;
 use super::doctor::{self, Audience};
 use super::report::{Report, say};
 use super::{find_program, kernel, paths};
+use crate::arch;
 use crate::jail::caller;
 use crate::jail::cgroup::Version;
 use crate::plan::{self, BackendKind, Profile, Settings};
@@ -89,10 +90,14 @@ pub(super) fn host() -> Vec<Row> {
         value.map_or("unknown", |(_, value)| value.trim()).to_owned()
     };
     let cpus = std::thread::available_parallelism().map_or(0, usize::from);
-    let is_virtual = field("/proc/cpuinfo", "flags").split(' ').any(|flag| flag == "hypervisor");
-    let place = if is_virtual { "in a VM" } else { "on hardware" };
     vec![
-        ("cpu", format!("{}; {cpus} available; {place}", field("/proc/cpuinfo", "model name"))),
+        (
+            "cpu",
+            format!(
+                "{}; {cpus} available",
+                arch::host::describe_cpu(|name| field("/proc/cpuinfo", name))
+            ),
+        ),
         ("memory", field("/proc/meminfo", "MemTotal")),
         ("kvm", KvmStatus::probe().explain().into()),
         ("cgroups", if Version::of_host() == Version::V2 { "v2" } else { "v1" }.into()),

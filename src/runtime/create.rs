@@ -79,7 +79,7 @@ pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
     let data = ContainerData::new(&options.settings.data_dir, &options.id);
     let (record, prepared) = prepare(store, options).inspect_err(|_| {
         // Another state root may have the same id.
-        if data.live_container().is_none() {
+        if data.has_stopped() {
             undo::after_exit(&data);
         }
     })?;

@@ -1,7 +1,8 @@
-//! The objects of a guest's repository, and the file server's journal of what it has copied.
+//! The objects and packed refs of a guest's repository, and the file server's journal of what it has copied.
 
 use std::io::Write;
 
+use agentvm::fs::undo_log::PackedRefs;
 use agentvm::fs::{CopyRecord, Journal};
 use agentvm::git::{ObjectId, check};
 
@@ -12,7 +13,7 @@ const ID: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
 
 pub fn prepare(_: Cell) -> Body {
     let hash = ID.parse::<ObjectId>().unwrap().kind();
-    Box::new(move |input| match input.split_first().map(|(kind, bytes)| (kind % 4, bytes)) {
+    Box::new(move |input| match input.split_first().map(|(kind, bytes)| (kind % 5, bytes)) {
         Some((0, bytes)) => {
             check::commit(bytes, hash).map(|it| (it.tree(), it.parents().count())).is_ok()
         }
@@ -25,6 +26,9 @@ pub fn prepare(_: Cell) -> Body {
             true
         }),
         Some((2, bytes)) => check::gitmodules(bytes).is_ok(),
+        Some((4, bytes)) => PackedRefs::parse(bytes)
+            .inspect(|refs| assert_eq!(PackedRefs::parse(&refs.to_bytes()).as_ref(), Some(refs)))
+            .is_some(),
         Some((_, json)) => {
             let mut file = tempfile::tempfile().unwrap();
             write!(file, "\0{:08x}", crc32fast::hash(json))
@@ -43,5 +47,6 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let tree = format!("\x01100644 .gitmodules\0{0}40000 git\0{0}", "i".repeat(20));
     let modules = "\x02[submodule \"a\"]\n\tpath = a\n\turl = ../a.git\n";
     let record = "\x03[[97,47,98],{\"mode\":33188,\"size\":1,\"modified\":2}]";
-    [&commit, &tree, modules, record].map(|text| text.as_bytes().to_vec()).into()
+    let refs = format!("\x04# pack-refs with: peeled\n{ID} refs/tags/a\n^{ID}\n");
+    [&commit, &tree, modules, record, &refs].map(|text| text.as_bytes().to_vec()).into()
 }

@@ -152,6 +152,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             ],
             &[ok, b"Content-Encoding: identity\r\nContent-Length: 30\r\n\r\n\xe1\xe2"],
         ]),
+        script(&[&[b"\0GET /?a=1&k%65y=sham HTTP/1.0\r\nHost: api.test\r\n\r\n"], &[ok, b"\r\nbody"]]),
         script(&[&[b"\0GET /a/%62;c HTTP/1.0\r\nHost: rest.test:80\r\n\r\n"], &[ok, b"\r\nbody"]]),
         script(&[
             &[

@@ -13,12 +13,15 @@ pub struct Target {
 }
 
 mod control;
+mod debug;
 mod dns;
 mod files;
 mod git;
+mod home;
 mod http;
 mod packets;
 mod plan;
+mod review;
 mod rules;
 mod snapshots;
 mod sockets;
@@ -32,5 +35,6 @@ macro_rules! targets {
 }
 
 pub static TARGETS: &[Target] = targets![
-    control, dns, files, git, http, packets, plan, rules, snapshots, sockets, undo, virtio
+    control, debug, dns, files, git, home, http, packets, plan, review, rules, snapshots, sockets,
+    undo, virtio
 ];

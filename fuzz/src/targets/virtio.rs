@@ -11,7 +11,7 @@ use virtio_bindings::virtio_mmio::VIRTIO_MMIO_STATUS;
 
 use super::Body;
 use crate::cell::Cell;
-use crate::driver::{Descriptor, Driver, RUNNING};
+use crate::driver::{Descriptor, Driver, RUNNING, ram_start};
 use crate::input::{Step, script, steps};
 use crate::view::{self, View};
 
@@ -58,7 +58,7 @@ fn drive<D: Device + 'static>(
             2 => outcome = Some(driver.mmio.serve(Wake::Host)?),
             3 => outcome = Some(driver.mmio.write(step.take::<u16>().into(), step.0)?),
             4 => driver.mmio.read(step.take::<u16>().into(), &mut vec![0; step.0.len()]),
-            5 => driver.poke((step.take::<u32>() % RAM_IN_USE).into(), step.0),
+            5 => driver.poke(ram_start() + u64::from(step.take::<u32>() % RAM_IN_USE), step.0),
             6 => driver.advance(queue, step.byte().into()),
             7 => {
                 let room = vec![0; step.take::<u16>().into()];
@@ -90,7 +90,9 @@ fn descriptor(bytes: &[u8]) -> Descriptor {
 pub fn seeds() -> Vec<Vec<u8>> {
     let (start, notify, wake, restore) = (&[0], &[1], &[2], &[11]);
     let offer = |queue: u8, room: u8| [7, queue, 0, room];
-    let table = [&0x10_0000u64.to_le_bytes()[..], &8192u32.to_le_bytes(), &[2, 0, 0, 0]].concat();
+    let table =
+        [&(ram_start() + 0x10_0000).to_le_bytes()[..], &8192u32.to_le_bytes(), &[2, 0, 0, 0]]
+            .concat();
     let sync =
         view::request(opcode::SYNCFS, ROOT, 0, zerocopy::IntoBytes::as_bytes(&FsyncIn::default()));
     vec![

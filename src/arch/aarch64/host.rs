@@ -20,6 +20,11 @@ pub fn cpu_features() -> Vec<u32> {
     [&[model.unwrap_or(0)][..], &halves].concat()
 }
 
+/// For a bug report. `field` reads one of /proc/cpuinfo, which has no model's name here.
+pub fn describe_cpu(field: impl Fn(&str) -> String) -> String {
+    format!("arm64, part {} of implementer {}", field("CPU part"), field("CPU implementer"))
+}
+
 /// Whether the kernel found that it can run VMs. No register that we may read says so.
 pub fn has_virtualization() -> bool {
     ["/dev/kvm", "/sys/class/misc/kvm"].iter().any(|path| Path::new(path).exists())

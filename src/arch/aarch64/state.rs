@@ -1,5 +1,7 @@
 //! Saves and restores one vCPU under KVM, with its timers.
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{
     KVM_REG_ARM_COPROC_MASK, KVM_REG_ARM_CORE, KVM_REG_ARM_DEMUX, KVM_REG_ARM64,
@@ -12,8 +14,11 @@ use serde::{Deserialize, Serialize};
 /// The most that [`RegList`] takes. A vCPU without SVE has about 300.
 const MAX_REGISTERS: usize = 500;
 
-/// `MIDR_EL1`, `REVIDR_EL1` and `AIDR_EL1`. The guest reads those of whichever core it is on.
-const CORE_IDENTITY: [[u64; 5]; 3] = [[3, 0, 0, 0, 0], [3, 0, 0, 0, 6], [3, 1, 0, 0, 7]];
+/// `MIDR_EL1`, `REVIDR_EL1`, `CLIDR_EL1` and `AIDR_EL1`, which differ between the cores of some hosts.
+const CORE_IDENTITY: [[u64; 5]; 4] =
+    [[3, 0, 0, 0, 0], [3, 0, 0, 0, 6], [3, 1, 0, 0, 1], [3, 1, 0, 0, 7]];
+/// What the host does about Spectre, which can change at its next boot. The guest uses none of it.
+const WORKAROUNDS: RangeInclusive<u64> = 0x6030_0000_0014_0001..=0x6030_0000_0014_0003;
 
 /// One vCPU's registers, as a snapshot stores them.
 #[derive(Serialize, Deserialize)]
@@ -63,9 +68,29 @@ fn size(id: u64) -> usize {
     1 << ((id & KVM_REG_SIZE_MASK) >> KVM_REG_SIZE_SHIFT)
 }
 
-/// All but the identity and the caches' sizes, which differ between the cores of some hosts.
+/// All but those that only describe the host, such as its caches' sizes.
 fn is_saved(id: u64) -> bool {
     let system = KVM_REG_ARM64 | KVM_REG_SIZE_U64 | u64::from(KVM_REG_ARM64_SYSREG);
     id & u64::from(KVM_REG_ARM_COPROC_MASK) != u64::from(KVM_REG_ARM_DEMUX)
+        && !WORKAROUNDS.contains(&id)
         && !CORE_IDENTITY.iter().any(|&it| id == system | system_register(it))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_only_describes_the_host_is_not_saved() {
+        // The program counter, the version of PSCI, and the virtual counter.
+        assert!(
+            [0x6030_0000_0010_0040, 0x6030_0000_0014_0000, 0x6030_0000_0013_df1a].map(is_saved)
+                == [true; 3]
+        );
+        // A cache's size, CLIDR_EL1, and the third workaround.
+        assert!(
+            [0x6020_0000_0011_0000, 0x6030_0000_0013_c801, 0x6030_0000_0014_0003].map(is_saved)
+                == [false; 3]
+        );
+    }
 }

@@ -26,6 +26,12 @@ pub fn cpu_features() -> Vec<u32> {
     .concat()
 }
 
+/// For a bug report. `field` reads one of /proc/cpuinfo.
+pub fn describe_cpu(field: impl Fn(&str) -> String) -> String {
+    let is_virtual = field("flags").split(' ').any(|flag| flag == "hypervisor");
+    format!("{}, {}", field("model name"), if is_virtual { "in a VM" } else { "on hardware" })
+}
+
 /// Whether the CPU has VMX or SVM. Without, `/dev/kvm` may open and yet be unable to run Linux.
 pub fn has_virtualization() -> bool {
     __cpuid_count(1, 0).ecx & 1 << 5 != 0 || __cpuid_count(0x8000_0001, 0).ecx & 1 << 2 != 0

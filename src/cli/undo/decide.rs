@@ -77,9 +77,9 @@ impl Review {
         loop {
             let decision = if has_terminal { Decision::ask()? } else { Decision::Keep };
             let (command, outcome) = match decision {
-                Decision::Accept => ("accept", Accept::of(name, false).run(globals)),
-                Decision::ReviewEach => ("accept", Accept::of(name, true).run(globals)),
-                Decision::Discard => ("discard", Discard::of(name).run(globals)),
+                Decision::Accept => ("accept", Accept::of(name, false).apply(globals)),
+                Decision::ReviewEach => ("accept", Accept::of(name, true).apply(globals)),
+                Decision::Discard => ("discard", Discard::of(name).run(globals).map(|()| true)),
                 Decision::Keep => {
                     return print(format_args!(
                         "kept in the sandbox; to decide later, run: agentvm review {name}"
@@ -87,9 +87,9 @@ impl Review {
                 }
             };
             match outcome {
-                // Perhaps no file was chosen, and an undo would take back an earlier accept.
-                Ok(()) if decision == Decision::ReviewEach => return Ok(()),
-                Ok(()) => {
+                // An undo would take back an earlier accept.
+                Ok(false) => return Ok(()),
+                Ok(true) => {
                     return print(format_args!(
                         "to take this back, run: agentvm {command} --undo {name}"
                     ));

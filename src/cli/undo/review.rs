@@ -67,10 +67,15 @@ impl Accept {
     }
 
     pub fn run(&self, globals: &Globals) -> Result<()> {
-        let name = &self.selection.name;
         if self.undo {
-            return undo(globals, name, Action::Accept, self.json);
+            return undo(globals, &self.selection.name, Action::Accept, self.json);
         }
+        self.apply(globals).map(drop)
+    }
+
+    /// Returns whether anything has arrived.
+    pub(super) fn apply(&self, globals: &Globals) -> Result<bool> {
+        let name = &self.selection.name;
         let choice =
             if self.patch { self.ask(globals)? } else { Choice::Words(&self.selection.paths) };
         let options =
@@ -85,7 +90,7 @@ impl Accept {
             "not all has been accepted; read `agentvm diff {}{name}`, and accept again",
             if self.ignored { "--ignored " } else { "" }
         );
-        Ok(())
+        Ok(accepted.count > 0 || !accepted.branches.is_empty())
     }
 
     fn ask(&self, globals: &Globals) -> Result<Choice<'_>> {

@@ -20,6 +20,7 @@ mod log;
 mod ranges;
 
 pub use compare::{Differences, SIDES, compare};
+pub use git::PackedRefs;
 pub(super) use log::abandon;
 pub use log::{ABANDONED_LEN, EMPTY_LEN, Log, note_copying};
 pub(super) use recorder::Recorder;

@@ -14,7 +14,7 @@ use crate::fs::HidePatterns;
 use crate::host::entry::Entry;
 use crate::host::{text, toml};
 use crate::plan::{Profile, SnapshotMode};
-use crate::policy::{Mode, Policy, Proxy, Rule, RuleSet, Rules, SecretSource};
+use crate::policy::{Mode, Policy, Proxy, Rule, RuleSet, Rules};
 
 /// Of a file that has a profile's keys at its top level.
 pub(super) const VERSION: i64 = 1;
@@ -74,11 +74,6 @@ impl Layer {
     pub fn extending(names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let extends = names.into_iter().map(|name| (name.into(), Line::default())).collect();
         Self { extends, ..Self::default() }
-    }
-
-    /// A layer that only gives a source to a secret of an earlier layer.
-    pub fn with_secret_source(name: &str, source: SecretSource) -> Self {
-        Self { secrets: vec![PartialSecret::with_source(name, source)], ..Self::default() }
     }
 
     /// Parses text that belongs to no folder, so that its paths must be absolute.

@@ -20,9 +20,8 @@
 //! # anyhow::Ok(())
 //! ```
 //!
-//! [`Layer::read`] reads a file, [`Layer::with_secret_source`] points a preset's secret at a stored
-//! key, [`project_layer`] has the rules saved for a project, and [`to_masked_toml`] prints a profile
-//! for people.
+//! [`Layer::read`] reads a file, [`project_layer`] has the rules saved for a project, and
+//! [`to_masked_toml`] prints a profile for people.
 
 mod layer;
 mod named;

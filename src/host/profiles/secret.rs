@@ -68,10 +68,6 @@ impl PartialSecret {
         Ok(secret)
     }
 
-    pub fn with_source(name: &str, source: SecretSource) -> Self {
-        Self { name: name.into(), source: Some(source), ..Self::default() }
-    }
-
     /// Lays `later`, which has the same name, over this one.
     pub fn merge(&mut self, later: Self) {
         if later.source.is_some() || self.source.is_none() {

@@ -143,6 +143,12 @@ impl Copier {
         Ok(())
     }
 
+    /// Leaves the file as it is. Returns whether it has been given before.
+    pub fn keep_settings(&mut self, path: &str) -> bool {
+        let given = self.old.settings.get(path).cloned();
+        given.map(|it| self.new.settings.insert(path.into(), it)).is_some()
+    }
+
     /// Removes what the owner has removed, unless the guest changed it, and saves the record.
     pub fn finish(self) -> Result<()> {
         let gone = self.old.files.iter().filter(|(path, _)| !self.new.files.contains_key(*path));

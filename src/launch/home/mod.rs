@@ -52,8 +52,13 @@ pub fn prepare(agent: &Agent, options: &HomeOptions<'_>) -> Result<()> {
     }
     for (path, rule) in &agent.home.settings {
         let owners = (!rule.copy.is_empty()).then(|| read_settings(&owner, path));
-        let owners = owners.and_then(|it| warn_unless(path, it)).unwrap_or_default();
-        let composed = settings::compose(rule, owners, owner.project, placeholders);
+        let owners = warn_unless(path, owners.unwrap_or_else(|| Ok(Settings::new())));
+        // Or the rules that came from a file which cannot be read now would be taken back.
+        if owners.is_none() && copier.keep_settings(path) {
+            continue;
+        }
+        let composed =
+            settings::compose(rule, owners.unwrap_or_default(), owner.project, placeholders);
         warn_unless(path, copier.settings(path, composed));
     }
     if let Some(text) = git_identity(owner_home, project) {

@@ -207,6 +207,19 @@ fn both_sides_changes_are_kept() {
 }
 
 #[test]
+fn rules_stay_while_the_owners_file_cannot_be_read() {
+    let (homes, file) = (Homes::new(), ".claude/settings.json");
+    let rules = json!({"deny": ["Bash(git push)"]});
+    let settings = [json!({"permissions": rules}).to_string(), "{ // oops".into(), "{}".into()];
+    let rules_after = settings.map(|text| {
+        homes.write(&format!("owner/{file}"), text);
+        homes.prepare("claude", &[]);
+        homes.holding("git push").contains(&homes.path(&format!("guest/{file}")))
+    });
+    assert_eq!(rules_after, [true, true, false]);
+}
+
+#[test]
 fn a_placeholders_login_goes_with_its_key_and_the_guests_own_stays() {
     let homes = Homes::new();
     homes.prepare("codex", &["OPENAI_API_KEY"]);

@@ -51,7 +51,7 @@ pub fn prune(
         // Before the lock is taken, since the engine may be waiting for a start that needs it.
         let presence = engine::of(&info).map(|engine| engine.exists(&info));
         let data = data.lock()?;
-        if data.live_container().is_some() {
+        if !data.has_stopped() {
             continue;
         }
         let mut report = |pruned| report(&info, pruned);

@@ -196,11 +196,6 @@ impl Review {
                 return Ok(false);
             }
         }
-        let has_nothing_else = changes.repositories.is_empty() && changes.unreadable.is_empty();
-        Ok(has_nothing_else
-            && self
-                .new_commits(&changes)
-                .iter()
-                .all(|(_, it)| it.as_ref().is_ok_and(Vec::is_empty)))
+        Ok(!self.has_history_to_lose(&changes))
     }
 }

@@ -69,6 +69,7 @@ pub use blob::Blob;
 pub use changes::{Change, Changes};
 pub use commits::{Branch, NewCommits};
 pub use committed::CommittedPath;
+pub use ignore::Rules as IgnoreRules;
 pub use merge::merge_text;
 pub use pathspec::{Pathspec, Places};
 pub use plan::MergePlan;

@@ -109,7 +109,7 @@ impl Review {
     }
 
     /// Whether a repository of the guest's may hold something that `accept` has not taken.
-    fn has_history_to_lose(&self, changes: &Changes) -> bool {
+    pub(super) fn has_history_to_lose(&self, changes: &Changes) -> bool {
         let has_side_refs = |(path, base): (&TreePath, &RepositoryBase)| {
             let reader = self.open_reader(path);
             reader.map_or(true, |it| it.is_some_and(|it| it.refs.has_stash_or_new_tag(&base.refs)))
@@ -117,7 +117,18 @@ impl Review {
         !changes.repositories.is_empty()
             || !changes.unreadable.is_empty()
             || self.base.repositories.iter().any(has_side_refs)
+            || self.base.repositories.keys().any(|it| self.has_nested_git_dirs(it).unwrap_or(true))
             || self.new_commits(changes).iter().any(|(_, it)| !it.as_ref().is_ok_and(Vec::is_empty))
+    }
+
+    /// Whether the guest has added a worktree or a submodule, whose state git keeps in this `.git`.
+    fn has_nested_git_dirs(&self, repository: &TreePath) -> Result<bool> {
+        for name in ["worktrees", "modules"] {
+            if repository.join(b".git")?.join(name.as_bytes())?.find(&self.guest)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn plan_for(&self, scan: &Scan, with_ignored: bool) -> Result<MergePlan> {

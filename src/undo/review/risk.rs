@@ -31,7 +31,9 @@ const RISKS: [(&str, &[&str]); 5] = [
             ".vimrc",
             ".dir-locals.el",
             ".claude",
+            ".codex",
             ".cursor",
+            ".gemini",
             ".mcp.json",
         ],
     ),
@@ -133,6 +135,8 @@ mod tests {
             "sub/bare.git/hooks/post-merge",
             "sub/HEAD",
             ".vscode/tasks.json",
+            ".codex/config.toml",
+            ".gemini/settings.json",
             ".github/workflows/ci.yml",
             "a/.envrc",
         ] {

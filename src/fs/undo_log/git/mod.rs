@@ -15,12 +15,12 @@ use anyhow::Result;
 use rustix::fs::{FileType, OFlags};
 
 use self::layout::GitFileKind;
-use self::packed_refs::PackedRefs;
 use super::history::{FileId, History, OriginalEntry, PathHistory};
 use crate::fs::meta::{self, FileMetadata};
 use crate::fs::path::{Found, TreePath};
 use crate::fs::status::FileStatus;
 pub use layout::may_be_referred_to;
+pub use packed_refs::PackedRefs;
 
 /// Amends what `history` would have a rewind do. Returns the objects of the guest's that stay.
 pub fn protect(
@@ -79,11 +79,6 @@ fn locate(
         }
     }
     Ok(None)
-}
-
-fn ancestors(path: &TreePath) -> impl Iterator<Item = TreePath> + use<> {
-    let parent = |path: &TreePath| path.split().map(|(parent, _)| parent);
-    std::iter::successors(parent(path), parent)
 }
 
 fn is_file(found: Option<&Found>) -> bool {
@@ -177,10 +172,11 @@ impl Repository<'_> {
         let original = |path: &TreePath| {
             self.history.paths.get(path).map(|path_history| &path_history.original)
         };
-        if ancestors(path).any(|it| matches!(original(&it), Some(OriginalEntry::File(_)))) {
+        if path.ancestors().any(|it| matches!(original(&it), Some(OriginalEntry::File(_)))) {
             return;
         }
-        let new: Vec<_> = ancestors(path)
+        let new: Vec<_> = path
+            .ancestors()
             .filter(|it| matches!(original(it), Some(OriginalEntry::Nothing)))
             .collect();
         for path in new.iter().chain([path]) {
@@ -214,7 +210,7 @@ impl Repository<'_> {
     /// Has the folders above a path kept or made, since git removes them when they are empty.
     fn add_parents(&mut self, path: &TreePath) -> Result<()> {
         let Some(model) = self.folder_attributes()? else { return Ok(()) };
-        for parent in ancestors(path).take_while(|it| *it != self.folder) {
+        for parent in path.ancestors().take_while(|it| *it != self.folder) {
             let original =
                 self.history.paths.get(&parent).map(|path_history| &path_history.original);
             if matches!(original, Some(OriginalEntry::Directory(_) | OriginalEntry::File(_))) {

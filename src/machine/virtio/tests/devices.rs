@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use proptest::prelude::*;
 
-use super::driver::{Driver, WRITABLE};
+use super::driver::{Driver, WRITABLE, ram_start};
 use super::seeded;
 use crate::machine::page_map::{PageEntry, PageMap};
 use crate::machine::virtio::{Balloon, Console, Device, Events, Mmio, Net, Wake, Watcher};
@@ -111,7 +111,7 @@ fn reported_pages_go_back_to_the_host() {
 
     let ram = &driver.ram;
     let touched = PageMap::open().unwrap().find(ram, ram.all(), PageEntry::is_touched).unwrap();
-    let start = usize::try_from(pages.address).unwrap();
+    let start = usize::try_from(pages.address - ram_start()).unwrap();
     assert!(touched.iter().all(|extent| extent.end <= start || start + 8192 <= extent.start));
     assert_eq!(driver.collect(2).len(), 1);
 }

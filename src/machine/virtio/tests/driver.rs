@@ -50,7 +50,11 @@ pub struct Driver {
 
 /// Where a queue's descriptors are. Its two rings follow.
 fn base(queue: usize) -> u64 {
-    0x1_0000 * (queue as u64 + 1)
+    ram_start() + 0x1_0000 * (queue as u64 + 1)
+}
+
+pub fn ram_start() -> u64 {
+    crate::arch::layout::banks(0..RAM_SIZE)[0].address
 }
 
 impl Driver {
@@ -60,7 +64,8 @@ impl Driver {
         let mmio = Mmio::new(Box::new(device), &ram);
         let queue = |&size: &u16| Queue { chains: vec![vec![]; size.into()], ..Queue::default() };
         let queues = layout.queues.iter().map(queue).collect();
-        let mut driver = Self { ram, mmio, layout: layout.clone(), queues, free: HEAP };
+        let mut driver =
+            Self { ram, mmio, layout: layout.clone(), queues, free: ram_start() + HEAP };
 
         let features = (COMMON_FEATURES | layout.features).to_le_bytes();
         for (page, half) in (0..).zip(features.as_chunks().0) {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use proptest::prelude::*;
 use virtio_bindings::virtio_mmio::*;
 
-use super::driver::{Descriptor, Driver, NEGOTIATED, NEXT, RAM_SIZE, RUNNING, WRITABLE};
+use super::driver::{Descriptor, Driver, NEGOTIATED, NEXT, RAM_SIZE, RUNNING, WRITABLE, ram_start};
 use super::seeded;
 use crate::machine::virtio::{Device, Layout, Mmio, MmioState, Ring, Wake};
 
@@ -88,7 +88,7 @@ fn a_queue_that_is_misplaced_or_too_large_never_starts() {
         (VIRTIO_MMIO_QUEUE_NUM, 3),
         (VIRTIO_MMIO_QUEUE_NUM, 0x1_0000 + u32::from(SIZE)),
         (VIRTIO_MMIO_QUEUE_DESC_LOW, 1),
-        (VIRTIO_MMIO_QUEUE_USED_LOW, u32::try_from(RAM_SIZE).unwrap() - 4),
+        (VIRTIO_MMIO_QUEUE_USED_LOW, u32::try_from(ram_start() + RAM_SIZE as u64).unwrap() - 4),
         (VIRTIO_MMIO_QUEUE_AVAIL_HIGH, u32::MAX),
     ] {
         let mut driver = Driver::negotiate(Echo);
@@ -117,7 +117,7 @@ fn a_running_queue_cannot_be_moved_even_by_way_of_a_snapshot() {
 fn bad_chains_are_refused() {
     let good = Descriptor { address: 0, len: 8, flags: 0, next: 0 };
     for (descriptor, reason) in [
-        (Descriptor { address: RAM_SIZE as u64 - 4, ..good }, "outside RAM"),
+        (Descriptor { address: ram_start() + RAM_SIZE as u64 - 4, ..good }, "outside RAM"),
         (Descriptor { address: u64::MAX, ..good }, "outside RAM"),
         (Descriptor { flags: NEXT, ..good }, "circular"),
         (Descriptor { flags: NEXT, next: 1, ..good }, "broken"),
