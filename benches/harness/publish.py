@@ -29,7 +29,9 @@ def tables(results: Results) -> str:
     sections = []
     for backend in sorted(results.hosts, reverse=True):
         rows = [row for row in results.rows if row.backend == backend]
-        title = f"The `kvm` backend in the {LABS[backend]} lab" if backend in LABS else f"The `{backend}` backend"
+        title = (
+            f"The `kvm` backend in the {LABS[backend]} lab" if backend in LABS else f"The `{backend}` backend"
+        )
         sections.append(f"## {title}\n\nHost: {results.hosts[backend]}.\n\n{table.markdown(rows)}\n")
     return "\n".join(sections)
 

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use agentvm::arch::host::{CounterMeter, cpu_features};
 use agentvm::host::config::Config;
-use agentvm::machine::{self, BootSource, Image};
+use agentvm::machine::{BootSource, Image};
 use agentvm::plan::{BackendKind, Settings, Shape};
 use agentvm::snapshot;
 use agentvm::undo::store::{Snapshot, SnapshotStore};
