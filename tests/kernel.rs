@@ -195,8 +195,12 @@ fn the_machine_passes_each_parameter_that_the_patches_add() {
     assert!(!names.is_empty());
     for name in names {
         let mut grep = Command::new("grep");
-        grep.args(["-rqE", &format!(r#"".*\b{name}\b"#), "src/machine"]).current_dir(CHECKOUT);
-        assert!(grep.status().unwrap().success(), "no string in src/machine has {name}");
+        grep.args(["-rqE", &format!(r#"".*\b{name}\b"#), "src/arch", "src/machine"])
+            .current_dir(CHECKOUT);
+        assert!(
+            grep.status().unwrap().success(),
+            "no string in src/arch or src/machine has {name}"
+        );
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use agentvm::jail;
 use agentvm_sys::mount;
-use rustix::mount::MountAttrFlags;
+use rustix::mount::{MountAttrFlags, MoveMountFlags};
 
 use crate::namespace::{Namespaces, ip};
 
@@ -39,6 +39,13 @@ impl Cell {
         fs::write(random.join("boot_id"), "00000000-0000-4000-8000-000000000000\n").unwrap();
         agentvm::fs::prepare_process(own_descriptors.as_fd()).unwrap();
         Self { namespaces, own_descriptors }
+    }
+
+    /// For code that runs in no jail, and so reopens its descriptors by their usual paths.
+    pub fn mount_own_descriptors(self) {
+        let (path, flags) = ("/proc/self/fd", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH);
+        fs::create_dir_all(path).unwrap();
+        rustix::mount::move_mount(&self.own_descriptors, "", rustix::fs::CWD, path, flags).unwrap();
     }
 }
 

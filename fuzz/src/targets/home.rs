@@ -19,7 +19,8 @@ const FILES: [(&str, &str); 6] = [
     (".agentvm/copied.json", r#"{"files": {}, "settings": {".claude.json": {"theme": 1}}}"#),
 ];
 
-pub fn prepare(_: Cell) -> Body {
+pub fn prepare(cell: Cell) -> Body {
+    cell.mount_own_descriptors();
     let owner = tempfile::tempdir().unwrap();
     FILES.iter().for_each(|(name, text)| write(&owner.path().join(name), text.as_bytes()));
     let agents = ["claude", "codex"].map(|name| Agent::load(name, owner.path()).unwrap());

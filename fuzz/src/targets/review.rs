@@ -12,7 +12,8 @@ use crate::cell::Cell;
 const SEPARATOR: u8 = 0xff;
 const ESCAPE: u8 = 0x1b;
 
-pub fn prepare(_: Cell) -> Body {
+pub fn prepare(cell: Cell) -> Body {
+    cell.mount_own_descriptors();
     let folder = tempfile::tempdir().unwrap();
     Box::new(move |input| {
         let parts: Vec<_> = input.splitn(4, |&byte| byte == SEPARATOR).collect();
