@@ -11,6 +11,6 @@ counter -v "$PWD/project:/workspace"
 inside 'echo later >/workspace/README'
 quiet engine stop --time 0 "$TAG"
 if agentvm rewind --files-only --force "$TAG" 2>refusal; then echo rewound; fi
-sed "s/${earlier:0:12}/EARLIER/; s/$TAG/NAME/" refusal
+sed "s/${earlier:0:12}/EARLIER/; s/$TAG/NAME/g" refusal
 cat project/README
 agentvm snapshots --json "${earlier:0:12}" | jq length
