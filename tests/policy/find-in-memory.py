@@ -7,6 +7,8 @@ from pathlib import Path
 
 BLOCK = 8 << 20
 PAGE = 4096
+# The top byte of the pagemap's entry for a page that is neither in memory nor in swap.
+NOWHERE = bytes(range(0x40))
 
 
 def holds(pid, text):
@@ -16,9 +18,8 @@ def holds(pid, text):
         start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
         for at in range(start, end, BLOCK) if line.split()[1].startswith("rw") else []:
             size = min(BLOCK + PAGE, end - at)
-            is_present = any(
-                flags & 0xC0 for flags in os.pread(pages, size // PAGE * 8, at // PAGE * 8)[7::8]
-            )
+            top_bytes = os.pread(pages, size // PAGE * 8, at // PAGE * 8)[7::8]
+            is_present = top_bytes.strip(NOWHERE)
             with contextlib.suppress(OSError):
                 if is_present and text in os.pread(memory, size, at):
                     return True
