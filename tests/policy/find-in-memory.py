@@ -2,27 +2,27 @@
 
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 
-BLOCK = 8 << 20
+BLOCK = 64 << 20
 PAGE = 4096
-# The top byte of the pagemap's entry for a page that is neither in memory nor in swap.
-NOWHERE = bytes(range(0x40))
+# The top bytes of the pagemap's entries for a run of pages that are in memory or in swap.
+PRESENT = re.compile(rb"[\x40-\xff]+")
 
 
 def holds(pid, text):
-    """Reads only the blocks that have a page in memory, since most of a guest's RAM has none."""
+    """Reads only the pages that exist, since reading the rest of a guest's RAM would allocate it."""
     memory, pages = (os.open(f"/proc/{pid}/{name}", os.O_RDONLY) for name in ("mem", "pagemap"))
     for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
         start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
         for at in range(start, end, BLOCK) if line.split()[1].startswith("rw") else []:
             size = min(BLOCK + PAGE, end - at)
-            top_bytes = os.pread(pages, size // PAGE * 8, at // PAGE * 8)[7::8]
-            is_present = top_bytes.strip(NOWHERE)
-            with contextlib.suppress(OSError):
-                if is_present and text in os.pread(memory, size, at):
-                    return True
+            for run in PRESENT.finditer(os.pread(pages, size // PAGE * 8, at // PAGE * 8)[7::8]):
+                with contextlib.suppress(OSError):
+                    if text in os.pread(memory, len(run[0]) * PAGE, at + run.start() * PAGE):
+                        return True
     return False
 
 
