@@ -45,7 +45,7 @@ lint: test-tools
 	@tests/suites/quick/10-lint
 
 test: test-tools build
-	@scripts/run-suites $(QUICK_SUITES)
+	@scripts/run-suites --jobs 2 $(QUICK_SUITES)
 
 # Goes on from where the last run for the same tree stopped. To start again: rm -r target/passed-suites
 test-all: test-tools build
