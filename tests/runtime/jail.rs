@@ -155,6 +155,8 @@ fn expected(role: Role, pid: i32, is_kvm: bool, more: &[(&str, usize)]) -> Jail 
         (Role::Machine, true) => &[
             &server,
             &[("kvm-vm", 1), ("kvm-vcpu", 1), ("pagemap", 1), ("clear_refs", 1)],
+            // There, the interrupt controller is a device of its own.
+            if std::env::consts::ARCH == "aarch64" { &[("kvm-arm-vgic-v3", 1)] } else { &[] },
             &[("eventfd", 5), ("eventpoll", 2), ("socket", 5)],
         ],
         (Role::Machine, false) => {

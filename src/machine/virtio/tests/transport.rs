@@ -115,7 +115,7 @@ fn a_running_queue_cannot_be_moved_even_by_way_of_a_snapshot() {
 
 #[test]
 fn bad_chains_are_refused() {
-    let good = Descriptor { address: 0, len: 8, flags: 0, next: 0 };
+    let good = Descriptor { address: ram_start(), len: 8, flags: 0, next: 0 };
     for (descriptor, reason) in [
         (Descriptor { address: ram_start() + RAM_SIZE as u64 - 4, ..good }, "outside RAM"),
         (Descriptor { address: u64::MAX, ..good }, "outside RAM"),
