@@ -161,7 +161,7 @@ fn a_failed_setup_says_why_in_one_line_and_changes_nothing() {
     for (docker, kernel, reason) in [
         ("{", &*home.known_good.kernel, "daemon.json: the file is not JSON"),
         ("{}", Path::new("/absent"), "the kernel /absent is missing"),
-        ("{}", &cut_off, "the guest did not boot"),
+        ("{}", &cut_off, "the guest did not start: cannot load the guest kernel"),
     ] {
         home.write(DOCKER, docker);
         let Outcome { code, stderr, .. } = home.setup(kernel);

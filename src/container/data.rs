@@ -127,7 +127,8 @@ impl ContainerData {
 
     /// Whether the container is known not to run. A state that cannot be read proves nothing.
     pub fn has_stopped(&self) -> bool {
-        let Ok(Some(info)) = self.info() else { return true };
+        let Ok(info) = self.info() else { return false };
+        let Some(info) = info else { return true };
         let opened = Store::new(info.root).open(&info.id);
         opened.map_or_else(|error| error.is::<NotFound>(), |it| it.status() == Status::Stopped)
     }
@@ -172,5 +173,20 @@ impl Container {
     /// Its folder in `data_dir`.
     pub fn data(&self) -> ContainerData {
         ContainerData::new(&self.record.settings.data_dir, &self.record.id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_container_whose_record_is_damaged_is_not_known_to_have_stopped() {
+        let folder = tempfile::tempdir().unwrap();
+        let data = ContainerData::new(folder.path(), &"box".parse().unwrap());
+        assert!(data.has_stopped());
+        fs::create_dir(data.path()).unwrap();
+        fs::write(data.path().join(INFO), "{").unwrap();
+        assert!(!data.has_stopped());
     }
 }

@@ -90,7 +90,6 @@ impl Drop for Reader {
 
 fn enter_jail(git_dir: impl AsFd, socket: &UnixStream) -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-    agentvm_sys::process::wipe_environment();
     let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;

@@ -21,8 +21,8 @@ const DEFAULT_PAGE_CACHE_TIMEOUT: Duration = Duration::from_secs(300);
 const MOST_VCPUS: u8 = 64;
 const MEMORY_MIB: RangeInclusive<u32> = 64..=1 << 20;
 const KEYS: &str = "version, backend, kernel, qemu, cache_dir, data_dir, snapshot_limit, \
-    templates, max_vcpus, default_memory, page_cache_timeout, separate_network_stacks, apparmor, \
-    selinux, sockets and profiles";
+    templates, max_vcpus, default_memory, page_cache_timeout, separate_network_stacks, sockets \
+    and profiles";
 
 /// What a file says. A key that it leaves out is `None`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -38,8 +38,6 @@ pub struct Config {
     pub default_memory_mib: Option<u32>,
     pub page_cache_timeout: Option<Duration>,
     pub separate_network_stacks: Option<bool>,
-    pub apparmor: Option<bool>,
-    pub selinux: Option<bool>,
     pub sockets: Vec<PathBuf>,
     pub profiles: Profiles,
 }
@@ -126,8 +124,6 @@ impl Config {
             "default_memory" => self.default_memory_mib = Some(size_mib(entry)?),
             "page_cache_timeout" => self.page_cache_timeout = Some(entry.string(duration)?),
             "separate_network_stacks" => self.separate_network_stacks = Some(entry.flag()?),
-            "apparmor" => self.apparmor = Some(entry.flag()?),
-            "selinux" => self.selinux = Some(entry.flag()?),
             "sockets" => self.sockets = entry.list(|it| socket_path(it, Some(folder)))?,
             "profiles" => self.profiles = Profiles::parse(entry, folder)?,
             key => return Err(entry.error(format!("unknown key {key:?}; the keys are {KEYS}"))),
@@ -152,8 +148,6 @@ impl Config {
             default_memory_mib: self.default_memory_mib,
             page_cache_timeout: self.page_cache_timeout.unwrap_or(DEFAULT_PAGE_CACHE_TIMEOUT),
             separate_network_stacks: self.separate_network_stacks.unwrap_or_default(),
-            apparmor: self.apparmor.unwrap_or_default(),
-            selinux: self.selinux.unwrap_or_default(),
             sockets: self.sockets.clone(),
             profile: None,
         })

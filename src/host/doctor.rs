@@ -139,11 +139,6 @@ fn check_guest(settings: &Settings, report: &mut Checks<'_, impl Report>) -> Res
     if let Err(error) = super::installation::check_apparmor() {
         can_boot = report.add("apparmor", Err(error))?;
     }
-    if crate::jail::labels::selinux::is_enabled() && !settings.selinux {
-        let text = "sandboxes ignore their labels, so :z and :Z separate nothing; \
-            to try them, set `selinux = true`";
-        report.add("selinux", Ok(Note(text.into())))?;
-    }
     let can_save = report.add("cache", cache(settings))?;
     if can_boot && report.add("boot", boot(settings))? && can_save {
         report.add("restore", restore(settings))?;

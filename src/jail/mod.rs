@@ -113,6 +113,8 @@ pub fn restrict(
     landlock: LandlockPolicy<'_>,
     syscalls: Syscalls,
 ) -> Result<()> {
+    // Podman passes on its user's variables, which may hold keys.
+    agentvm_sys::process::wipe_environment();
     // A label may forbid lowering the bounding set. Once Landlock has set no-new-privileges, or the
     // capabilities are gone, AppArmor may refuse a profile.
     let keep = capabilities & rustix::thread::capabilities(None)?.permitted;

@@ -34,12 +34,6 @@ pub struct Settings {
     /// Whether a container with `NET_ADMIN` may share a network, though its rules hold only for itself.
     #[serde(default)]
     pub separate_network_stacks: bool,
-    /// Whether a sandbox's host processes take the container's AppArmor profile.
-    #[serde(default)]
-    pub apparmor: bool,
-    /// The same for its SELinux label.
-    #[serde(default)]
-    pub selinux: bool,
     /// The host's sockets, and folders of them, that may be reached through a mounted folder.
     #[serde(default)]
     pub sockets: Vec<PathBuf>,

@@ -54,8 +54,6 @@ pub(super) fn settings() -> Settings {
         max_vcpus: 8,
         default_memory_mib: None,
         separate_network_stacks: false,
-        apparmor: false,
-        selinux: false,
         sockets: Vec::new(),
         page_cache_timeout: std::time::Duration::ZERO,
         profile: None,

@@ -112,7 +112,7 @@ fn prepare(store: &Store, options: &CreateOptions<'_>) -> Result<(Record, Prepar
     let spec = with_notify.as_ref().unwrap_or(&options.spec);
     let bundle = Bundle::plan(options.bundle, spec, settings)?;
     let draft = &bundle.draft;
-    let labels = Labels::for_this_host(spec, settings)?;
+    let labels = Labels::for_this_host(spec)?;
     log::debug!(target: "timeline", "planned");
     settings.profile.iter().try_for_each(|it| profile::check_mounts(it, &draft.view))?;
     let handover = options.handover.as_ref().filter(|handover| handover.is_attended());

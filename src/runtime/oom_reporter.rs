@@ -30,7 +30,6 @@ pub fn spawn(cgroup: &Cgroup, reports: UnixStream, oom_score_adj: Option<i32>) -
     let Some(folder) = cgroup.directory("memory") else { return Ok(()) };
     cgroup.spawner().fork(CloneFlags::empty(), || {
         detach(OOM_REPORTER, &[reports.as_raw_fd()])?;
-        agentvm_sys::process::wipe_environment();
         tune_process(oom_score_adj);
         let killer = OomKiller::open()?;
         enter_jail(folder, &[reports.as_raw_fd(), killer.descriptor()])?;

@@ -7,12 +7,12 @@ use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use agentvm_protocol::{Endpoint, GuestMessage, HostMessage, INIT, Relay, StreamId, VERSION};
 use agentvm_sys::errors::{one_line, printable};
 use agentvm_sys::mount;
-use agentvm_sys::process::{CloneFlags, fork_into};
+use agentvm_sys::process::{Child, CloneFlags, fork_into};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::mount::MountAttrFlags;
 use rustix::process::{Gid, Signal, Uid, getegid, geteuid};
@@ -23,6 +23,7 @@ use crate::machine::{MachineClient, MachineSetup, PreparedMachine};
 
 /// Enough for the emulator on a crowded host.
 const TIMEOUT: Duration = Duration::from_secs(120);
+const ENDING_TIME: Duration = Duration::from_secs(5);
 /// A folder that every host has and no machine needs, to cover with the view.
 const VIEW: &str = "/dev";
 /// The only file in the view. It exits at once.
@@ -103,8 +104,8 @@ pub fn run(
         if !may_mount {
             become_root(ids).context("map our ids in a user namespace")?;
         }
-        let (mut guest, mut client, _ends) = start(machine, log_writer)?;
-        talk(&mut guest)?;
+        let Started { mut guest, mut client, processes, _ends } = start(machine, log_writer)?;
+        talk(&mut guest).inspect_err(|_| await_last_words(&processes))?;
         Ok(output.map_or(Ok(()), |(file, write)| write(&mut client, file)).map_or_else(
             |error| {
                 eprintln!("{}", one_line(&error));
@@ -138,11 +139,16 @@ fn become_root((uid, gid): (Uid, Gid)) -> io::Result<()> {
     fs::write("/proc/self/gid_map", format!("0 {} 1", gid.as_raw()))
 }
 
-/// Also returns our ends of the guest's other streams, which must stay open.
-fn start(
-    machine: PreparedMachine,
-    log: PipeWriter,
-) -> Result<(GuestChannel, MachineClient, [UnixStream; 2])> {
+/// A machine that runs, and our connections to it.
+struct Started {
+    guest: GuestChannel,
+    client: MachineClient,
+    processes: Vec<Child>,
+    /// Our ends of the guest's other streams, which must stay open.
+    _ends: [UnixStream; 2],
+}
+
+fn start(machine: PreparedMachine, log: PipeWriter) -> Result<Started> {
     jail::enter_mount_namespace()?;
     let view = mount::create("tmpfs", &["mode=755", "size=1m"], MountAttrFlags::empty())?;
     mount::attach(view, mount::locate(VIEW)?)?;
@@ -159,7 +165,7 @@ fn start(
     let (notifications, file_service) = UnixStream::pair()?;
     let (log, view, capabilities) = (log.into(), VIEW.into(), crate::fs::CAPABILITIES);
     let share_options = crate::fs::ShareOptions::default();
-    machine.spawn(MachineSetup {
+    let processes = machine.spawn(MachineSetup {
         control,
         network,
         log,
@@ -169,7 +175,16 @@ fn start(
         share_options,
         capabilities,
     })?;
-    Ok((GuestChannel(Relay::new(Endpoint::new(channel)?)), client, [frames, notifications]))
+    let guest = GuestChannel(Relay::new(Endpoint::new(channel)?));
+    Ok(Started { guest, client, processes, _ends: [frames, notifications] })
+}
+
+/// Lets a failing machine log why. Its sockets close before it does, and our end would kill it.
+fn await_last_words(processes: &[Child]) {
+    let deadline = Instant::now() + ENDING_TIME;
+    for process in processes {
+        let _ = process.ends_within(deadline.saturating_duration_since(Instant::now()));
+    }
 }
 
 /// Reads the log to its end. The first line gives the cause, and the rest its consequences.

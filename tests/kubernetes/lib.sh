@@ -57,5 +57,6 @@ running() {
 
 # pod_memory POD: the folder of its memory cgroup, which holds those of its containers.
 pod_memory() {
-    find /sys/fs/cgroup -path "*/pod$(field "$1" .metadata.uid)/memory.stat" -printf '%h\n'
+    # systemd writes the dashes of its id as underscores.
+    find /sys/fs/cgroup -regex ".*pod$(field "$1" .metadata.uid | tr - .)[^/]*/memory.stat" -printf '%h\n'
 }

@@ -43,7 +43,7 @@ start_qemu() {
     local memory=${memory:-6G} machine
     case $TARGET_ARCH in
     # Five-level paging would make each emulated page walk longer, and "fast strings" copy by the byte.
-    x86_64) machine=(-machine 'q35,smm=off,sata=off,smbus=off,i8042=off,vmport=off' -cpu 'max,la57=off,erms=off,fsrm=off') ;;
+    x86_64) machine=(-machine 'q35,smm=off,sata=off,smbus=off,i8042=off,vmport=off' -cpu "${AGENTVM_LAB_CPU:-max},la57=off,erms=off,fsrm=off") ;;
     aarch64) machine=(-machine 'virt,virtualization=on,gic-version=3' -cpu "${AGENTVM_LAB_CPU:-neoverse-n1}") ;;
     esac
     choose_core

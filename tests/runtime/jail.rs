@@ -224,6 +224,21 @@ fn every_host_process_is_jailed() {
 }
 
 #[test]
+fn no_jailed_process_keeps_the_engines_variables() {
+    let bundle = Bundle::idle();
+    let mut run = bundle.command("run --detach");
+    run.env("API_KEY", "the-owners-key").stdout(Stdio::null()).stderr(Stdio::null());
+    assert!(run.status().unwrap().success());
+    succeed(&mut bundle.exec("", "true"));
+    let pids = bundle.sandbox_pids();
+    assert!(pids.len() >= 3, "{pids:?}");
+    for pid in pids {
+        let variables = fs::read(format!("/proc/{pid}/environ")).unwrap();
+        assert!(!String::from_utf8_lossy(&variables).contains("the-owners-key"), "{pid}");
+    }
+}
+
+#[test]
 fn a_rewind_brings_a_machine_in_the_same_jail() {
     let mut bundle = Bundle::idle();
     bundle.set("linux.resources.memory.limit", 128 << 20).configure("").start();

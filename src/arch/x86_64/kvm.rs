@@ -77,9 +77,10 @@ pub fn vm_type(_: &Kvm, _: Shape) -> Result<u64> {
 }
 
 /// An exit for a port costs half as much as one for memory, for which KVM must decode the
-/// instruction.
+/// instruction. Linux would count with the TSC wherever the CPU calls it invariant, but only
+/// kvm-clock stays right if the host finds that it is not, which may happen at any time.
 pub fn kernel_parameters() -> String {
-    format!("virtio_mmio.fs_port={}", map::FILES_PORT)
+    format!("virtio_mmio.fs_port={} clocksource=kvm-clock", map::FILES_PORT)
 }
 
 /// Turns an access to an I/O port into one to its address on our bus.

@@ -150,7 +150,10 @@ impl VcpuState {
         vcpu.set_sregs(&self.special)?;
         // SAFETY: KVM reads past this structure only for a process that has asked for AMX.
         unsafe { vcpu.set_xsave(&self.xsave) }?;
-        vcpu.set_xcrs(&self.xcrs)?;
+        // Without XSAVE there are none, and KVM refuses even an empty list.
+        if self.xcrs.nr_xcrs > 0 {
+            vcpu.set_xcrs(&self.xcrs)?;
+        }
         vcpu.set_debug_regs(&self.debug)?;
         vcpu.set_lapic(&self.lapic)?;
         set_msrs(vcpu, &self.msrs.iter().map(msr).collect::<Result<Vec<_>>>()?)?;

@@ -18,8 +18,6 @@ use oci_spec::runtime::Spec;
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::plan::Settings;
-
 thread_local! {
     /// Set in a sandbox's processes until they are jailed, before which each has one thread.
     static PENDING: RefCell<Option<Pending>> = const { RefCell::new(None) };
@@ -41,12 +39,8 @@ pub struct Labels {
 
 impl Labels {
     /// Fails if the host has a module, and that would refuse the spec's label.
-    pub fn for_this_host(spec: &Spec, settings: &Settings) -> Result<Self> {
-        let labels = Self::choose(
-            spec,
-            || settings.apparmor && apparmor::is_enabled(),
-            || settings.selinux && selinux::is_enabled(),
-        );
+    pub fn for_this_host(spec: &Spec) -> Result<Self> {
+        let labels = Self::choose(spec, apparmor::is_enabled, selinux::is_enabled);
         labels.apparmor_profile.as_deref().map_or(Ok(()), apparmor::check)?;
         labels.selinux_process.as_deref().map_or(Ok(()), selinux::check)?;
         Ok(labels)

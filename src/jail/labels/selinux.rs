@@ -31,7 +31,7 @@ pub(super) fn check(label: &str) -> Result<()> {
     ensure!(
         trial.wait()? == 0,
         "SELinux's policy does not let agentvm take the label {label:?}; \
-         use container-selinux, or --security-opt label=disable"
+         add agentvm's SELinux module, or use --security-opt label=disable"
     );
     Ok(())
 }

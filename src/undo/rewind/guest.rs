@@ -238,12 +238,12 @@ fn save_guest(
     snapshot.needed_bytes = needed_bytes;
     snapshot.execs = (live.record.created.clone(), live.monitor()?.execs()?);
     let (pending, Record { shape, settings, .. }) = (Some(pending.clone()), &live.record);
-    let (draft, mut machine) = (store.draft()?, live.machine()?);
+    let (draft, mut machine) = (store.draft(&live.record.labels)?, live.machine()?);
     let save_changes = |base| machine.save_changes(&draft, base).is_ok();
     if Progress::new("saving memory").during(|| store.base().is_some_and(save_changes)) {
         return store.add_changes(snapshot, pending, (draft, *shape), settings).map(drop);
     }
-    let (draft, mut machine) = (store.draft()?, live.machine()?);
+    let (draft, mut machine) = (store.draft(&live.record.labels)?, live.machine()?);
     Progress::new("saving memory").during(|| machine.save(&draft))?;
     store.add(snapshot, pending, (draft, *shape), settings).map(drop)
 }

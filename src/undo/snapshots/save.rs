@@ -75,7 +75,7 @@ pub fn save_guest(
     store: &SnapshotStore,
     label: String,
 ) -> Result<(File, Snapshot)> {
-    let (draft, mut machine) = (store.draft()?, live.machine()?);
+    let (draft, mut machine) = (store.draft(&live.record.labels)?, live.machine()?);
     if live.status() == Status::Running {
         // A command that was killed together with its guard has left it paused.
         machine.resume()?;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::packer::{BaseSnapshot, Packer};
 use super::{PendingStart, Snapshot, SnapshotStore};
+use crate::jail::labels::Labels;
 use crate::machine::{Image, Piece};
 use crate::plan::{Settings, Shape};
 use crate::snapshot::{Host, checksum, template};
@@ -63,9 +64,10 @@ impl PagesChecksum {
 
 impl SnapshotStore {
     /// An empty file for the machine's image, which goes when it is closed.
-    pub fn draft(&self) -> Result<File> {
+    pub fn draft(&self, labels: &Labels) -> Result<File> {
         let path = self.path(0, "draft");
         let file = self.create(&path)?;
+        labels.share(&path)?;
         fs::remove_file(path)?;
         Ok(file)
     }

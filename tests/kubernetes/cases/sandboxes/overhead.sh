@@ -17,7 +17,7 @@ note() {
     {
         echo "$1: the pod $(held "$memory")"
         for name in web client; do
-            echo "$1: $name $(held "$memory/$(state hello $name .containerID | sed 's|.*/||')")"
+            echo "$1: $name $(held "$memory"/*"$(state hello $name .containerID | sed 's|.*/||')"*)"
         done
     } >>"$FIGURES"
 }
