@@ -35,6 +35,7 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn new(cx: &Context, service: UnixStream, commands: UnixListener) -> Result<Self> {
+        crate::jail::labels::apply_to_new_sockets()?;
         let namespace = Namespace::open().context("watch the network namespace")?;
         service.set_nonblocking(true)?;
         commands.set_nonblocking(true)?;

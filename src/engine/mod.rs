@@ -146,6 +146,15 @@ pub struct CopyRequest<'a> {
     pub image: &'a str,
 }
 
+impl CopyRequest<'_> {
+    /// The security option that gives a copy its original's SELinux categories. With its own, only
+    /// one of the two could use a folder that is mounted with `:Z`.
+    fn level_option(&self) -> Option<String> {
+        let level = self.spec["process"]["selinuxLabel"].as_str()?.splitn(4, ':').nth(3)?;
+        Some(format!("label=level:{level}"))
+    }
+}
+
 /// `None` for a container that was made by hand.
 pub fn identify(facts: &ContainerFacts<'_>) -> Option<(&'static dyn Engine, Identity)> {
     ENGINES.into_iter().find_map(|engine| Some((engine, engine.identify(facts)?)))

@@ -95,9 +95,8 @@ impl State {
         ensure!(self.vcpus.len() == vcpus.len(), "the snapshot has another number of vCPUs");
         ensure!(self.irqchips.iter().map(|chip| chip.chip_id).eq(IRQCHIPS), "a controller is lost");
 
-        // Within its own tolerance of 250 ppm, KVM would not scale the TSC either. Where it cannot,
-        // the rates differ by 0.2% at most, and guest-init corrects its clock for that.
-        let must_scale = vcpus[0].get_tsc_khz()?.abs_diff(self.tsc_khz) > self.tsc_khz / 4000
+        // Where KVM cannot scale, the rates differ by 0.2% at most, which the guest corrects for.
+        let must_scale = is_another_rate(vcpus[0].get_tsc_khz()?, self.tsc_khz)
             && vm.check_extension(Cap::TscControl);
         let saved_tscs = self.vcpus.iter().flat_map(|vcpu| &vcpu.msrs).filter(|msr| msr.0 == TSC);
         let tsc = saved_tscs.map(|msr| msr.1).max().context("the snapshot has no TSC")?;
@@ -161,6 +160,11 @@ impl VcpuState {
     }
 }
 
+/// Within its own tolerance of 250 ppm, KVM would not scale the TSC either.
+fn is_another_rate(host_khz: u32, saved_khz: u32) -> bool {
+    host_khz.abs_diff(saved_khz) > saved_khz / 4000
+}
+
 pub fn msr_list(msrs: &[(u32, u64)]) -> Result<Msrs> {
     let entry = |&(index, data)| kvm_msr_entry { index, data, reserved: 0 };
     Ok(Msrs::from_entries(&msrs.iter().map(entry).collect::<Vec<_>>())?)
@@ -187,4 +191,16 @@ pub fn set_msrs(vcpu: &VcpuFd, mut msrs: &[(u32, u64)]) -> Result<()> {
         ensure!(value == 0, "KVM refuses {value:#x} for MSR {index:#x}");
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_rate_beyond_kvms_tolerance_is_scaled() {
+        let off_by =
+            |ppm: i32| is_another_rate(3_000_000_u32.strict_add_signed(3 * ppm), 3_000_000);
+        assert_eq!([-1000, -200, 0, 250, 251].map(off_by), [true, false, false, false, true]);
+    }
 }

@@ -8,8 +8,13 @@ use crate::container::Id;
 use crate::engine::client::{check_networks, items};
 use crate::engine::{CopyRequest, Details};
 
-pub fn create(CopyRequest { original, name, image, .. }: &CopyRequest<'_>) -> Result<Id> {
-    let body = configuration(original, image);
+pub fn create(request: &CopyRequest<'_>) -> Result<Id> {
+    let CopyRequest { original, name, image, .. } = request;
+    let mut body = configuration(original, image);
+    if let Some(level) = request.level_option() {
+        let options = &mut body["HostConfig"]["SecurityOpt"];
+        *options = items(options).cloned().chain([level.into()]).collect();
+    }
     let created = api::ask(&format!("/containers/create?name={name}"), Some(&body))?;
     let id: Id = created["Id"].as_str().context("Docker gave no id")?.parse()?;
     connect(&id, &networks(original)).inspect_err(|_| drop(CLIENT.remove(&id)))?;

@@ -76,6 +76,9 @@ pub fn like(request: &CopyRequest<'_>, networks: &[String]) -> Vec<String> {
     options.add_mounts(details, spec);
     options.add_user(details, &spec["process"]["user"]);
     options.add_rights(details, spec);
+    if let Some(level) = request.level_option() {
+        options.add("security-opt", level);
+    }
     options.add_limits(details, spec);
     options.add_supervision(details);
     options.0
@@ -143,7 +146,7 @@ impl Options {
                 _ => {}
             }
         }
-        self.add("read-only-tmpfs", false);
+        self.add("read-only-tmpfs", has_writable_scratch(spec));
         for mount in items(&spec["mounts"]).filter(|mount| mount["type"] == "tmpfs") {
             let target = text(&mount["destination"]);
             if target != "/dev" && !target.starts_with("/sys/") {
@@ -277,4 +280,12 @@ fn text(value: &Value) -> String {
 
 fn joined(list: &Value, separator: &str) -> String {
     items(list).map(text).collect::<Vec<_>>().join(separator)
+}
+
+/// Whether the container is as `--read-only-tmpfs` leaves it, which `inspect` does not say. Without
+/// that option, a later Podman also makes `/dev/shm` read-only.
+fn has_writable_scratch(spec: &Value) -> bool {
+    let mount = |target| items(&spec["mounts"]).find(|mount| mount["destination"] == target);
+    ["/run", "/tmp", "/var/tmp"].into_iter().all(|target| mount(target).is_some())
+        && !mount("/dev/shm").is_some_and(|shm| items(&shm["options"]).any(|option| option == "ro"))
 }

@@ -105,6 +105,17 @@ pub fn mount_options(options: &[impl AsRef<str>]) -> Vec<String> {
     options.iter().map(|it| it.as_ref().to_owned()).chain(context).collect()
 }
 
+/// Gives the container's SELinux label to each socket that this process makes before its jail.
+/// A container may not ask for routes through a runtime's socket.
+pub fn apply_to_new_sockets() -> Result<()> {
+    PENDING.with_borrow(|pending| match pending {
+        Some(Pending { labels: Labels { selinux_process: Some(label), .. }, proc }) => {
+            write_attribute(proc, "sockcreate", label).context("set the SELinux label of sockets")
+        }
+        _ => Ok(()),
+    })
+}
+
 /// What a process must keep open until it has called [`take`].
 pub(super) fn descriptor() -> Option<RawFd> {
     PENDING.with_borrow(|pending| pending.as_ref().map(|it| it.proc.as_raw_fd()))

@@ -115,7 +115,7 @@ impl Confinement {
         };
         check(&KEPT, |old, new| is_unset(old) || old == new);
         check(&RESTRICTIONS, |old, new| contains_all(new, old));
-        // Each container has categories of its own.
+        // Categories only tell containers apart.
         check(&[("/process/selinuxLabel", "the SELinux label")], |old, new| {
             is_unset(old) || selinux_type(old) == selinux_type(new)
         });

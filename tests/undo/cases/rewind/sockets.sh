@@ -8,7 +8,7 @@ await logged "$TAG" ready
 quiet agentvm snapshot "$TAG" before
 for _ in 1 2; do
     inside 'rm /workspace/removed.sock'
-    engine exec --detach "$TAG" python3 -c "$GREET" /workspace/later.sock
+    quiet engine exec --detach "$TAG" python3 -c "$GREET" /workspace/later.sock
     await test -S project/later.sock
     python3 -c "$DIAL" project/{kept,removed,later}.sock
     quiet agentvm rewind "$TAG" before
@@ -17,7 +17,7 @@ for _ in 1 2; do
 done
 
 # A socket that a rewind has bound again is still the guest's to take back.
-engine exec --detach "$TAG" python3 -c "$GREET" /workspace/later.sock
+quiet engine exec --detach "$TAG" python3 -c "$GREET" /workspace/later.sock
 await test -S project/later.sock
 quiet agentvm snapshot "$TAG" after
 for label in after before; do
