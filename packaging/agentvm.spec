@@ -28,13 +28,8 @@ cp -a '%{agentvm_tree}/.' '%{buildroot}'
 %post
 /usr/lib/agentvm/selinux add /usr/bin/agentvm || true
 
-# An engine whose default runtime has gone starts no container at all.
 %preun
-if [ "$1" = 0 ]; then
-    /usr/bin/agentvm setup --undo || echo "agentvm: take agentvm out of that file by hand" >&2
-    /usr/lib/agentvm/apparmor remove /usr/bin/agentvm
-    /usr/lib/agentvm/selinux remove /usr/bin/agentvm
-fi
+[ "$1" != 0 ] || [ ! -x /usr/lib/agentvm/unregister ] || /usr/lib/agentvm/unregister /usr/bin/agentvm
 
 %files
 /usr/bin/agentvm

@@ -154,6 +154,16 @@ fn a_default_is_shown_made_and_taken_back_exactly() {
 }
 
 #[test]
+fn undoing_goes_on_past_a_broken_file() {
+    let home = Home::new();
+    assert_eq!(home.setup(&home.known_good.kernel).code, 0);
+    home.write(DOCKER, "{,");
+    let Outcome { code, stderr, .. } = home.agentvm(&["setup", "--undo"]);
+    assert!(code == 1 && stderr.contains("daemon.json: the file is not JSON"), "{stderr}");
+    assert!(!home.path(PODMAN).exists());
+}
+
+#[test]
 fn a_failed_setup_says_why_in_one_line_and_changes_nothing() {
     let home = Home::new();
     let cut_off = home.folder.path().join("vmlinux");

@@ -102,6 +102,8 @@ impl LaunchArgs {
             // Standard output is the agent's alone.
             command.stdout(io::stderr());
         }
-        command.status().map(drop).context("run `agentvm review`")
+        command.status().map(drop).with_context(|| {
+            format!("the edits are kept for `agentvm review {name}`, which could not be started")
+        })
     }
 }

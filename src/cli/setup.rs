@@ -32,6 +32,9 @@ pub struct Setup {
     #[arg(long, conflicts_with_all = ["backend", "kernel", "kernel_source"])]
     #[arg(conflicts_with_all = ["no_register", "default"])]
     undo: bool,
+    /// For an uninstaller: leave the engines alone that use another copy of agentvm
+    #[arg(long, hide = true, requires = "undo")]
+    only_this_copy: bool,
     /// Show what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -47,8 +50,12 @@ fn backend(name: &str) -> Result<BackendKind, &'static str> {
 impl Setup {
     pub fn run(self, globals: &Globals) -> Result<()> {
         if self.undo {
-            let config = globals.config.as_deref();
-            return print_rows(self.json, |out| setup::undo(config, self.dry_run, out));
+            let choices = setup::UndoChoices {
+                config: globals.config.as_deref(),
+                only_this_copy: self.only_this_copy,
+                is_dry_run: self.dry_run,
+            };
+            return print_rows(self.json, |out| setup::undo(&choices, out));
         }
         let profile = globals.profile();
         let choices = setup::Choices {

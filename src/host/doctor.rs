@@ -272,11 +272,10 @@ fn registration(engine: &EngineConfig) -> Result<Finding> {
         return Ok(Note(format!("agentvm is not in {file}; run `agentvm setup`")));
     };
     // Docker takes a bare name too.
-    let found = super::find_program(&program);
     let name = program.display();
-    let found = found
+    super::find_program(&program)
         .with_context(|| format!("{file} names {name}, which is missing; run `agentvm setup`"))?;
-    if found.canonicalize()? != std::env::current_exe()? {
+    if engine.other_copy().is_some() {
         return Ok(Note(format!(
             "{file} names another copy, {name}; to use this one, run `agentvm setup`"
         )));
@@ -289,7 +288,10 @@ fn registration(engine: &EngineConfig) -> Result<Finding> {
             former.display()
         )));
     }
-    Ok(Passed(format!("registered in {file}")))
+    Ok(Passed(match engine.file.exists() {
+        true => format!("registered in {file}"),
+        false => "registered for all users".into(),
+    }))
 }
 
 /// The first two numbers in `text`.

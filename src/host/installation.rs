@@ -14,6 +14,11 @@ pub fn kernel() -> PathBuf {
     find("vmlinux", &std::env::current_exe().unwrap_or_default())
 }
 
+/// Whether this is where some copy of agentvm keeps its kernel.
+pub fn is_packaged_kernel(path: &Path) -> bool {
+    path.ends_with("lib/agentvm/vmlinux")
+}
+
 /// The archive's installer puts a file under the program's own prefix, which a user can write.
 fn find(name: &str, program: &Path) -> PathBuf {
     let beside = program.ancestors().nth(2).map(|prefix| prefix.join("lib/agentvm").join(name));

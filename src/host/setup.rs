@@ -99,21 +99,34 @@ pub fn run(choices: &Choices<'_>, out: &mut impl Report) -> Result<()> {
     }
 }
 
+/// The options that the user gave to `agentvm setup --undo`.
+pub struct UndoChoices<'a> {
+    pub config: Option<&'a Path>,
+    /// Leaves alone what another copy of agentvm has registered.
+    pub only_this_copy: bool,
+    pub is_dry_run: bool,
+}
+
 /// Takes agentvm out of the engines' files. Its own configuration and data stay.
-pub fn undo(config: Option<&Path>, is_dry_run: bool, out: &mut impl Report) -> Result<()> {
-    let engines = EngineConfig::all()?;
-    let plan = |engine: &EngineConfig| Ok((engine.plan_undo()?, engine.plan_former_undo()?));
-    let edits = engines.iter().map(plan).collect::<Result<Vec<_>>>()?;
-    let mut writer = ConfigWriter { out, is_dry_run };
-    for (engine, (edit, former)) in engines.iter().zip(edits) {
-        let needs_restart = engine.kind == EngineKind::Docker && edit.is_some() && !is_dry_run;
-        writer.change_engine(engine, edit)?;
-        writer.change_former_file(engine, former)?;
-        if needs_restart {
-            // A reload leaves alone each setting whose key has gone from the file.
-            say(writer.out, "", "Docker may go on using agentvm until: systemctl restart docker")?;
+///
+/// One engine's broken file does not hold up the others, since the program may be about to go.
+pub fn undo(choices: &UndoChoices<'_>, out: &mut impl Report) -> Result<()> {
+    let mut writer = ConfigWriter { out, is_dry_run: choices.is_dry_run };
+    let (mut outcome, mut is_shared) = (Ok(()), false);
+    for engine in EngineConfig::all()? {
+        if let Some(other) = engine.other_copy().filter(|_| choices.only_this_copy) {
+            say(writer.out, engine.kind, format_args!("goes on using {}", other.display()))?;
+            is_shared = true;
+        } else {
+            outcome = outcome.and(writer.unregister(&engine));
         }
     }
+    if is_shared { outcome } else { outcome.and(remove_extras(choices.config, &mut writer)) }
+}
+
+/// Removes what `setup` has added beside the engines' files.
+fn remove_extras(config: Option<&Path>, writer: &mut ConfigWriter<'_, impl Report>) -> Result<()> {
+    let is_dry_run = writer.is_dry_run;
     writer.change_buildkit(None)?;
     let scripts = scripts_beside(&paths::config_destination(config)?);
     for link in nerdctl::links(&nerdctl::folder()?, &scripts) {
@@ -121,7 +134,7 @@ pub fn undo(config: Option<&Path>, is_dry_run: bool, out: &mut impl Report) -> R
             fs::remove_file(&link).with_context(|| format!("remove {}", link.display()))?;
         }
         let verb = if is_dry_run { "would remove" } else { "removed" };
-        say(out, "nerdctl", format_args!("{verb} {}", link.display()))?;
+        say(writer.out, "nerdctl", format_args!("{verb} {}", link.display()))?;
     }
     if is_dry_run { Ok(()) } else { engines::remove_scripts(&scripts) }
 }
@@ -183,8 +196,11 @@ fn get_kernel(
     // One that an older agentvm built may lack this one's patches. If it does not, it is reused.
     let may_be_stale = settings.kernel.starts_with(kernel::build_folder(&settings.cache_dir))
         && Path::new(kernel::DEBIAN_SOURCE).exists();
-    let configured = Some(&*settings.kernel).filter(|_| !may_be_stale);
     let installed = super::installation::kernel();
+    // One that came with another copy goes with that copy.
+    let is_anothers =
+        super::installation::is_packaged_kernel(&settings.kernel) && installed.exists();
+    let configured = Some(&*settings.kernel).filter(|_| !may_be_stale && !is_anothers);
     let mut present = configured.into_iter().chain([&*installed]);
     let path = match (choices.kernel, choices.kernel_source, present.find(|path| path.exists())) {
         (Some(path), _, _) | (None, None, Some(path)) => absolute(path)?,
@@ -240,6 +256,25 @@ impl<W: Report> ConfigWriter<'_, W> {
             }
             _ => Ok(()),
         }
+    }
+
+    fn unregister(&mut self, engine: &EngineConfig) -> Result<()> {
+        let (edit, former) = (engine.plan_undo()?, engine.plan_former_undo()?);
+        if edit.is_none() {
+            let file = engine.file.display();
+            say(self.out, engine.kind, format_args!("agentvm is not in {file}"))?;
+        } else {
+            self.change_engine(engine, edit)?;
+            if engine.kind == EngineKind::Docker && !self.is_dry_run {
+                // A reload leaves alone each setting whose key has gone from the file.
+                say(
+                    self.out,
+                    "",
+                    "Docker may go on using agentvm until: systemctl restart docker",
+                )?;
+            }
+        }
+        self.change_former_file(engine, former)
     }
 
     fn change_engine(&mut self, engine: &EngineConfig, edit: Option<Edit>) -> Result<()> {

@@ -104,6 +104,11 @@ impl Engine {
             listed.context("podman cannot use the runtime agentvm (run `agentvm setup`)")?;
             return Ok(self);
         }
+        ensure!(
+            !self.client.uses_sudo() || find_program("sudo").is_some(),
+            "you may not use Docker's socket, and sudo is not installed; join the group `docker`, \
+             or run this as root"
+        );
         let ask = |arguments: [&str; 2]| -> Result<Value> {
             Ok(serde_json::from_str(&self.client.run(&arguments)?)?)
         };

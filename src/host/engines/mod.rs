@@ -255,6 +255,12 @@ impl EngineConfig {
         Ok(program.with_context(|| self.file.display().to_string())?.map(PathBuf::from))
     }
 
+    /// The program that it names for us, if that exists and is not this one.
+    pub fn other_copy(&self) -> Option<PathBuf> {
+        let found = find_program(self.registered().ok()??)?;
+        (found.canonicalize().ok()? != std::env::current_exe().ok()?).then_some(found)
+    }
+
     /// Whether agentvm is meant to be its default runtime.
     fn wants_default(&self) -> bool {
         match self.kind {

@@ -234,8 +234,6 @@ mod tests {
                 max_vcpus: 1,
                 default_memory_mib: None,
                 separate_network_stacks: false,
-                apparmor: false,
-                selinux: false,
                 sockets: Vec::new(),
                 page_cache_timeout: std::time::Duration::ZERO,
                 profile: None,
