@@ -22,5 +22,7 @@ for name in web web.default.svc.cluster.local web-pods:8080; do
     echo "$name: $(fetch $name)"
 done
 fetch absent 2>&1 | grep -o "bad address 'absent'"
+# The node has no default route, which would lead there.
+ip route replace 203.0.113.128/25 dev cni0
 echo "from the node: $(curl --silent --max-time 60 "http://$(service .spec.clusterIP)/")"
 echo "by the node's port: $(curl --silent --max-time 60 "http://192.0.2.1:$(service '.spec.ports[0].nodePort')/")"
