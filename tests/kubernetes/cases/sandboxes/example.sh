@@ -4,6 +4,7 @@
 . "$KUBERNETES_LIB"
 shown docs/kubernetes.md 'BinaryName' >keys
 sed -i "/^$/d; s|/usr/local/bin/agentvm|$AGENTVM_TEST_BINARY|" keys
+! grep -qx 'version = 3' /etc/containerd/config.toml || sed -i 's/grpc\.v1\.cri/cri.v1.runtime/' keys
 sed -n '/runtimes\.agentvm\]$/,$p' /etc/containerd/config.toml | grep -xFf keys | head -n "$(wc -l <keys)" |
     diff keys - && echo "the page's keys"
 
