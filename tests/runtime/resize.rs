@@ -1,6 +1,6 @@
 //! `update` of memory and CPUs, which grows and shrinks the guest.
 
-use crate::harness::{Bundle, assert_has, fail, succeed};
+use crate::harness::{Bundle, assert_has, eventually_is, fail, succeed};
 use crate::memory::held;
 
 const MIB: u64 = 1 << 20;
@@ -20,10 +20,14 @@ fn inside(bundle: &Bundle, script: &str) -> String {
 fn assert_size(bundle: &Bundle, mib: u64) {
     assert_eq!(inside(bundle, "cat /sys/fs/cgroup/memory.max"), (mib * MIB).to_string());
     assert_eq!(inside(bundle, "cat /proc/sys/kernel/tainted"), "0");
-    let meminfo = "awk '/^Mem(Total|Free)/ { print int($2 / 1024) }' /proc/meminfo";
-    for figure in inside(bundle, meminfo).lines().map(|line| line.parse::<u64>().unwrap()) {
-        assert!((mib..mib + mib / 32 + 96).contains(&figure), "{figure} MiB for a limit of {mib}");
-    }
+    let misfit = |name: &str| {
+        let script = format!("awk '/^{name}:/ {{ print int($2 / 1024) }}' /proc/meminfo");
+        let figure: u64 = inside(bundle, &script).parse().unwrap();
+        (!(mib..mib + mib / 32 + 96).contains(&figure)).then_some(figure)
+    };
+    assert_eq!(misfit("MemTotal"), None, "for a limit of {mib} MiB");
+    // Pages do not count as free while they are being reported to the balloon.
+    eventually_is(&None, || misfit("MemFree"));
 }
 
 #[test]
