@@ -112,7 +112,8 @@ impl Log {
     }
 
     pub fn append(&mut self, entry: Entry) -> io::Result<()> {
-        self.sequence += 1;
+        // An earlier broker, which its guest may have taken over, chose where this starts.
+        self.sequence = self.sequence.saturating_add(1);
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let entry = Entry { version: VERSION, sequence: self.sequence, time, ..entry };
         let mut line = serde_json::to_vec(&entry)?;
@@ -187,6 +188,16 @@ impl Reader {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_highest_sequence_number_hides_no_later_entry() {
+        let folder = tempfile::tempdir().unwrap();
+        let last = Entry { version: VERSION, sequence: u64::MAX, ..Entry::default() };
+        let line = serde_json::to_string(&last).unwrap() + "\n";
+        std::fs::write(folder.path().join(FILES[1][0]), line).unwrap();
+        Log::open(folder.path()).unwrap().append(Entry::default()).unwrap();
+        assert_eq!(read_blocked(folder.path()).unwrap().len(), 2);
+    }
 
     #[test]
     fn a_flood_stays_bounded_and_pushes_out_no_refusal() {
