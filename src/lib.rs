@@ -13,7 +13,7 @@ mod runtime;
 
 pub mod undo;
 
-mod private;
+pub mod private;
 
 mod profile;
 mod sandboxes;

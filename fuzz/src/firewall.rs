@@ -6,10 +6,13 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use agentvm::audit::{Log, TrafficCounters};
 use agentvm::broker::Flow;
 use agentvm::broker::firewall::authority::Authority;
-use agentvm::broker::firewall::control::{DnsConfig, FirewallRequest, SecretMessage};
+use agentvm::broker::firewall::control::{
+    DnsConfig, FirewallReply, FirewallRequest, SecretMessage,
+};
 use agentvm::broker::firewall::{Firewall, FirewallConfig};
 use agentvm::policy::{Policy, Rules, Secret, SecretLocation, SecretSource};
 use agentvm_sys::socket;
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::namespace::ETH0;
@@ -26,8 +29,17 @@ const FIXED_NAMES: [&str; 3] = ["api.test", "a.open.test", "rest.test"];
 
 /// What a firewall needs for as long as it runs.
 pub struct Resources {
-    _folder: TempDir,
+    folder: TempDir,
     _sockets: [UnixStream; 2],
+}
+
+impl Resources {
+    /// Sends the firewall a request as one of the owner's commands does.
+    pub fn command(&self, request: &FirewallRequest) -> FirewallReply<Value> {
+        let firewall = UnixStream::connect(self.folder.path().join("orders")).unwrap();
+        socket::send(&firewall, request).unwrap();
+        socket::receive(&firewall).unwrap().unwrap()
+    }
 }
 
 /// `servers` answer for the names that are not fixed.
@@ -73,7 +85,7 @@ pub fn config(servers: Vec<SocketAddr>) -> (FirewallConfig, Resources) {
         snapshotter: None,
         socket_relay: None,
     };
-    (config, Resources { _folder: folder, _sockets: [ours, command] })
+    (config, Resources { folder, _sockets: [ours, command] })
 }
 
 /// The guest's end of a connection to the peer, which does not block.

@@ -18,7 +18,7 @@ mod refs;
 pub use clone::GuestDir;
 pub use gix_hash::ObjectId;
 pub use import::{Commit, CommittedFiles, Import};
-pub use reader::{MAX_OBJECT_LEN, Reader};
+pub use reader::{MAX_OBJECT_LEN, Reader, serve};
 pub use refs::Refs;
 pub use repository::{Repository, TreeEdit, is_git_dir};
 

@@ -6,6 +6,7 @@
 use std::io::{self, BufRead, BufReader, Read, Take, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use agentvm_sys::errors::one_line;
@@ -34,7 +35,7 @@ const FAILED: u8 = 6;
 
 /// Fetches the refs and objects of a guest's repository from a jailed child process.
 pub struct Reader {
-    process: Child,
+    process: Option<Child>,
     socket: BufReader<UnixStream>,
     pub refs: Refs,
 }
@@ -45,12 +46,22 @@ impl Reader {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(TIMEOUT))?;
         let process = fork(move || {
-            if let Err(error) = enter_jail(git_dir, &theirs).and_then(|()| serve(&theirs, hash)) {
+            let answer = |()| serve(Path::new("/"), &theirs, hash, MAX_OBJECT_LEN);
+            if let Err(error) = enter_jail(git_dir, &theirs).and_then(answer) {
                 let _ = send(&theirs, FAILED, one_line(&error).as_bytes());
             }
             Ok(0)
         })?;
-        let mut reader = Self { process, socket: BufReader::new(ours), refs: Refs::default() };
+        Self::start(Some(process), ours)
+    }
+
+    /// Reads from a [`serve`] that the caller runs, in no jail. A fuzz target cannot fork.
+    pub fn unjailed(socket: UnixStream) -> Result<Self> {
+        Self::start(None, socket)
+    }
+
+    fn start(process: Option<Child>, socket: UnixStream) -> Result<Self> {
+        let mut reader = Self { process, socket: BufReader::new(socket), refs: Refs::default() };
         let (_, text) = reader.receive()?;
         ensure!(text.limit() <= MAX_TEXT_LEN, "the repository has too many refs");
         reader.refs = serde_json::from_reader(text)?;
@@ -83,8 +94,10 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.process.kill();
-        let _ = self.process.wait();
+        if let Some(process) = &self.process {
+            process.kill();
+            let _ = process.wait();
+        }
     }
 }
 
@@ -126,17 +139,24 @@ fn enter_jail(git_dir: impl AsFd, socket: &UnixStream) -> Result<()> {
     )
 }
 
-fn serve(socket: &UnixStream, hash: gix_hash::Kind) -> Result<()> {
-    let refs = Refs::read(&gix_ref::file::Store::at("/".into(), hash))?;
+/// Answers a [`Reader`] until it hangs up.
+pub fn serve(
+    git_dir: &Path,
+    socket: &UnixStream,
+    hash: gix_hash::Kind,
+    max_object_len: usize,
+) -> Result<()> {
+    let refs = Refs::read(&gix_ref::file::Store::at(git_dir.into(), hash))?;
     send(socket, REFS, &serde_json::to_vec(&refs)?)?;
     let mut requests = BufReader::new(socket).lines().peekable();
     // Most repositories have nothing new, and are asked for nothing.
     requests.peek();
     let options = gix_odb::store::init::Options {
-        alloc_limit_bytes: Some(MAX_OBJECT_LEN),
+        alloc_limit_bytes: Some(max_object_len),
         ..Default::default()
     };
-    let (objects, mut buffer) = (gix_odb::at_opts("/objects", hash, [], options)?, Vec::new());
+    let objects = gix_odb::at_opts(git_dir.join("objects"), hash, [], options)?;
+    let mut buffer = Vec::new();
     for request in requests {
         match objects.try_find(&ObjectId::from_hex(request?.as_bytes())?, &mut buffer)? {
             Some(object) => {

@@ -75,7 +75,7 @@ pub fn save(
 }
 
 /// Makes `file` the disk that the checkpoint in `folder` has under this name.
-pub(super) fn restore(folder: &Path, name: &str, file: &Path) -> Result<()> {
+pub fn restore(folder: &Path, name: &str, file: &Path) -> Result<()> {
     let path = folder.join(file_name(name));
     let restore = || {
         let mut packed = BufReader::new(File::open(&path)?);

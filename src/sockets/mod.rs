@@ -17,8 +17,11 @@ pub mod notify;
 
 mod registry;
 
-pub(crate) use access::{Access, ProfileRules, resolve_rules};
-pub(crate) use mounts::{Mount, Shared};
+pub use access::Access;
+pub(crate) use access::{ProfileRules, resolve_rules};
+pub use files::SocketFiles;
+pub use mounts::{Mount, MountTable, Shared};
 pub(crate) use process::{RelayConfig, spawn};
-pub(crate) use registry::Registry;
+pub use registry::Registry;
+pub use serve::serve;
 pub(crate) use serve::start_debug_log;

@@ -44,19 +44,20 @@ pub fn prepare(cell: Cell) -> Body {
         if contains(input, &SECRET.as_bytes()[..4]) {
             return false;
         }
-        let seen = exchange(&firewall, listener, request.0, response.0);
+        let seen = exchange(&firewall, listener, request.0, response.0, |_| ());
         assert!(!contains(&seen, SECRET.as_bytes()), "{}", seen.escape_ascii());
         // How far HTTP/2 gets depends on the machine's load.
         !seen.is_empty() && (is_http2(request.0) || !contains(&seen, b"agentvm: "))
     })
 }
 
-/// Returns what the guest gets.
-fn exchange(
+/// Returns what the guest gets. `on_lull` is shown that so far, whenever all is quiet.
+pub fn exchange(
     firewall: &Firewall,
     listener: &TcpListener,
     request: &[u8],
     response: &[u8],
+    mut on_lull: impl FnMut(&[u8]),
 ) -> Vec<u8> {
     let mut guest = firewall::dial(firewall, listener.local_addr().unwrap().port());
     guest.write_all(request).unwrap();
@@ -71,6 +72,9 @@ fn exchange(
             is_open(server.socket.read_to_end(&mut server.heard))
                 || !server.has_answered && !server.heard.is_empty() && !is_http2(request)
         });
+        if is_quiet {
+            on_lull(&seen);
+        }
         if is_quiet || !is_http2(request) {
             let due = |it: &&mut Server| !it.has_answered && !it.heard.is_empty();
             let answered = servers.iter_mut().filter(due).map(|it| it.answer(response)).count();
@@ -114,7 +118,7 @@ impl Server {
 }
 
 #[expect(deprecated, reason = "the product has only one provider")]
-fn client_hello(name: &'static str, record_len: Option<usize>) -> Vec<u8> {
+pub fn client_hello(name: &'static str, record_len: Option<usize>) -> Vec<u8> {
     let builder = ClientConfig::builder().with_root_certificates(RootCertStore::empty());
     let mut config = builder.with_no_client_auth();
     config.max_fragment_size = record_len;

@@ -17,14 +17,18 @@ mod debug;
 mod dns;
 mod files;
 mod git;
+mod holds;
 mod home;
 mod http;
 mod packets;
+mod packs;
 mod plan;
+mod relay;
 mod review;
 mod rules;
 mod snapshots;
 mod sockets;
+mod stored;
 mod undo;
 mod virtio;
 
@@ -35,6 +39,6 @@ macro_rules! targets {
 }
 
 pub static TARGETS: &[Target] = targets![
-    control, debug, dns, files, git, home, http, packets, plan, review, rules, snapshots, sockets,
-    undo, virtio
+    control, debug, dns, files, git, holds, home, http, packets, packs, plan, relay, review, rules,
+    snapshots, sockets, stored, undo, virtio
 ];

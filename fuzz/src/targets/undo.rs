@@ -1,4 +1,4 @@
-//! The undo log of a guest's changes, and a rewind by it, whole or damaged.
+//! The undo log of a guest's changes, and a comparison and a rewind by it, whole or damaged.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use agentvm::fs::undo_log::{Log, Rewind, Scope, Summary};
+use agentvm::fs::undo_log::{self, Log, Rewind, SIDES, Scope, Summary};
 use agentvm::fs::{NewSegment, ShareOptions};
 
 use super::{Body, files};
@@ -24,6 +24,9 @@ const LOG_ROOM: u64 = 256 << 10;
 const HEADER_LEN: usize = 32;
 /// An entry begins with its record's length and checksum.
 const ENTRY_HEAD_LEN: usize = 8;
+
+/// Each path's mode and owner, and a checksum of its bytes or its target.
+type Contents = BTreeMap<PathBuf, (u32, u32, u32)>;
 
 pub fn prepare(cell: Cell) -> Body {
     let view = View::new(cell);
@@ -53,6 +56,11 @@ fn change_and_rewind(view: &View, input: &[u8]) -> bool {
     assert!(Summary::of(whole, &Scope::whole_view()).is_ok() || !harms.is_empty());
 
     let root = File::open(view::PATH).unwrap();
+    let latest = Log { segments: &segments[segments.len() - 1..], ..whole };
+    for to in [None, Some(latest)] {
+        compare(&root, (whole, to), harms.is_empty().then_some(&before));
+    }
+
     let log = (tempfile::tempfile().unwrap(), true);
     let rewound = Rewind::plan(root.as_fd(), &segments, i64::MAX)
         .and_then(|rewind| rewind.apply(log, |_, _| {}));
@@ -63,8 +71,31 @@ fn change_and_rewind(view: &View, input: &[u8]) -> bool {
     rewound.is_ok_and(|plan| !plan.steps.is_empty())
 }
 
-/// Each path's mode and owner, and a checksum of its bytes or its target.
-fn contents(path: &Path) -> BTreeMap<PathBuf, (u32, u32, u32)> {
+/// Does what `diff --from` does. `before` is the tree at the log's start, if the log is sound.
+fn compare(root: &File, ends: (Log<'_>, Option<Log<'_>>), before: Option<&Contents>) {
+    let out = tempfile::tempdir().unwrap();
+    let (folder, scope) = (File::open(out.path()).unwrap(), Scope::whole_view());
+    let compared = undo_log::compare(root.as_fd(), ends, &scope, &|_| true, folder.as_fd());
+    let Some(before) = before else { return };
+    let (copies, now) = (contents(out.path()), contents(Path::new(view::PATH)));
+    // A copy has neither the owner nor the special bits, and a special file has no copy.
+    let look = |tree: &Contents, path: PathBuf| {
+        let &(mode, _, checksum) = tree.get(&path)?;
+        matches!(mode & libc::S_IFMT, libc::S_IFREG | libc::S_IFDIR | libc::S_IFLNK)
+            .then_some((mode & !0o7000, checksum))
+    };
+    let originals = [Some(before), ends.1.is_none().then_some(&now)];
+    for path in compared.expect("a sound log can be compared by").paths {
+        for (side, original) in SIDES.into_iter().zip(originals) {
+            let Some(original) = original else { continue };
+            let copy = look(&copies, out.path().join(side).join(path.as_path()));
+            let wanted = look(original, Path::new(view::PATH).join(path.as_path()));
+            assert_eq!(copy, wanted, "{side}/{path}");
+        }
+    }
+}
+
+fn contents(path: &Path) -> Contents {
     let status = fs::symlink_metadata(path).unwrap();
     let (mut all, mut bytes) = (BTreeMap::new(), Vec::new());
     if status.is_dir() {

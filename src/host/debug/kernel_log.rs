@@ -72,7 +72,7 @@ fn poll(container: &Container, is_new_guest: &AtomicBool, next: &mut Option<u64>
 }
 
 /// The number of a record of `/dev/kmsg`, and its text after the guest's time since boot.
-fn parse(record: &str) -> Option<(u64, String)> {
+pub fn parse(record: &str) -> Option<(u64, String)> {
     let (fields, text) = record.split_once(';')?;
     let mut fields = fields.split(',').skip(1).map(|field| field.parse::<u64>().ok());
     let (number, micros) = (fields.next()??, fields.next()??);

@@ -1,6 +1,6 @@
 //! `agentvm debug`: turns on one sandbox's log, and follows it until the sandbox or the command ends.
 
-mod kernel_log;
+pub mod kernel_log;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;

@@ -63,8 +63,8 @@ use crate::fs::{HidePatterns, Journal, ReviewedMount, TreePath};
 use crate::stored;
 
 pub use accept::{Acceptance, HeldBack, Wanted};
-pub use base::now;
-use base::{Base, Contents};
+use base::Contents;
+pub use base::{Base, now};
 pub use blob::Blob;
 pub use changes::{Change, Changes};
 pub use commits::{Branch, NewCommits};
