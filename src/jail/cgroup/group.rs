@@ -119,12 +119,15 @@ impl Group {
 
     pub fn make(&self, version: Version) -> Result<()> {
         let attempt = || {
+            // The folder comes last. Another create's controllers are listed before their files
+            // exist, and `mkdir` waits for them.
+            if version == Version::V2 {
+                make_parents(&self.path)?;
+            }
             fs::create_dir_all(&self.path)?;
             if self.has("cpuset") {
                 inherit(&self.path, "cpuset.cpus")?;
                 inherit(&self.path, "cpuset.mems")?;
-            } else if version == Version::V2 {
-                enable_controllers(&self.path)?;
             }
             Ok(())
         };
@@ -164,12 +167,13 @@ fn inherit(folder: &Path, file: &str) -> io::Result<String> {
     Ok(value)
 }
 
-/// Passes every controller down to `folder`, as far as the caller may. A limit whose controller
-/// did not arrive is refused when it is written.
-fn enable_controllers(folder: &Path) -> io::Result<()> {
+/// Makes the parents of `folder`, and passes every controller down them as far as the caller may.
+/// A limit whose controller did not arrive is refused when it is written.
+fn make_parents(folder: &Path) -> io::Result<()> {
     let parents: Vec<_> =
         folder.ancestors().skip(1).take_while(|at| at.starts_with(MOUNT)).collect();
     for parent in parents.into_iter().rev() {
+        fs::create_dir_all(parent)?;
         let control = parent.join("cgroup.subtree_control");
         let enabled = fs::read_to_string(&control)?;
         let wanted: Vec<_> = fs::read_to_string(parent.join("cgroup.controllers"))?
@@ -200,20 +204,34 @@ pub fn pids(folder: &Path) -> Result<Vec<i32>> {
 }
 
 fn remove_tree(folder: &Path, deadline: Instant) -> Result<()> {
-    loop {
+    for attempt in 0.. {
         match fs::remove_dir(folder) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => {}
             Err(error) if error.kind() != ErrorKind::NotFound && folder.exists() => {
                 return Err(error.into());
             }
-            _ => return Ok(()),
+            _ => break,
         }
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
             if entry.file_type()?.is_dir() {
                 remove_tree(&entry.path(), deadline)?;
             }
         }
+        if attempt == 0 {
+            hasten_departures(folder);
+        }
         kill_members(folder)?;
+    }
+    Ok(())
+}
+
+/// Starts the grace period that a member needs in order to leave the cgroup, by asking to move a
+/// process that cannot exist. Before Linux 6.12, KVM's thread is such a member, and would start it
+/// only after the one in which its VM is released.
+fn hasten_departures(folder: &Path) {
+    let list = folder.join("cgroup.procs");
+    if fs::read(&list).is_ok_and(|members| !members.is_empty()) {
+        let _ = fs::write(list, i32::MAX.to_string());
     }
 }
 

@@ -50,6 +50,23 @@ fn limits_are_set_and_updated() {
 
 #[test]
 #[cfg(feature = "privileged-tests")]
+fn the_first_cgroups_of_a_parent_can_be_made_together() {
+    let limits = resources(json!({"cpu": {"cpus": "0"}, "pids": {"limit": 9}}));
+    for _ in 0..30 {
+        let cgroups: Vec<_> = (0..4).map(|name| locate("together", &name.to_string())).collect();
+        let made = std::thread::scope(|scope| {
+            let limits = &limits;
+            let make = |cgroup| scope.spawn(move || Cgroup::create(cgroup, limits).map(drop));
+            let threads: Vec<_> = cgroups.iter().map(make).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>()
+        });
+        cgroups.iter().for_each(|cgroup| cgroup.remove().unwrap());
+        made.into_iter().for_each(Result::unwrap);
+    }
+}
+
+#[test]
+#[cfg(feature = "privileged-tests")]
 fn removal_undoes_exactly_what_was_made() {
     let outer = locate("removal", "");
     outer.create(&LinuxResources::default()).unwrap();
