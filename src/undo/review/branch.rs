@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 use super::blob::Blob;
-use super::{Acceptance, Branch, Changes, NewCommits, Review, UndoRecord, Wanted};
+use super::{Acceptance, Branch, Change, Changes, NewCommits, Review, UndoRecord, Wanted};
 use crate::fs::TreePath;
 use crate::git::{MAX_OBJECT_LEN, Refs, Repository, TreeEdit};
 
@@ -17,10 +17,19 @@ impl Review {
         path.ancestors().find(|it| self.base.repositories.contains_key(it))
     }
 
+    /// Keeps later accepts from replacing the branch that has an earlier edit to this path.
+    pub(super) fn keep_branch_with(&mut self, path: &TreePath) {
+        let top = self.base.on_branch.remove(path).and_then(|_| self.repository_of(path));
+        if let Some(repository) = top.and_then(|top| self.base.repositories.get_mut(&top)) {
+            repository.branches.clear();
+        }
+    }
+
     /// Refuses what `--branch` cannot do, before anything is written.
     pub fn check_branch(&self, changes: &Changes, wanted: &Wanted<'_>) -> Result<()> {
         let mut files = changes.files.iter().filter(|(path, it)| {
-            !it.is_ignored && !it.is_directory() && wanted.paths.matches(&self.in_view(path))
+            !it.is_directory()
+                && self.is_wanted(changes, wanted.paths, wanted.ignored, path, it) == Some(true)
         });
         if let Some((path, _)) = files.find(|(path, _)| self.repository_of(path).is_none()) {
             anyhow::bail!(
@@ -70,7 +79,7 @@ impl Review {
                 .resolve(Refs::HEAD);
             work.insert(path.clone(), (self.open_repository(path)?, new, head, Vec::new()));
         }
-        let acceptance = self.choose(changes, wanted, |path, change, blob| {
+        let mut take = |path: &TreePath, change: &Change, blob: Option<Blob>| {
             digests.push((path.clone(), change.digest(blob.as_ref())));
             if let Some(top) = self.repository_of(path)
                 && let Some((owners, .., edits)) = work.get_mut(&top)
@@ -79,7 +88,23 @@ impl Review {
                 edits.push(edit(owners, path.below(&top).unwrap_or_default(), blob)?);
             }
             Ok(())
-        })?;
+        };
+        let acceptance = self.choose(changes, wanted, &mut take)?;
+        // The new last commit replaces the old one, and must not drop what that had.
+        let mut outdated = Vec::new();
+        for (path, &digest) in &self.base.on_branch {
+            if let Some(change) = changes.files.get(path)
+                && !acceptance.chosen.contains(path)
+            {
+                let blob = Blob::read(&self.guest, path)?;
+                if change.digest(blob.as_ref()) == digest {
+                    take(path, change, blob)?;
+                } else {
+                    outdated.push(path.clone());
+                }
+            }
+        }
+        outdated.iter().for_each(|path| self.keep_branch_with(path));
 
         let mut branches = Vec::new();
         for (path, (owners, new, head, mut edits)) in work

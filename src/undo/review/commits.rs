@@ -152,6 +152,10 @@ impl Review {
         record: &mut UndoRecord,
     ) -> Result<Branch> {
         let (owners, tip) = (self.open_repository(path)?, new.commits[0].id);
+        if new.branch.is_none() {
+            // These commits may replace the one that had the uncommitted edits.
+            self.base.on_branch.retain(|file, _| !file.starts_with(path));
+        }
         self.import(path, &owners, tip, &new.commits)?;
         self.write_branch(path, &owners, (&new.name_for(container), tip), new, record)
     }

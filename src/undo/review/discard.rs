@@ -47,6 +47,8 @@ impl Review {
                 Incoming { path: path.clone(), blob, is_ignored: change.is_ignored, is_lazy },
             )?;
         }
+        let dropped: Vec<_> = changes.files.keys().filter(|it| is_selected(it)).collect();
+        dropped.into_iter().for_each(|path| self.keep_branch_with(path));
         for git_dir in &repositories {
             record.take_away(self, git_dir)?;
         }
