@@ -115,6 +115,11 @@ impl Review {
                 }
                 (None, _) => copy::write_sparsely(file, &kept, 0)?,
             }
+            if let (Some(original), Source::Saved(_), Side::Guest) = (&original, source, side)
+                && copy::is_placeholder(original.open()?)
+            {
+                copy::mark_placeholder(file)?;
+            }
             if let (Some(original), Source::OtherTree(changed)) = (&original, source) {
                 ensure!(
                     FileStatus::of(&original.handle)?.changed() == *changed,
