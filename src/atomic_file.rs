@@ -20,6 +20,11 @@ pub fn replace(
         .inspect_err(|_| drop(fs::remove_file(draft)))
 }
 
+/// Makes a rename to `path` outlast a power cut.
+pub fn sync_name(path: &Path) -> io::Result<()> {
+    File::open(path.with_file_name("."))?.sync_all()
+}
+
 #[cfg(test)]
 mod tests {
     use std::io::Write;

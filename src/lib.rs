@@ -53,4 +53,5 @@ pub mod debug_log;
 mod atomic_file;
 mod parallel;
 mod progress;
+mod removal;
 mod stalls;

@@ -69,5 +69,6 @@ fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
         file.write_all(bytes)?;
         file.sync_data()
     })
+    .and_then(|()| atomic_file::sync_name(path))
     .with_context(|| format!("write {}", path.display()))
 }

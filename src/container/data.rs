@@ -4,7 +4,6 @@
 //! it holds anything. Each kind of thing has a subfolder.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -15,7 +14,7 @@ use super::id::Id;
 use super::lock::{FolderLock, Locked};
 use super::record::Status;
 use super::store::{Container, NotFound, Store};
-use crate::stored;
+use crate::{removal, stored};
 
 const INFO: &str = "container.json";
 const VERSION: u32 = 1;
@@ -157,16 +156,13 @@ impl ContainerData {
     }
 
     pub fn remove(&self) -> Result<()> {
-        remove_folder(&self.path)
+        remove_all(&self.path)
     }
 }
 
-/// Removes a folder and all that is in it, if there is one.
-pub fn remove_folder(path: &Path) -> Result<()> {
-    match fs::remove_dir_all(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => removed.with_context(|| format!("remove {}", path.display())),
-    }
+/// Removes whatever is at `path`, following no link there.
+pub fn remove_all(path: &Path) -> Result<()> {
+    removal::remove_all(path).with_context(|| format!("remove {}", path.display()))
 }
 
 impl Container {

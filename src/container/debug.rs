@@ -90,7 +90,7 @@ pub fn start_log(container: &Container, subscription: &Subscription) -> Result<(
         "an earlier release of agentvm started this sandbox; restart the container to log it"
     );
     // After a rewind that was cut off there is no machine, and the next one asks for itself.
-    if let Ok(mut machine) = container.machine() {
+    if let Some(mut machine) = container.find_machine()? {
         machine.start_debug_log(subscription)?;
     }
     if let Ok(relay) = container.connect(Socket::Relay) {

@@ -21,7 +21,7 @@ pub mod procfs;
 mod record;
 mod spec;
 
-pub use data::{ContainerData, ContainerInfo, remove_folder};
+pub use data::{ContainerData, ContainerInfo, remove_all};
 pub use exec::Exec;
 pub use id::Id;
 pub use io::{Attached, Io};

@@ -165,15 +165,16 @@ impl ProcessId {
             Ok(is_alive.then_some(process))
         };
         match look() {
-            Err(error) if !is_shortage(&error) => Ok(None),
+            Err(error) if proves_absence(&error) => Ok(None),
             found => found.with_context(|| format!("look for process {}", self.pid)),
         }
     }
 }
 
-fn is_shortage(error: &anyhow::Error) -> bool {
+/// `EINVAL` means that the number is now a thread's.
+fn proves_absence(error: &anyhow::Error) -> bool {
     let number = error.downcast_ref().and_then(std::io::Error::raw_os_error);
-    matches!(number, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+    matches!(number, Some(libc::ESRCH | libc::ENOENT | libc::EINVAL))
 }
 
 /// The output of `state` and `list`.

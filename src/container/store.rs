@@ -226,9 +226,19 @@ impl Container {
     }
 
     pub fn machine(&self) -> Result<MachineClient> {
+        self.find_machine()?.context("container not running")
+    }
+
+    /// `None` only if there surely is none: after a rewind that was cut off, or before a suspended
+    /// guest resumes.
+    pub fn find_machine(&self) -> Result<Option<MachineClient>> {
+        use std::io::ErrorKind::{ConnectionRefused, NotFound};
         // The machine is about to be handed files from there.
         self.share_data()?;
-        Ok(MachineClient::new(self.connect(Socket::Machine)?))
+        match UnixStream::connect(self.socket_path(Socket::Machine)) {
+            Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => Ok(None),
+            socket => Ok(Some(MachineClient::new(socket.context("connect to the machine")?))),
+        }
     }
 
     /// Lets the sandbox's processes use the container's data folder under SELinux, if it has one.

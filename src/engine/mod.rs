@@ -16,7 +16,7 @@ use serde_json::Value;
 
 pub use client::{Client, Details};
 
-use crate::container::{ContainerInfo, Id, Record, Store};
+use crate::container::{ContainerInfo, Id, NotFound, Record, Store};
 use crate::jail::caller;
 
 /// The first that knows a container is its engine. Docker runs on containerd, and CRI-O keeps its
@@ -170,7 +170,10 @@ pub fn of(info: &ContainerInfo) -> Option<&'static dyn Engine> {
 
 /// Kills the container without its engine's help.
 pub fn end(info: &ContainerInfo) -> Result<()> {
-    Store::new(info.root.clone()).open(&info.id).map_or(Ok(()), |container| container.end())
+    match Store::new(info.root.clone()).open(&info.id) {
+        Err(error) if error.is::<NotFound>() => Ok(()),
+        container => container?.end(),
+    }
 }
 
 /// One of an engine's own files. `None` if there is no such file.

@@ -25,7 +25,7 @@ pub struct FileChange<'a> {
 /// A directory entry that is about to be made, removed, or given to another file.
 pub struct NameChange<'a> {
     pub directory: BorrowedFd<'a>,
-    pub parent: TreePath,
+    pub parent: &'a TreePath,
     /// One name, or several for what moves along with a directory.
     pub rest: TreePath,
 }

@@ -45,6 +45,12 @@ impl TryFrom<Vec<u8>> for TreePath {
 }
 
 impl TreePath {
+    /// What the path counts for against a limit on the number of paths. A long one counts as
+    /// several, so that the limit bounds memory too.
+    pub fn weight(&self) -> usize {
+        1 + self.0.len() / 256
+    }
+
     /// An absolute path counts from the root.
     pub fn from_path(path: &Path) -> Result<Self> {
         let names =
@@ -107,17 +113,20 @@ impl TreePath {
         }
     }
 
-    /// The way from here to each thing below, directories first. More than `limit` is an error.
+    /// The way from here to each thing below, directories first. More than `limit` by
+    /// [weight](Self::weight) is an error.
     pub fn walk(&self, root: impl AsFd, limit: usize) -> Result<Vec<Self>> {
-        let (mut paths, mut next) = (vec![Self::default()], 0);
+        let (mut paths, mut next, mut weight) = (vec![Self::default()], 0, 0);
         while let Some(path) = paths.get(next).cloned() {
             if let Some(found) = self.join(&path.0)?.find(&root)? {
                 for name in found.children()? {
-                    paths.push(path.join(&name)?);
+                    let child = path.join(&name)?;
+                    weight += child.weight();
+                    if weight > limit {
+                        return Err(Errno::DQUOT);
+                    }
+                    paths.push(child);
                 }
-            }
-            if paths.len() > limit {
-                return Err(Errno::DQUOT);
             }
             next += 1;
         }
@@ -179,6 +188,15 @@ mod tests {
         for text in ["/a", "a/", "a//b", "..", "a/../b", "a/.", "a\0b"] {
             assert_eq!(path(text), Err(Errno::INVAL), "{text}");
         }
+    }
+
+    #[test]
+    fn long_paths_reach_the_limit_of_a_walk_sooner() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(folder.path().join(vec!["x".repeat(255); 3].join("/"))).unwrap();
+        let walk = |limit| TreePath::default().walk(File::open(&folder).unwrap(), limit);
+        assert_eq!(walk(1 + 2 + 3).map(|paths| paths.len()), Ok(3));
+        assert_eq!(walk(5), Err(Errno::DQUOT));
     }
 
     #[test]

@@ -154,7 +154,7 @@ impl ReviewSource {
                     .iter()
                     .any(|it| line.contains(it))
         };
-        text.map_or(true, |text| text.lines().any(is_secret))
+        text.map_or(true, |text| text.len() as u64 >= SMALL_FILE_LEN || text.lines().any(is_secret))
     }
 
     /// The directory is there already if it is on the way to a mount point.

@@ -90,7 +90,7 @@ impl<'a> GuestDir<'a> {
         {
             for name in old.children()? {
                 let child = old.proc_path().join(std::ffi::OsString::from_vec(name));
-                fs::remove_file(&child).or_else(|_| fs::remove_dir_all(&child))?;
+                crate::removal::remove_all(&child)?;
             }
         }
         for name in ["refs/heads", "refs/tags", "hooks"] {

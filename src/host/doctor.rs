@@ -231,7 +231,7 @@ fn qemu(settings: &Settings) -> Result<Finding> {
     let name = settings.qemu.display();
     Ok(match machine::can_save(settings)? {
         true => Passed(name.to_string()),
-        false => Note(format!("{name} is old; for fast starts and checkpoints, install QEMU 8.2")),
+        false => Note(format!("{name} is old; for fast starts and snapshots, install QEMU 8.2")),
     })
 }
 

@@ -126,7 +126,7 @@ impl SandboxFolder {
 
     /// For a sandbox that has never started, and so has nothing of the guest's.
     pub fn remove(&self) {
-        let _ = fs::remove_dir_all(&self.path);
+        let _ = crate::removal::remove_all(&self.path);
     }
 
     pub fn home(&self) -> PathBuf {

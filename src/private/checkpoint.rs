@@ -67,9 +67,10 @@ pub fn save(
             out.sync_data()?;
         }
         save_guest()?;
-        disks
-            .iter()
-            .try_for_each(|it| Ok(fs::rename(draft(&it.name), folder.join(file_name(&it.name)))?))
+        disks.iter().try_for_each(|disk| {
+            let path = folder.join(file_name(&disk.name));
+            Ok(fs::rename(draft(&disk.name), &path).and_then(|()| atomic_file::sync_name(&path))?)
+        })
     };
     save().inspect_err(|_| disks.iter().for_each(|it| drop(fs::remove_file(draft(&it.name)))))
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::container::{
-    ContainerData, ContainerInfo, FolderLock, NotFound, Status, Store, remove_folder,
+    ContainerData, ContainerInfo, FolderLock, NotFound, Status, Store, remove_all,
 };
 use crate::fs::FileStatus;
 use crate::plan::private::is_volume;
@@ -112,7 +112,7 @@ impl DiskStore {
             let folder = entry?.path();
             match stored::read(&folder.join(DESCRIPTION), VERSION) {
                 Ok(Some(description)) => all.push(StoredDisk { folder, description }),
-                Ok(None) => remove_folder(&folder)?,
+                Ok(None) => remove_all(&folder)?,
                 Err(error) => log::warn!("{}", agentvm_sys::errors::one_line(&error)),
             }
         }
@@ -183,6 +183,6 @@ impl StoredDisk {
     /// The caller has the store locked, and knows the disk to be free.
     pub fn remove(&self) -> Result<()> {
         fs::remove_file(self.folder.join(DESCRIPTION))?;
-        remove_folder(&self.folder)
+        remove_all(&self.folder)
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use super::{Handover, SecretReaderLink, dns, rules, secret_reader, system_trust, trust};
 use crate::audit::{Log, TrafficCounters};
 use crate::broker::firewall::FirewallConfig;
-use crate::container::{Container, Locked, ProfileState, Socket, remove_folder};
+use crate::container::{Container, Locked, ProfileState, Socket, remove_all};
 use crate::plan::confinement::Reach;
 use crate::plan::{Plan, Profile};
 use crate::policy::Mode;
@@ -53,7 +53,7 @@ fn prepare(
     let data = container.data();
     // An engine's id is one container's for ever. One that was typed may now be another's.
     if !is_continued && !container.record.id.is_generated() {
-        remove_folder(&data.audit_folder()).and(remove_folder(&data.policy_folder()))?;
+        remove_all(&data.audit_folder()).and(remove_all(&data.policy_folder()))?;
     }
     let folder = data.policy_folder();
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
@@ -126,7 +126,7 @@ fn refuse_variables(policy: &Policy) -> Result<()> {
 pub fn roll_back(container: &Container) {
     let data = container.data();
     if container.record.settings.profile.is_some() && data.info().is_ok_and(|it| it.is_none()) {
-        let _ = remove_folder(&data.audit_folder()).and(remove_folder(&data.policy_folder()));
+        let _ = remove_all(&data.audit_folder()).and(remove_all(&data.policy_folder()));
         data.remove_if_empty();
     }
 }

@@ -77,18 +77,10 @@ pub fn create(store: &Store, options: &CreateOptions<'_>) -> Result<Created> {
     store.check_free(&options.id)?;
     use_every_cpu();
     let data = ContainerData::new(&options.settings.data_dir, &options.id);
-    let (record, prepared) = prepare(store, options).inspect_err(|_| {
-        // Another state root may have the same id.
-        if data.has_stopped() {
-            undo::after_exit(&data);
-        }
-    })?;
+    let (record, prepared) = prepare(store, options).inspect_err(|_| undo::after_exit(&data))?;
     let mut container = store.claim(record)?;
 
-    let launched = launch(store, &mut container, prepared, options);
-    match launched
-        .and_then(|it| sandboxes::stopped::save_info(&container, store.root()).map(|()| it))
-    {
+    match launch(store, &mut container, prepared, options) {
         Ok((monitor, client)) => Ok(Created { container, monitor, client }),
         Err(error) => {
             profile::roll_back(&container);
@@ -270,7 +262,11 @@ fn launch(
         .unwrap_or(Ok(()))
         .context("start the OOM reporter")
         .and_then(|()| run_create_steps(container, &process, ours, id_maps.filter(|_| is_rootless)))
-        .and_then(|client| publish(container, &process, options).map(|()| client));
+        .and_then(|client| {
+            // While `startup` has the data folder locked, so that no other container can claim it.
+            sandboxes::stopped::save_info(container, store.root())?;
+            publish(container, &process, options).map(|()| client)
+        });
     if client.is_err() {
         process.kill();
         process.wait()?;

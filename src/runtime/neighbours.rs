@@ -154,8 +154,8 @@ fn namespace_of(container: &Container, kind: &str) -> Option<u64> {
 
 fn is_infra(record: &Record) -> bool {
     let is_marked = annotation(record, &CONTAINER_TYPES).is_some_and(|it| it == "sandbox");
-    is_marked && !record.may_set_firewall
-        || INFRA_COMMANDS.iter().any(|command| record.process.args == *command)
+    let has_its_command = INFRA_COMMANDS.iter().any(|command| record.process.args == *command);
+    (is_marked || has_its_command) && !record.may_set_firewall
 }
 
 fn names_a_pod(record: &Record) -> bool {

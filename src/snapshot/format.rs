@@ -182,7 +182,8 @@ impl Draft {
         let (size, checksum) = (self.file.metadata()?.size(), checksum(&self.file, IMAGE_AT)?);
         self.file.write_all_at(&header(&Manifest { host, shape, size, checksum })?, 0)?;
         self.file.sync_data()?;
-        Ok(fs::rename(&self.path, &self.destination)?)
+        fs::rename(&self.path, &self.destination)?;
+        Ok(crate::atomic_file::sync_name(&self.destination)?)
     }
 }
 

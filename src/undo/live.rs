@@ -68,8 +68,7 @@ impl LiveContainer<'_> {
     /// Keeps the guest from touching any file until the guard is dropped.
     pub fn pause_guest(self) -> Result<ResumeGuard> {
         let guard = self.resume_guard()?;
-        // There is none after a rewind that was cut off, or before a suspended guest resumes.
-        if let Ok(mut machine) = self.machine()
+        if let Some(mut machine) = self.find_machine()?
             && self.status() == Status::Running
             && let Err(error) = self.quiesce_and_pause(&guard)
         {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::fork;
 use super::live::new_undo_log;
@@ -47,6 +47,11 @@ impl Startup {
             return Ok(Self::default());
         }
         let data = data.lock()?;
+        // It is in another state root, and its reviews and audit log are in this folder.
+        if let Some(other) = data.live_container() {
+            let bundle = other.record.bundle.display();
+            bail!("the running container in {bundle} has the id {id} too; choose another id");
+        }
         let advice = || format!("to start afresh, run `agentvm snapshot --rm --all {id}`");
         let mut store = SnapshotStore::open(data.path()).with_context(advice)?;
         store.claim(&plan.view.root)?;
@@ -76,11 +81,11 @@ impl Startup {
 /// Removes what a container that has just ended leaves and nobody can want.
 pub fn after_exit(data: &ContainerData) {
     // A command that has the lock may be waiting for this one.
-    let Some(data) = data.try_lock() else { return };
-    if data.live_container().is_none() {
-        // If this fails, a rewind after the next boot says that the log may be incomplete.
-        let _ = SnapshotStore::open(data.path()).and_then(|store| store.close_log());
-    }
+    // And the folder may be that of a container with the same id in another state root.
+    let Some(data) = data.try_lock().filter(|data| data.has_stopped()) else { return };
+    // If this fails, a rewind after the next boot says that the log may be incomplete.
+    let _ = SnapshotStore::open(data.path()).and_then(|store| store.close_log());
+    let _ = fork::staging_in(&data).remove();
     if ReviewStore(&data).close_settled().is_ok() {
         data.remove_if_empty();
     }

@@ -68,3 +68,17 @@ fn a_cgroup_below_a_frozen_one_is_refused() {
     fs::remove_dir(folder).unwrap();
     bundle.assert_gone();
 }
+
+#[test]
+fn a_container_in_another_state_root_leaves_its_namesakes_data_alone() {
+    let mut first = Bundle::new("echo ready; exec sleep 86400");
+    first.configure("[profiles.careful]\nreview = true").detach("--profile careful run --detach");
+    first.await_log("ready");
+    let mut second = Bundle::idle();
+    (second.id, second.config) = (first.id.clone(), first.config.clone());
+    for words in ["create", "--profile careful create"] {
+        assert_has(&fail(&mut second.command(words)), "too; choose another id");
+    }
+    assert_eq!(succeed(&mut first.exec("", "echo edit >/work/new; cat /work/new")), "edit\n");
+    assert_has(&succeed(&mut first.command("diff")), "+edit");
+}

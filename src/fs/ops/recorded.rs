@@ -75,7 +75,7 @@ impl Session<'_> {
         for (id, directory, parent, name) in &located {
             for rest in &moved {
                 let (directory, rest) = (directory.as_fd(), name.join(rest.as_bytes())?);
-                let name = NameChange { directory, parent: parent.clone(), rest };
+                let name = NameChange { directory, parent, rest };
                 // The log must not come to hold a hidden file. `mv` copies instead.
                 if self.tree.covers_path(*id, &name.rest)
                     && let Some(found) = name.find()?

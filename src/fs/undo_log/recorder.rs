@@ -77,21 +77,22 @@ impl Recorder {
             (self.files, self.logged_once, self.pieces) = Default::default();
         }
         let altered = change.altered.as_ref().map(|it| self.before_altering(it)).transpose()?;
-        let mut named = Vec::new();
-        let ready = change
-            .names
-            .iter()
-            .try_for_each(|name| self.before_renaming(name).map(|held| named.push((name, held))));
+        let (mut named, mut held) = (0, Vec::new());
+        let ready = change.names.iter().try_for_each(|name| {
+            held.extend(self.before_renaming(name)?);
+            named += 1;
+            Ok(())
+        });
         let result = ready.and_then(|()| self.log.commit()).and_then(|()| make());
 
         // The change stands even if this fails. Its paths then count as still changing.
         if let Some((altered, before)) = change.altered.as_ref().zip(altered) {
             let _ = self.after_altering(altered, &before);
         }
-        for Found { handle, status } in named.iter().filter_map(|(_, held)| held.as_ref()) {
+        for Found { handle, status } in &held {
             let _ = self.mark_changed(handle.as_fd(), status);
         }
-        for (name, _) in &named {
+        for name in &change.names[..named] {
             let _ = self.after_renaming(name);
         }
         let _ = self.log.commit();
@@ -140,7 +141,7 @@ impl Recorder {
 
     /// Returns the file that has the name, if the operation itself acts on that.
     fn before_renaming(&mut self, name: &NameChange<'_>) -> Result<Option<Found>> {
-        self.once(&name.parent, |this| {
+        self.once(name.parent, |this| {
             let modified = FileStatus::of(name.directory)?.modified();
             this.append(&Record::Modified(name.parent.clone(), modified), &[])
         })?;

@@ -386,7 +386,8 @@ impl<'a> Rewind<'a> {
         let (parent, name) = path.split().context("the root directory cannot be replaced")?;
         let found = parent.find(self.root)?.context("the parent directory has gone")?;
         let directory = found.handle.as_fd();
-        let names = vec![NameChange { directory, parent, rest: name.to_vec().try_into()? }];
+        let names =
+            vec![NameChange { directory, parent: &parent, rest: name.to_vec().try_into()? }];
         Ok(self
             .recorder
             .record_change(&PendingChange { altered, names }, || make(directory, name))?)

@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::channel::{GuestChannel, Phase};
 use super::failure::{BROKEN, KILLED};
 use super::firewall::Firewall;
-use super::forwarding::Forwarding;
+use super::forwarding::{Forwarding, write_if_ready};
 use super::guest_processes::GuestProcesses;
 use super::peers::{Event, Peers};
 use super::timeline::StepLimiter;
@@ -280,12 +280,8 @@ impl Monitor {
 
     fn write_end_reason(&self, reason: &str) {
         log::debug!(target: "monitor", "the sandbox ended: {reason}");
-        if let Some(stderr) = container_log(&self.channel.relay) {
-            let _ = rustix::io::write(
-                stderr,
-                format!("agentvm: the sandbox ended: {reason}\n").as_bytes(),
-            );
-        }
+        let line = format!("agentvm: the sandbox ended: {reason}\n");
+        write_if_ready(container_log(&self.channel.relay), line.as_bytes());
     }
 }
 

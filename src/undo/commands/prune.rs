@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::container::{ContainerData, ContainerInfo, Locked, remove_folder};
+use crate::container::{ContainerData, ContainerInfo, Locked, remove_all};
 use crate::engine::{self, Presence};
 use crate::private::{DiskStore, StoredDisk, Use};
 use crate::sandboxes;
@@ -54,6 +54,7 @@ pub fn prune(
         if !data.has_stopped() {
             continue;
         }
+        fork::staging_in(&data).remove()?;
         let mut report = |pruned| report(&info, pruned);
         let is_gone = matches!(presence, Some(Presence::Gone));
         // With no engine, a container is only its id, and a new one that takes it starts afresh.
@@ -71,12 +72,12 @@ pub fn prune(
         }
         // Whoever resumes it, or reviews its edits, will want to know what it did.
         if data.audit_folder().exists() && !has_work(&data) {
-            remove_folder(&data.audit_folder())?;
+            remove_all(&data.audit_folder())?;
             report(Pruned::Removed(Leftover::AuditLog))?;
         }
         // A container that can run again must find its `deny` rules, and a snapshot its CA.
         if !can_start_again && data.holds_only(&data.policy_folder()) {
-            remove_folder(&data.policy_folder())?;
+            remove_all(&data.policy_folder())?;
         }
         data.remove_if_empty();
     }

@@ -13,6 +13,11 @@ use crate::undo::review::{self, ReviewStore};
 use crate::undo::snapshots::{SUSPENDED, open_for_adding, save_guest};
 use crate::undo::store::{PendingStart, Snapshot, SnapshotStore};
 
+/// Where a copy's data folder is put together. A `fork` that was killed leaves it behind.
+pub fn staging_in(original: &ContainerData) -> ContainerData {
+    ContainerData::at(original.path().join("fork"))
+}
+
 /// A saved copy of a guest that has no container yet. It is removed if it is dropped before then.
 pub struct ForkedGuest<'a> {
     original: LiveContainer<'a>,
@@ -30,7 +35,7 @@ impl<'a> ForkedGuest<'a> {
         copy_rootfs: impl FnOnce() -> Result<()>,
     ) -> Result<Self> {
         let store = open_for_adding(original)?;
-        let staging = ContainerData::at(original.data.path().join("fork"));
+        let staging = staging_in(original.data);
         staging.remove()?;
         let _guard = original.resume_guard()?;
         let (image, snapshot) = save_guest(original, &store, SUSPENDED.into())?;

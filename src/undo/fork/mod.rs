@@ -3,5 +3,5 @@
 mod guest;
 mod origin;
 
-pub use guest::ForkedGuest;
+pub use guest::{ForkedGuest, staging_in};
 pub use origin::{WEAKER_COPY, check_copy, forget_origin, image_of, present_spec};

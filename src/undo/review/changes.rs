@@ -51,8 +51,17 @@ pub struct Changes {
 }
 
 impl Review {
-    /// Reads only the files that the guest has touched, and of a large one no more than it must.
     pub fn changes(&mut self) -> Result<Changes> {
+        let mut changes = self.compare()?;
+        for (path, change) in changes.files.iter_mut().filter(|(_, it)| !it.is_directory()) {
+            change.risk = risk::assess(path, change.guest, self.guest.as_fd());
+        }
+        Ok(changes)
+    }
+
+    /// Finds the changes, but not their risks. Reads only the files that the guest has touched,
+    /// and of a large one no more than it must.
+    fn compare(&mut self) -> Result<Changes> {
         let (rules, began) = (self.ignore_rules()?, base::now());
         let mut unseen: HashMap<_, _> = self.base.entries().iter().collect();
         let (mut changes, mut placeholders, mut confirmed) =
@@ -86,7 +95,7 @@ impl Review {
                     waiting.push((path.clone(), is_ignored || !is_repository && is_matched()));
                 }
                 if !self.is_unchanged(&listed, base, is_ignored)? {
-                    let change = self.change(path, base, Some(listed.state), is_ignored);
+                    let change = Change { base, guest: Some(listed.state), is_ignored, risk: None };
                     changes.files.insert(listed.path, change);
                 } else if let Some(base) =
                     base.filter(|it| it.offset.is_some() && it.changed != listed.changed)
@@ -103,9 +112,9 @@ impl Review {
         for (path, &base) in unseen {
             let is_unfilled = path.ancestors().any(|it| placeholders.binary_search(&it).is_ok());
             if !is_unfilled && !self.is_excluded(path) {
-                changes
-                    .files
-                    .insert(path.clone(), self.change(path, Some(base), None, base.is_ignored));
+                let Entry { is_ignored, .. } = base;
+                let change = Change { base: Some(base), guest: None, is_ignored, risk: None };
+                changes.files.insert(path.clone(), change);
             }
         }
         if confirmed.len() >= WORTH_SAVING {
@@ -114,20 +123,6 @@ impl Review {
             let _ = self.save_base();
         }
         Ok(changes)
-    }
-
-    fn change(
-        &self,
-        path: &TreePath,
-        base: Option<Entry>,
-        guest: Option<FileState>,
-        is_ignored: bool,
-    ) -> Change {
-        let mut change = Change { base, guest, is_ignored, risk: None };
-        if !change.is_directory() {
-            change.risk = risk::assess(path, guest, self.guest.as_fd());
-        }
-        change
     }
 
     fn is_unchanged(&self, listed: &Listed, base: Option<Entry>, is_ignored: bool) -> Result<bool> {
@@ -189,7 +184,7 @@ impl Review {
 
     /// Whether the guest has nothing that the owner lacks. In doubt, it has.
     pub fn is_settled(&mut self) -> Result<bool> {
-        let changes = self.changes()?;
+        let changes = self.compare()?;
         for (path, change) in &changes.files {
             let Some(&committed) = self.base.on_branch.get(path) else { return Ok(false) };
             if committed != change.digest(Blob::read(&self.guest, path)?.as_ref()) {

@@ -59,6 +59,7 @@ use agentvm_sys::mount::{self, Attributes};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::container::remove_all;
 use crate::fs::{HidePatterns, Journal, ReviewedMount, TreePath};
 use crate::stored;
 
@@ -167,18 +168,10 @@ fn remove(folder: &Path) -> Result<()> {
     let _ = std::fs::remove_file(folder.join(DESCRIPTION));
     let entries = std::fs::read_dir(tree_in(folder)).into_iter().flatten().flatten();
     let _ = crate::parallel::try_map(&entries.map(|it| it.path()).collect::<Vec<_>>(), |path| {
-        let _ = std::fs::remove_dir_all(path);
+        let _ = remove_all(path);
         anyhow::Ok(())
     });
     remove_all(folder)
-}
-
-/// Removes whatever is at `path`, following no link there.
-fn remove_all(path: &Path) -> Result<()> {
-    match std::fs::remove_file(path).or_else(|_| std::fs::remove_dir_all(path)) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        removed => removed.with_context(|| format!("remove {}", path.display())),
-    }
 }
 
 fn open_journal(folder: &Path) -> Result<Journal> {

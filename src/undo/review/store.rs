@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::overlay::overlay_options;
 use super::{Action, Description, Review, remove, rewind_base, tree_in};
-use crate::container::{Container, ContainerData, Locked, Socket, enter, remove_folder};
+use crate::container::{Container, ContainerData, Locked, Socket, enter, remove_all};
 use crate::fs::{HidePatterns, NewSegment, ShareOptions, SocketOptions, TreePath};
 use crate::plan::private::Disk;
 use crate::plan::{Plan, Profile, SourceKind, ViewSource};
@@ -80,7 +80,7 @@ impl ReviewStore<'_> {
 
     pub fn remove_all(&self) -> Result<()> {
         review_folders(self.0).iter().try_for_each(|folder| remove(folder))?;
-        remove_folder(&folder_in(self.0))
+        remove_all(&folder_in(self.0))
     }
 
     /// In order of destination.

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::apply::{Source, Step, is_alike, state_at};
 use super::base::{Entry, RepositoryBase};
+use super::listing::MAX_PATHS;
 use super::{Review, Side, remove_all};
-use crate::fs::copy::copy_bytes;
+use crate::fs::copy::{copy_bytes, is_placeholder, mark_placeholder};
 use crate::fs::{FileState, TreePath};
 use crate::git::{DOT_GIT, ObjectId};
 use crate::stored;
@@ -132,7 +133,7 @@ impl Review {
                 path.join(rest.as_bytes()).is_ok_and(|it| record.files.contains_key(&it))
             };
             let needs_room = before.is_some_and(|it| !it.is_directory());
-            let is_crowded = needs_room && !path.walk(root, usize::MAX)?.iter().all(is_known);
+            let is_crowded = needs_room && !path.walk(root, MAX_PATHS)?.iter().all(is_known);
             if !is_alike(now, *after) && !is_alike(now, *before) || is_crowded {
                 conflicts.push(path.clone());
             }
@@ -348,5 +349,9 @@ fn save(found: &crate::fs::Found, place: &Path, side: Side) -> Result<()> {
     {
         return Ok(());
     }
-    Ok(copy_bytes(&found.open()?, &File::create_new(place)?).map(drop)?)
+    let (original, copy) = (found.open()?, File::create_new(place)?);
+    if is_placeholder(&original) {
+        mark_placeholder(&copy)?;
+    }
+    Ok(copy_bytes(&original, &copy).map(drop)?)
 }

@@ -53,7 +53,8 @@ pub fn rewind(live: LiveContainer<'_>, options: RewindOptions<'_>) -> Result<Rew
         return rewind_under_guest(live, store, &snapshot, (&files, Extent::Files), options);
     }
     let guest = load_guest(live, &store, &snapshot)?;
-    let is_cut_off = store.pending().is_some_and(|it| it.has_begun) || live.machine().is_err();
+    let is_cut_off =
+        store.pending().is_some_and(|it| it.has_begun) || live.find_machine()?.is_none();
     let guard = live.resume_guard()?;
     let pause = || live.machine()?.pause();
     // A broken guest must not prevent a rewind, which ends its machine in any case.

@@ -45,7 +45,7 @@ impl Scratch {
             if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes())
                 && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
             {
-                let _ = fs::remove_dir_all(entry.path());
+                let _ = crate::removal::remove_all(&entry.path());
             }
         }
         let path = parent.join(format!("{PREFIX}{}", agentvm_protocol::wall_clock().as_nanos()));
@@ -58,7 +58,7 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.path);
+        let _ = crate::removal::remove_all(&self.path);
     }
 }
 

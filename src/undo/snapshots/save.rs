@@ -5,7 +5,7 @@ use std::fs::File;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::mounts::{check_mounts, mounts_of};
-use crate::container::{ContainerData, Locked, Status, remove_folder};
+use crate::container::{ContainerData, Locked, Status, remove_all};
 use crate::fs::NewSegment;
 use crate::progress::Progress;
 use crate::undo::live::LiveContainer;
@@ -107,7 +107,7 @@ pub fn remove(
     }
     match labels {
         Some(labels) => opened?.remove(labels)?,
-        None => remove_folder(&SnapshotStore::folder_in(data.path()))?,
+        None => remove_all(&SnapshotStore::folder_in(data.path()))?,
     }
     data.remove_if_empty();
     let Some(live) = live else { return Ok(()) };
