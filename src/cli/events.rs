@@ -68,7 +68,9 @@ fn figures(container: &Container) -> Stats {
     let host = container.record.cgroup.stats();
     let ask = || container.monitor()?.with_timeout(GUEST_TIMEOUT)?.stats();
     let Ok(files) = ask() else { return host };
-    let guest = Stats::gather(Version::V2, |file| files.get(file).cloned());
+    // The cpuset is the host's, and a list of ranges can be costly to expand.
+    let read = |file: &str| files.get(file).filter(|_| !file.starts_with("cpuset.")).cloned();
+    let guest = Stats::gather(Version::V2, read);
     // The quota is the host's, so its account is the one to judge by, if there is one.
     let cpu = if host.cpu.usage.total > 0 { host.cpu } else { guest.cpu };
     Stats { cpu, memory: guest.memory, pids: guest.pids, ..host }

@@ -148,7 +148,8 @@ pub struct ProcessId {
 impl ProcessId {
     pub fn of(pid: Pid) -> Result<Self> {
         let pid = pid.as_raw_nonzero().get();
-        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+        let stat = std::fs::read(format!("/proc/{pid}/stat"))?;
+        let stat = String::from_utf8_lossy(&stat);
         let started = procfs::stat_fields(&stat).nth(STARTED_FIELD).and_then(|it| it.parse().ok());
         Ok(Self {
             pid,

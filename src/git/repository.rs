@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{ErrorKind, Read};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -44,7 +44,15 @@ pub fn is_git_dir(path: &Path) -> bool {
 fn read_small(path: &Path) -> std::io::Result<Vec<u8>> {
     const MAX_LEN: u64 = 1 << 20;
     let mut bytes = Vec::new();
-    fs::File::open(path)?.take(MAX_LEN).read_to_end(&mut bytes).map(|_| bytes)
+    let file = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    file.take(MAX_LEN).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// To open a FIFO, which a guest may have left in a mount, would wait for ever.
+fn refuse_special(path: &Path) -> Result<()> {
+    let is_special = path.metadata().is_ok_and(|it| !it.is_file());
+    ensure!(!is_special, "{} is not a regular file; remove it", path.display());
+    Ok(())
 }
 
 /// The folder that a file such as `.git` or `commondir` names.
@@ -94,6 +102,7 @@ impl Repository {
             Some(format) if format == "sha256" => gix_hash::Kind::Sha256,
             _ => gix_hash::Kind::Sha1,
         };
+        refuse_special(&common_dir.join("objects/info/alternates"))?;
         let objects = gix_odb::at(common_dir.join("objects"), hash)?;
         let status = fs::metadata(&common_dir)?;
         let owner = Owner { uid: status.uid(), gid: status.gid() };
@@ -126,6 +135,7 @@ impl Repository {
     /// The paths in the index, each with whether it is a submodule.
     pub fn tracked(&self) -> Result<Vec<(TreePath, bool)>> {
         let path = self.git_dir.join("index");
+        refuse_special(&path)?;
         let index = gix_index::File::at_or_default(&path, self.hash, true, Default::default());
         let index = index.with_context(|| format!("read {}", path.display()))?;
         let entries = index.entries().iter().filter_map(|entry| {

@@ -31,11 +31,12 @@ pub use secret::{parse as parse_secret, read_file as read_secret};
 pub use secret_reader::{SecretReaderLink, spawn as spawn_secret_reader};
 pub use trust::read_ca_file;
 
-/// Refuses mounts that would defeat the profile's `hide` or show one of its secrets.
+/// Refuses mounts that would defeat the profile's `hide` or expose one of its secrets.
 pub fn check_mounts(profile: &Profile, view: &View) -> Result<()> {
     hide::check_hidden(view, profile)?;
     tracked::refuse_hidden(view, profile)?;
     shared::refuse_visible_secrets(&profile.policy, view)
+        .and_then(|()| shared::refuse_writable_sources(&profile.policy, view))
         .with_context(|| format!("profile {}", profile.name))
 }
 

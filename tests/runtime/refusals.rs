@@ -82,3 +82,40 @@ fn a_container_in_another_state_root_leaves_its_namesakes_data_alone() {
     assert_eq!(succeed(&mut first.exec("", "echo edit >/work/new; cat /work/new")), "edit\n");
     assert_has(&succeed(&mut first.command("diff")), "+edit");
 }
+
+#[test]
+fn the_source_of_a_secret_is_out_of_the_guests_reach() {
+    let mut bundle = Bundle::new("true");
+    let (script, link) = (bundle.work("get-key"), bundle.work("link"));
+    fs::write(&script, "echo key").unwrap();
+    fs::write(bundle.path("key"), "key").unwrap();
+    std::os::unix::fs::symlink(bundle.path("key"), &link).unwrap();
+    for source in [
+        format!("command = [{script:?}]"),
+        format!("command = ['sh', {script:?}]"),
+        format!("file = {link:?}"),
+    ] {
+        bundle.configure(&format!(
+            "[profiles.keyed]\nallow = ['a.test']\n\
+             secrets.KEY = {{ {source}, hosts = ['a.test'], header = 'authorization' }}"
+        ));
+        let complaint = fail(&mut bundle.command("--profile keyed run"));
+        assert_has(&complaint, "the container could replace");
+    }
+}
+
+#[test]
+fn a_fifo_in_a_mounted_repository_does_not_hang_a_start() {
+    let mut bundle = Bundle::new("true");
+    let make = "mkdir -p .git/objects/info .git/refs && touch .git/HEAD && mkfifo .git/commondir";
+    let shell = |script: &str, folder| {
+        succeed(std::process::Command::new("sh").args(["-c", script]).current_dir(folder))
+    };
+    shell(make, bundle.work(""));
+    bundle.configure("[profiles.discreet]\nhide = ['.env']");
+    for name in ["index", "objects/info/alternates"] {
+        shell(&format!("mkfifo {name}"), bundle.work(".git"));
+        let complaint = fail(&mut bundle.command("--profile discreet run"));
+        assert_has(&complaint, &format!("{name} is not a regular file"));
+    }
+}

@@ -1,6 +1,6 @@
 //! `review`, which shows what a container changed and what was blocked, and asks what to do.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal, Write};
 
 use agentvm_sys::errors::one_line;
 use anyhow::Result;
@@ -51,16 +51,16 @@ impl Decision {
         }
     }
 
-    /// The end of the input keeps the edits.
+    /// The end of the input, or an error in reading it, keeps the edits.
     fn ask() -> Result<Self> {
         // Keys that were meant for the agent decide nothing.
         tcflush(io::stdin(), QueueSelector::IFlush)?;
         loop {
             write!(io::stderr(), "[a]ccept, [r]eview file by file, [d]iscard, [k]eep for later? ")?;
-            let Some(answer) = io::stdin().lines().next() else {
+            let Some(Ok(answer)) = io::stdin().lock().split(b'\n').next() else {
                 return Ok(writeln!(io::stderr()).map(|()| Self::Keep)?);
             };
-            if let Some(decision) = answer.ok().as_deref().and_then(Self::parse) {
+            if let Some(decision) = Self::parse(&String::from_utf8_lossy(&answer)) {
                 return Ok(decision);
             }
         }

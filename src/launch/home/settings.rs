@@ -1,6 +1,8 @@
 //! Composes a file of settings from the owner's, and merges it with what the guest has changed.
 
-use anyhow::{Result, anyhow};
+use std::collections::HashSet;
+
+use anyhow::{Result, anyhow, ensure};
 use serde_json::{Map, Value};
 
 use crate::launch::credentials;
@@ -10,6 +12,7 @@ pub type Settings = Map<String, Value>;
 
 /// Claude Code remembers a key by this many of its last characters.
 const KEY_END_LEN: usize = 20;
+const MAX_PRINTED_LEN: usize = 128 << 20;
 
 /// The error quotes nothing of the file, which may hold a key.
 pub fn parse(path: &str, bytes: &[u8]) -> Result<Settings> {
@@ -21,11 +24,26 @@ pub fn parse(path: &str, bytes: &[u8]) -> Result<Settings> {
 }
 
 pub fn print(path: &str, settings: &Settings) -> Result<String> {
+    ensure!(layout_len(settings, 0) <= MAX_PRINTED_LEN, "it is too large, or too deeply nested");
     if path.ends_with(".toml") {
         Ok(toml_edit::ser::to_string_pretty(settings)?)
     } else {
         Ok(serde_json::to_string_pretty(settings)? + "\n")
     }
+}
+
+/// The most that printing can add to the values, if each is given its indent or all the names above
+/// it. A small file can ask for gigabytes of those.
+fn layout_len(table: &Settings, above: usize) -> usize {
+    fn of(value: &Value, above: usize) -> usize {
+        above
+            + match value {
+                Value::Object(table) => layout_len(table, above),
+                Value::Array(items) => items.iter().map(|it| of(it, above + 2)).sum(),
+                _ => 0,
+            }
+    }
+    table.iter().map(|(name, value)| of(value, above + name.len() + 2)).sum()
 }
 
 /// What the sandbox's file would hold if the guest never changed it.
@@ -87,7 +105,7 @@ fn expanded(value: &Value, variables: &[(&str, &str)]) -> Value {
 /// Makes in `guests` the changes from `base` to `new`. Where both changed a value, the guest's
 /// stays. Lists are merged as sets.
 pub fn merge(guests: &mut Settings, base: &Settings, new: &Settings) {
-    let (no_table, no_list) = (Settings::new(), Vec::new());
+    let (no_table, mut removed) = (Settings::new(), HashSet::new());
     for name in new.keys().chain(base.keys().filter(|name| !new.contains_key(*name))) {
         let (base, new) = (base.get(name), new.get(name));
         match (guests.get_mut(name), new) {
@@ -95,19 +113,51 @@ pub fn merge(guests: &mut Settings, base: &Settings, new: &Settings) {
             (guest, Some(new)) if guest.as_deref() == base => {
                 guests.insert(name.clone(), new.clone());
             }
-            (guest, None) if guest.as_deref() == base => drop(guests.shift_remove(name)),
+            (guest, None) if guest.as_deref() == base => drop(removed.insert(name)),
             (Some(Value::Object(guest)), None | Some(Value::Object(_))) => {
                 let [base, new] = [base, new].map(|it| it.and_then(Value::as_object));
                 merge(guest, base.unwrap_or(&no_table), new.unwrap_or(&no_table));
             }
             (Some(Value::Array(guest)), None | Some(Value::Array(_))) => {
-                let [base, new] =
-                    [base, new].map(|it| it.and_then(Value::as_array).unwrap_or(&no_list));
-                guest.retain(|it| new.contains(it) || !base.contains(it));
-                let added = new.iter().filter(|it| !base.contains(it) && !guest.contains(it));
-                guest.extend(added.cloned().collect::<Vec<_>>());
+                let [base, new] = [base, new].map(|it| it.and_then(Value::as_array));
+                merge_lists(guest, base.map_or(&[], Vec::as_slice), new.map_or(&[], Vec::as_slice));
             }
             _ => {}
+        }
+    }
+    guests.retain(|name, _| !removed.contains(name));
+}
+
+fn merge_lists(guests: &mut Vec<Value>, base: &[Value], new: &[Value]) {
+    let [in_base, in_new] = [base, new].map(HashSet::<_>::from_iter);
+    guests.retain(|it| in_new.contains(it) || !in_base.contains(it));
+    let kept: HashSet<_> = guests.iter().collect();
+    let added = new.iter().filter(|it| !in_base.contains(it) && !kept.contains(it));
+    guests.extend(added.cloned().collect::<Vec<_>>());
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn table(value: Value) -> Settings {
+        Settings::from_iter([("x".into(), value)])
+    }
+
+    #[test]
+    fn long_lists_that_the_guest_has_forged_are_merged() {
+        let mut guests = table(json!(vec![1; 300_000]));
+        merge(&mut guests, &table(json!(vec![0; 300_000])), &table(json!([2])));
+        assert_eq!(guests["x"].as_array().unwrap()[299_999..], [1, 2]);
+    }
+
+    #[test]
+    fn a_file_that_would_swell_is_not_printed() {
+        let swelling = Settings::from_iter([("k".repeat(1 << 20), json!(vec![json!({}); 200]))]);
+        for path in ["a.json", "a.toml"] {
+            assert!(print(path, &swelling).is_err() && print(path, &table(json!([1]))).is_ok());
         }
     }
 }

@@ -93,15 +93,13 @@ impl Review {
         // The new last commit replaces the old one, and must not drop what that had.
         let mut outdated = Vec::new();
         for (path, &digest) in &self.base.on_branch {
-            if let Some(change) = changes.files.get(path)
-                && !acceptance.chosen.contains(path)
-            {
-                let blob = Blob::read(&self.guest, path)?;
-                if change.digest(blob.as_ref()) == digest {
-                    take(path, change, blob)?;
-                } else {
-                    outdated.push(path.clone());
-                }
+            if acceptance.chosen.contains(path) {
+                continue;
+            }
+            let blob = Blob::read(&self.guest, path)?;
+            match changes.files.get(path) {
+                Some(change) if change.digest(blob.as_ref()) == digest => take(path, change, blob)?,
+                _ => outdated.push(path.clone()),
             }
         }
         outdated.iter().for_each(|path| self.keep_branch_with(path));

@@ -153,8 +153,9 @@ impl Review {
     ) -> Result<Branch> {
         let (owners, tip) = (self.open_repository(path)?, new.commits[0].id);
         if new.branch.is_none() {
-            // These commits may replace the one that had the uncommitted edits.
-            self.base.on_branch.retain(|file, _| !file.starts_with(path));
+            // These commits must not replace the one that has the uncommitted edits.
+            let edits = self.base.on_branch.keys().filter(|file| file.starts_with(path));
+            edits.cloned().collect::<Vec<_>>().iter().for_each(|file| self.keep_branch_with(file));
         }
         self.import(path, &owners, tip, &new.commits)?;
         self.write_branch(path, &owners, (&new.name_for(container), tip), new, record)

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::apply::{Source, Step, is_alike, state_at};
 use super::base::{Entry, RepositoryBase};
+use super::blob::Digest;
 use super::listing::MAX_PATHS;
 use super::{Review, Side, remove_all};
 use crate::fs::copy::{copy_bytes, is_placeholder, mark_placeholder};
@@ -76,6 +77,7 @@ pub struct UndoRecord {
     files: BTreeMap<TreePath, Replaced>,
     bases: BTreeMap<TreePath, Option<Entry>>,
     repositories: BTreeMap<TreePath, RepositoryBase>,
+    on_branch: BTreeMap<TreePath, Digest>,
     branches: Vec<MovedBranch>,
     /// What has been moved out of the guest's tree whole.
     taken: Vec<(TreePath, u64)>,
@@ -112,6 +114,7 @@ impl Review {
                 files: BTreeMap::new(),
                 bases: BTreeMap::new(),
                 repositories: self.base.repositories.clone(),
+                on_branch: self.base.on_branch.clone(),
                 branches: Vec::new(),
                 taken: Vec::new(),
                 count: 0,
@@ -186,7 +189,7 @@ impl Review {
                 .get(repository)
                 .map(|it| it.branches.clone())
                 .unwrap_or_default();
-            self.base.on_branch.clear();
+            self.base.on_branch = record.on_branch.clone();
             self.save_base()?;
             let owners = self.open_repository(repository)?;
             let old = old.as_ref().map(|id| ObjectId::from_hex(id.as_bytes())).transpose()?;

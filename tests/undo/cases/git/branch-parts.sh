@@ -7,6 +7,8 @@ agent "$DEV"
 inside 'for file in a b c d; do echo $file >$file; done'
 reviewed
 accept --branch a
+accept --branch c
+uncounted accept --undo
 accept --branch b
 committed
 
@@ -24,3 +26,14 @@ accept --branch d
 committed -2
 committed -3
 owner show "agentvm/$TAG-2:c"
+
+# Nor the fourth, and then it commits.
+inside 'rm d'
+reviewed
+accept --branch b
+committed -3
+inside 'rm b; git add c; git commit -q -m c'
+reviewed
+uncounted accept
+committed -4
+committed -5
