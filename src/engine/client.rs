@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::process::{Command, Output, Stdio};
 
+use agentvm_sys::signal::Interrupts;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
@@ -101,7 +102,8 @@ impl Client {
     /// Returns what the command prints. Its complaint is the error.
     pub fn run(self, arguments: &[impl AsRef<OsStr>]) -> Result<String> {
         let program = self.program;
-        let output = self.command().args(arguments).stdin(Stdio::null()).output();
+        let output =
+            Interrupts::shield(&mut self.command()).args(arguments).stdin(Stdio::null()).output();
         let output = output.with_context(|| format!("run {program}"))?;
         self.outcome(&output)
     }

@@ -2,6 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
 
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -29,6 +32,45 @@ pub fn ignore_hangup() -> io::Result<()> {
     // SAFETY: no handler is installed.
     unsafe { nix::sys::signal::signal(Signal::SIGHUP, SigHandler::SigIgn) }?;
     Ok(())
+}
+
+/// Holds back the signals that would end a command, so that it can first take back its work.
+/// One that has come takes effect when this is dropped.
+pub struct Interrupts(SignalFd);
+
+impl Interrupts {
+    fn set() -> SigSet {
+        Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP
+    }
+
+    pub fn defer() -> io::Result<Self> {
+        let interrupts = Self(SignalFd::with_flags(&Self::set(), SfdFlags::SFD_CLOEXEC)?);
+        Ok(Self::set().thread_block().map(|()| interrupts)?)
+    }
+
+    /// Fails once one has come.
+    pub fn check(&self) -> io::Result<()> {
+        let events = rustix::event::PollFlags::IN;
+        match crate::fd::ready_within(self.0.as_fd(), events, Duration::ZERO)? {
+            true => Err(io::ErrorKind::Interrupted.into()),
+            false => Ok(()),
+        }
+    }
+
+    /// While they are deferred, keeps the terminal's signals from this program too.
+    pub fn shield(command: &mut Command) -> &mut Command {
+        if SigSet::thread_get_mask().is_ok_and(|mask| mask.contains(Signal::SIGINT)) {
+            // SAFETY: the function only makes system calls.
+            unsafe { command.process_group(0).pre_exec(restore_defaults) };
+        }
+        command
+    }
+}
+
+impl Drop for Interrupts {
+    fn drop(&mut self) {
+        let _ = Self::set().thread_unblock();
+    }
 }
 
 /// A signal that has arrived.

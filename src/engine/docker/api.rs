@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use agentvm_sys::signal::Interrupts;
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -26,7 +27,7 @@ pub struct Missing(String);
 pub fn ask(path: &str, body: Option<&Value>) -> Result<Value> {
     // The client knows about contexts, TLS and SSH, and lends its connection.
     let (ours, theirs) = UnixStream::pair()?;
-    let mut client = Command::new("docker")
+    let mut client = Interrupts::shield(&mut Command::new("docker"))
         .args(["system", "dial-stdio"])
         .stdin(OwnedFd::from(theirs.try_clone()?))
         .stdout(OwnedFd::from(theirs))

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use agentvm_sys::signal::Interrupts;
 use anyhow::{Context, Result, anyhow};
 
 use crate::container::{ContainerData, ContainerInfo, Id};
@@ -55,7 +56,7 @@ pub struct ForkedMount {
     pub is_under_review: bool,
 }
 
-/// Starts a copy of a running container. On failure no container or image is left.
+/// Starts a copy of a running container. After a failure or an interrupt, no container or image is left.
 pub fn fork(named: &NamedContainer, name: &str) -> Result<Vec<ForkedMount>> {
     let (container, id) = (named.running()?, &named.info.id);
     let (engine, client) = engine::of(&named.info)
@@ -71,14 +72,15 @@ pub fn fork(named: &NamedContainer, name: &str) -> Result<Vec<ForkedMount>> {
         source: source.into(),
     });
 
-    let image = &image_for(name)?;
+    let (image, interrupts) = (&image_for(name)?, Interrupts::defer()?);
     let create = || {
+        interrupts.check()?;
         // A commit can take minutes, in which the original may have left a network.
         let (original, spec) = (&client.inspect(id)?, &fork::present_spec(&container)?);
         engine.copy(&CopyRequest { original, spec, name, image })
     };
     let info = ContainerInfo { name: name.into(), ..named.info.clone() };
-    start_copy(container, (engine, client), image, info, create)
+    start_copy(container, (engine, client), image, info, create, &interrupts)
         .inspect_err(|_| drop(client.remove_image(image)))?;
     Ok(mounts.collect())
 }
@@ -96,12 +98,18 @@ fn start_copy(
     image: &str,
     info: ContainerInfo,
     create: impl FnOnce() -> Result<Id>,
+    interrupts: &Interrupts,
 ) -> Result<()> {
     let commit = || Progress::new("copying the rootfs").during(|| engine.commit(&info.id, image));
     let guest = ForkedGuest::save(original, commit)?;
     let info = ContainerInfo { id: create()?, ..info };
     let start = || Progress::new("starting the copy").during(|| client.start(&info.id));
-    guest.assign_to(&info, image).and_then(|()| start().map_err(own_refusal)).inspect_err(|_| {
+    let finish = || {
+        guest.assign_to(&info, image)?;
+        start().map_err(own_refusal)?;
+        Ok(interrupts.check()?)
+    };
+    finish().inspect_err(|_| {
         // A copy that stays keeps its folder, by which its next start is checked too.
         if client.remove(&info.id).is_ok() || client.inspect(&info.id).is_err() {
             let _ = ContainerData::new(&original.record.settings.data_dir, &info.id).remove();

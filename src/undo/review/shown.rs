@@ -106,6 +106,20 @@ impl Review {
         self.save_shown(&shown)
     }
 
+    /// What the last `diff` showed of these paths.
+    pub(super) fn shown_of<'a>(
+        &self,
+        paths: impl Iterator<Item = &'a TreePath>,
+    ) -> BTreeMap<TreePath, Digest> {
+        let shown = self.shown();
+        paths.filter_map(|path| Some((path.clone(), *shown.digests.get(path)?))).collect()
+    }
+
+    /// Has changes whose `accept` was undone count as shown again.
+    pub(super) fn restore_shown(&self, digests: BTreeMap<TreePath, Digest>) -> Result<()> {
+        self.finish_showing(Shown { digests, ..Shown::default() })
+    }
+
     fn save_shown(&self, shown: &Shown) -> Result<()> {
         stored::write_compact(&self.folder.join(SHOWN), VERSION, shown)
     }

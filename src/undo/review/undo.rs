@@ -78,6 +78,8 @@ pub struct UndoRecord {
     bases: BTreeMap<TreePath, Option<Entry>>,
     repositories: BTreeMap<TreePath, RepositoryBase>,
     on_branch: BTreeMap<TreePath, Digest>,
+    /// What `diff` had shown of the paths in `bases`.
+    shown: BTreeMap<TreePath, Digest>,
     branches: Vec<MovedBranch>,
     /// What has been moved out of the guest's tree whole.
     taken: Vec<(TreePath, u64)>,
@@ -115,6 +117,7 @@ impl Review {
                 bases: BTreeMap::new(),
                 repositories: self.base.repositories.clone(),
                 on_branch: self.base.on_branch.clone(),
+                shown: BTreeMap::new(),
                 branches: Vec::new(),
                 taken: Vec::new(),
                 count: 0,
@@ -198,11 +201,16 @@ impl Review {
                 owners.set_branch(name, now, old)?;
             }
         }
-        let count =
-            record.bases.len() + record.branches.iter().map(|it| it.commits.len()).sum::<usize>();
+        // A branch that has only the last commit of `--branch` counts too.
+        let commits = record.branches.iter().map(|it| it.commits.len().max(1));
+        let count = record.bases.len() + commits.sum::<usize>();
         record.bases.into_iter().for_each(|(path, entry)| self.base.set(path, entry));
         self.note_writes(&steps, record.action.side())?;
         self.save_base()?;
+        // A script that runs no `diff` may accept whatever the guest writes next.
+        if self.shown().is_relied_on() {
+            self.restore_shown(record.shown)?;
+        }
         self.drop_undo_record().map(|()| count)
     }
 
@@ -259,6 +267,7 @@ impl UndoRecord {
         for path in paths {
             self.bases.entry(path.clone()).or_insert(review.base.get(path));
         }
+        self.shown.extend(review.shown_of(self.bases.keys()));
         let (side, mut has_copies) = (self.action.side(), false);
         for Step { path, before, after } in steps {
             let after = after.as_ref().map(|(state, _)| *state);
