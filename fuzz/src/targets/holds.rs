@@ -37,6 +37,9 @@ pub fn prepare(cell: Cell) -> Body {
     listener.set_nonblocking(true).unwrap();
     Box::new(move |input| {
         let _alive = &cell;
+        if http::has_secret(input) {
+            return false;
+        }
         let mut steps = steps(input);
         let [mut request, response] = [(); 2].map(|()| steps.next().unwrap_or_default());
         let (answer, request) = (request.choose(&ANSWERS), request.0);

@@ -40,8 +40,7 @@ pub fn prepare(cell: Cell) -> Body {
         let mut steps = steps(input);
         let [mut request, response] = [(); 2].map(|()| steps.next().unwrap_or_default());
         let listener = &listeners[request.index(PORTS.len())];
-        // libFuzzer learns the secret from comparisons, and its own copy may go anywhere.
-        if contains(input, &SECRET.as_bytes()[..4]) {
+        if has_secret(input) {
             return false;
         }
         let seen = exchange(&firewall, listener, request.0, response.0, |_| ());
@@ -49,6 +48,11 @@ pub fn prepare(cell: Cell) -> Body {
         // How far HTTP/2 gets depends on the machine's load.
         !seen.is_empty() && (is_http2(request.0) || !contains(&seen, b"agentvm: "))
     })
+}
+
+/// libFuzzer learns the secret from comparisons, and its own copy may go anywhere.
+pub fn has_secret(input: &[u8]) -> bool {
+    contains(input, &SECRET.as_bytes()[..4])
 }
 
 /// Returns what the guest gets. `on_lull` is shown that so far, whenever all is quiet.
