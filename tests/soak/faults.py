@@ -44,7 +44,18 @@ def killed_process(life: Life, role: str, phase: str) -> None:
     life.await_end()
 
 
-def killed_stand_in(life: Life, phase: str) -> None:
+def killed_oom_reporter(life: Life, phase: str) -> None:
+    life.reach(phase)
+    wait_until("there is an OOM reporter", lambda: "OOM reporter" in life.processes())
+    life.processes()["OOM reporter"].kill()
+    life.complete(phase)
+    if phase in ENDINGS:
+        life.await_end()
+    else:
+        life.assert_usable()
+
+
+def killed_exec_proxy(life: Life, phase: str) -> None:
     life.reach("exec")
     execed = life.exec("exec tail -f /dev/null")
     wait_until("there is an exec proxy", lambda: "exec proxy" in life.processes())

@@ -38,7 +38,7 @@ BOUNDS = {
     "machine's descriptors": min(3072, OPEN_FILES * 9 // 16) + FIXED_DESCRIPTORS,
     "broker's descriptors": min(16384, 16384 * OPEN_FILES // 24640) + FIXED_DESCRIPTORS,
     "monitor's descriptors": FIXED_DESCRIPTORS,
-    "processes": 4,
+    "processes": len(processes.CREW),
 }
 # Twice the 3 s that the monitor gives a killed guest.
 REMOVAL_SECONDS = 6 * SLOW
@@ -59,9 +59,7 @@ def start_sink() -> tuple[int, list[socket.socket]]:
 
 def measure(container: str) -> Counter[str]:
     crew = crew_of(container)
-    assert crew.keys() == {"monitor", "machine", "qemu", "broker"}, (
-        f"{crew}: {docker('logs', '-n5', container)}"
-    )
+    assert crew.keys() == processes.CREW, f"{crew}: {docker('logs', '-n5', container)}"
     anonymous = {role: int(process.field("RssAnon:")[0]) >> 10 for role, process in crew.items()}
     return Counter(
         {

@@ -17,20 +17,22 @@ from inventory import Inventory
 from life import PHASES, Life
 from sandbox import size, small_disk
 
-CREW = ["monitor", "machine", "qemu", "broker"]
+# A sandbox ends with any of these.
+VITAL = ["monitor", "machine", "qemu", "broker", "socket relay"]
 Fault = tuple[Callable[..., None], tuple[str, ...]]
 
 
 def every_fault() -> Iterator[Fault]:
     for fault, *choices in [
         (faults.killed_command, PHASES),
-        (faults.killed_process, CREW, PHASES),
-        (faults.killed_stand_in, PHASES[2:]),
+        (faults.killed_process, VITAL, PHASES),
+        (faults.killed_exec_proxy, PHASES[2:]),
+        (faults.killed_oom_reporter, PHASES[1:]),
         (faults.guest_panic,),
         (faults.full_mount,),
         (faults.full_state_root, PHASES),
         (faults.command_without_descriptors, PHASES),
-        (faults.process_without_descriptors, CREW, ["start", "exec", "pause", "delete"]),
+        (faults.process_without_descriptors, VITAL, ["start", "exec", "pause", "delete"]),
         (faults.replaced_binary, PHASES),
         (faults.racing_commands, PHASES),
     ]:

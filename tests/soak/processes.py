@@ -7,6 +7,10 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
+# Those of a container with a mount and a memory limit, on the emulator.
+CREW = {"monitor", "machine", "qemu", "broker", "socket relay", "OOM reporter"}
+ROLES_BY_NAME = {"agentvm-broker": "broker", "agentvm-sockets": "socket relay", "agentvm-oom": "OOM reporter"}
+
 
 @dataclass(frozen=True)
 class Process:
@@ -20,11 +24,13 @@ class Process:
 
     def role(self) -> str:
         pids, name = self.field("NSpid:"), self.field("Name:")[0]
+        if name in ROLES_BY_NAME:
+            return ROLES_BY_NAME[name]
         if len(pids) == 1:
             return "exec proxy"
         if pids[-1] == "1":
             return "monitor"
-        return "qemu" if name.startswith("qemu") else "broker" if name.endswith("broker") else "machine"
+        return "qemu" if name.startswith("qemu") else "machine"
 
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.pid}/fd"))

@@ -7,14 +7,14 @@ import time
 from collections import defaultdict
 
 import echo_server
-from processes import Process
+from processes import CREW, Process
 from sandbox import PATIENCE, Sandbox, size, wait_until
 
 SECONDS_A_ROUND = 2
 HTTP_PORT = 8080
 MEASURES = {"descriptors": Process.descriptors, "threads": Process.threads, "KiB": Process.own_kibibytes}
 # An allocator's heap moves by some pages with no leak. QEMU's also indexes the code that it translates.
-SLACK_KIB = {"monitor": 128, "broker": 128, "machine": 256, "qemu": 4096}
+SLACK_KIB = dict.fromkeys(CREW, 128) | {"machine": 256, "qemu": 4096}
 
 SERVER = f"httpd -p 127.0.0.1:{HTTP_PORT} -h /data; echo >/data/ready; while sleep 1; do seq 200; done"
 # No name is used twice, so that whatever is kept for a name or a port adds up.
@@ -82,7 +82,7 @@ def main() -> None:
     grown = []
     for (role, unit), sixths in samples.items():
         medians = [statistics.median_low(sixth) for sixth in sixths]
-        print(f"{role:8} {unit:12}", *(f"{median:7}" for median in medians))
+        print(f"{role:12} {unit:12}", *(f"{median:7}" for median in medians))
         if medians[-1] > medians[1] + (SLACK_KIB[role] if unit == "KiB" else 0):
             grown.append(f"{role}'s {unit}")
     assert not grown, f"these grew: {grown}"
