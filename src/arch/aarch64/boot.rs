@@ -25,6 +25,13 @@ pub fn is_kernel(file: &File) -> bool {
     file.read_exact_at(&mut magic, 56).is_ok() && &magic == b"ARM\x64"
 }
 
+/// An image states only its size in memory, of which a small part is not in the file.
+fn is_cut_off(kernel: &File) -> std::io::Result<bool> {
+    let mut size = [0; 8];
+    kernel.read_exact_at(&mut size, 16)?;
+    Ok(kernel.metadata()?.len() < u64::from_le_bytes(size) / 4 * 3)
+}
+
 /// Fills RAM for a boot. `parameters` gives the backend's own part of the command line.
 ///
 /// No cache needs cleaning for a CPU that starts with its own off: KVM does that for each page
@@ -33,6 +40,10 @@ pub fn load(inputs: BootInputs<'_>, parameters: impl FnOnce() -> String) -> Resu
     let BootInputs { ram, mut kernel, shape, .. } = inputs;
     let loaded = PE::load(ram, Some(GuestAddress(map::KERNEL)), &mut kernel, None)
         .context("cannot load the guest kernel; run `agentvm setup`")?;
+    ensure!(
+        !is_cut_off(kernel)?,
+        "cannot load the guest kernel, since its file is cut off; run `agentvm setup`"
+    );
     ensure!(
         loaded.kernel_load.0 == map::KERNEL,
         "the guest kernel is too old; run `agentvm setup`"
