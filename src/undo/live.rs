@@ -104,10 +104,10 @@ impl LiveContainer<'_> {
     pub fn restart_undo_log(self, store: &mut SnapshotStore) -> Result<()> {
         store.sweep()?;
         self.data.remove_if_empty();
-        match self.machine() {
-            Ok(mut machine) => machine.record(new_undo_log(&self, store)?.as_ref()),
+        match self.find_machine()? {
+            Some(mut machine) => machine.record(new_undo_log(&self, store)?.as_ref()),
             // The next machine gets a log when it starts.
-            Err(_) => Ok(()),
+            None => Ok(()),
         }
     }
 

@@ -90,7 +90,13 @@ fn the_source_of_a_secret_is_out_of_the_guests_reach() {
     fs::write(&script, "echo key").unwrap();
     fs::write(bundle.path("key"), "key").unwrap();
     std::os::unix::fs::symlink(bundle.path("key"), &link).unwrap();
+    let (outer_link, relative) = (bundle.path("link"), script.strip_prefix("/").unwrap());
+    std::os::unix::fs::symlink(&link, &outer_link).unwrap();
     for source in [
+        format!("command = ['sh', {relative:?}]"),
+        format!("command = ['make', '--file={}']", script.display()),
+        format!("command = ['git', '-C', {:?}, 'key']", bundle.work("")),
+        format!("file = {outer_link:?}"),
         format!("command = [{script:?}]"),
         format!("command = ['sh', {script:?}]"),
         format!("file = {link:?}"),

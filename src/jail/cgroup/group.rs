@@ -226,7 +226,7 @@ fn remove_tree(folder: &Path, deadline: Instant) -> Result<()> {
 }
 
 /// Starts the grace period that a member needs in order to leave the cgroup, by asking to move a
-/// process that cannot exist. Before Linux 6.12, KVM's thread is such a member, and would start it
+/// process that cannot exist. In Linux 6.1, KVM's thread is such a member, and would start it
 /// only after the one in which its VM is released.
 fn hasten_departures(folder: &Path) {
     let list = folder.join("cgroup.procs");
