@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import PEERS, ROUNDS, SUBJECT, Backend, Bundle, Row, Target, benchmark, interleave, output, timed
+from harness.microvm import microvm
 
 
 @benchmark("emulator", "kvm", "arm64")
@@ -30,19 +31,11 @@ def cold_start(_: Backend) -> Iterator[Row]:
     scratch = Path(tempfile.mkdtemp())
     config = Path(os.environ["AGENTVM_CONFIG"]).read_text()
     (scratch / "cold.toml").write_text(config.replace("templates = true", "templates = false"))
-    probe = Bundle("sh", "-c", "nproc; awk '/MemTotal/ { print $2 }' /proc/meminfo; cat /proc/cmdline")
-    cpus, usable_kib, *arguments = output(*probe.run_command(SUBJECT)).split()
-    arguments = [word for word in arguments if not word.startswith(("virtio_mmio.", "elastic.", "rdinit="))]
+    bundle = Bundle("true")
     archive = "cd $0 && printf 'bin\\nbin/busybox\\n' | bin/busybox cpio -o -H newc >$1"
-    output("sh", "-c", archive, probe.rootfs, scratch / "initramfs")
-    qemu = [
-        *("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
-        *("-machine", "microvm,acpi=off,isa-serial=off", "-accel", "kvm", "-cpu", "host"),
-        *("-smp", cpus, "-m", f"{int(usable_kib) >> 10}M", "-initrd", f"{scratch}/initramfs"),
-        *("-kernel", re.findall(r'kernel = "(.*)"', config)[0]),
-        *("-append", " ".join([*arguments, "rdinit=/bin/busybox", "--", "reboot", "-f"])),
-    ]
-    ours = partial(Bundle("true").time_run, SUBJECT, "--config", scratch / "cold.toml")
+    output("sh", "-c", archive, bundle.rootfs, scratch / "initramfs")
+    qemu = [*microvm("rdinit=/bin/busybox", "--", "reboot", "-f"), "-initrd", f"{scratch}/initramfs"]
+    ours = partial(bundle.time_run, SUBJECT, "--config", scratch / "cold.toml")
     samples = interleave(3, {SUBJECT: ours, "QEMU microvm": partial(timed, *qemu)})
     yield Row("The same without a template", "ms", samples, [Target(0.6, 0.4, "QEMU microvm")])
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from harness import SUBJECT, Backend, Bundle, Row, Target, benchmark, output
 from harness.archive import write_archive
+from harness.microvm import microvm
 
 BENCHES = Path(__file__).resolve().parent.parent
 PEER = "virtiofsd"
@@ -79,31 +79,13 @@ class Workspace:
 
     def under_virtiofsd(self, *args: str) -> None:
         """With our vCPUs and memory. The rootfs and /work are a device each."""
-        probe = Bundle("sh", "-c", "nproc; awk '/MemTotal/ { print $2 }' /proc/meminfo; cat /proc/cmdline")
-        cpus, usable_kib, *arguments = output(*probe.run_command(SUBJECT)).split()
-        arguments = [word for word in arguments if not word.startswith(("virtio_mmio.", "rdinit="))]
-        shutil.copy(probe.rootfs / "bin/busybox", self.root)
+        shutil.copy(Bundle().rootfs / "bin/busybox", self.root)
         mounts = "for m in 'devtmpfs dev' 'proc proc' 'virtiofs work'; do /busybox mount -t $m /${m#* }; done"
         (self.root / "init").write_text(
             f"#!/busybox sh\n{mounts}\n{' '.join(args)} &>/log </dev/null\nreboot -f\n"
         )
         (self.root / "init").chmod(0o755)
-        arguments += ["root=root", "rootfstype=virtiofs", "rw", "init=/init"]
-        memory = f"{int(usable_kib) >> 10}M"
-        qemu = [
-            *("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
-            *(
-                "-machine",
-                "microvm,acpi=off,isa-serial=off,memory-backend=ram",
-                "-accel",
-                "kvm",
-                "-cpu",
-                "host",
-            ),
-            *("-smp", cpus, "-m", memory, "-object", f"memory-backend-memfd,id=ram,size={memory},share=on"),
-            *("-kernel", re.findall(r'kernel = "(.*)"', Path(os.environ["AGENTVM_CONFIG"]).read_text())[0]),
-            *("-global", "virtio-mmio.force-legacy=false", "-append", " ".join(arguments)),
-        ]
+        qemu = microvm("root=root", "rootfstype=virtiofs", "rw", "init=/init", shares_memory=True)
         servers = []
         try:
             for folder in self.root, self.work:

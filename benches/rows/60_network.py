@@ -1,7 +1,5 @@
 """TCP between the host and a container on a bridge, beside the usual ways to network a VM."""
 
-import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -12,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import SUBJECT, Backend, Bundle, Row, Sandbox, Target, benchmark, interleave, output
+from harness.microvm import microvm
 from harness.timing import Argument
 
 BUILD_LOAD = Path(__file__).resolve().parents[2] / "tests/network/build-load"
@@ -44,9 +43,8 @@ def running(*command: Argument) -> Iterator[None]:
             process.kill()
 
 
-def qemu(bundle: Bundle, shape: list[str], mtu: int, netdev: str) -> list[Argument]:
+def qemu(bundle: Bundle, mtu: int, netdev: str) -> list[Argument]:
     """Boots our kernel in the bundle's network namespace, into a server with the bundle's address."""
-    cpus, *arguments = shape
     root = bundle.path / "initramfs"
     (root / "bin").mkdir(parents=True)
     (root / "dev").mkdir()
@@ -55,20 +53,13 @@ def qemu(bundle: Bundle, shape: list[str], mtu: int, netdev: str) -> list[Argume
     (root / "init").write_text(GUEST_INIT.format(address=bundle.address, mtu=mtu, port=PORT))
     (root / "init").chmod(0o755)
     output("sh", "-c", "cd $0 && find . | bin/busybox cpio -o -H newc >$0.cpio", root)
-    config = Path(os.environ["AGENTVM_CONFIG"]).read_text()
     return [
-        *("nsenter", f"--net=/run/netns/{bundle.name}"),
-        *("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
-        *("-machine", "microvm,acpi=off,isa-serial=off", "-accel", "kvm", "-cpu", "host"),
-        *("-smp", cpus, "-m", "512M", "-initrd", f"{root}.cpio"),
-        *("-kernel", re.findall(r'kernel = "(.*)"', config)[0]),
-        *("-append", " ".join(word for word in arguments if not word.startswith("virtio_mmio."))),
-        *("-global", "virtio-mmio.force-legacy=false", "-device", "virtio-net-device,netdev=net"),
-        *("-netdev", f"{netdev},id=net"),
+        *("nsenter", f"--net=/run/netns/{bundle.name}", *microvm(memory_mib=512), "-initrd", f"{root}.cpio"),
+        *("-device", "virtio-net-device,netdev=net", "-netdev", f"{netdev},id=net"),
     ]
 
 
-def start_passt(stack: ExitStack, shape: list[str]) -> Bundle:
+def start_passt(stack: ExitStack) -> Bundle:
     bundle = Bundle()
     socket = Path(tempfile.mkdtemp()) / "passt"
     socket.parent.chmod(0o777)
@@ -76,7 +67,7 @@ def start_passt(stack: ExitStack, shape: list[str]) -> Bundle:
     stack.enter_context(running("nsenter", f"--net=/run/netns/{bundle.name}", *passt))
     output("timeout", "60", "sh", "-c", "until test -S $0; do sleep 0.1; done", socket)
     netdev = f"stream,server=off,addr.type=unix,addr.path={socket}"
-    stack.enter_context(running(*qemu(bundle, shape, 65520, netdev)))
+    stack.enter_context(running(*qemu(bundle, 65520, netdev)))
     # passt ends if a connection arrives before QEMU has.
     connected = (
         "until ss --net $0 --no-header --unix state established src $1 | grep -q .; do sleep 0.2; done"
@@ -85,7 +76,7 @@ def start_passt(stack: ExitStack, shape: list[str]) -> Bundle:
     return bundle
 
 
-def start_tap(stack: ExitStack, shape: list[str]) -> Bundle:
+def start_tap(stack: ExitStack) -> Bundle:
     bundle = Bundle()
     links = [
         "address flush dev eth0",
@@ -95,7 +86,7 @@ def start_tap(stack: ExitStack, shape: list[str]) -> Bundle:
         "link set tap0 master bridge0 up",
     ]
     output("ip", "-netns", bundle.name, "-batch", "-", stdin="\n".join(links))
-    stack.enter_context(running(*qemu(bundle, shape, 1500, "tap,ifname=tap0,script=no,downscript=no")))
+    stack.enter_context(running(*qemu(bundle, 1500, "tap,ifname=tap0,script=no,downscript=no")))
     return bundle
 
 
@@ -131,10 +122,9 @@ def network(backend: Backend) -> Iterator[Row]:
     servers = {SUBJECT: ours}
     targets = []
     with ExitStack() as stack:
-        sandbox = stack.enter_context(Sandbox(bundle=ours))
+        stack.enter_context(Sandbox(bundle=ours))
         if backend == "kvm":
-            shape = output(*sandbox.exec_command("sh", "-c", "nproc; cat /proc/cmdline")).split()
-            servers |= {PASST: start_passt(stack, shape), TAP: start_tap(stack, shape)}
+            servers |= {PASST: start_passt(stack), TAP: start_tap(stack)}
             # TCP into the container is close to its bound, so other work on the host can make it miss.
             targets = [Target(1, peer=PASST, at_least=True), Target(0.5, 1, TAP, at_least=True)]
         for server in servers.values():
