@@ -129,8 +129,7 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
 
     let capabilities = CapabilitySet::from_bits_retain(process.capabilities.bounding);
     let masked_paths = paths(linux.masked_paths());
-    // The spec has no word for it. This is what engines do for `--privileged`.
-    let is_privileged = masked_paths.is_empty() && capabilities.contains(CapabilitySet::SYS_ADMIN);
+    let is_privileged = is_privileged(capabilities, &masked_paths);
     let mut namespaces = namespaces::translate(linux, spec.hostname().as_deref())?;
     if let Some(path) = &namespaces.joined_user {
         namespaces.id_maps = host.id_maps(path)?;
@@ -208,6 +207,13 @@ pub fn plan(spec: &Spec, bundle: &Path, settings: &Settings, host: &impl Host) -
 
 fn paths(list: &Option<Vec<String>>) -> Vec<PathBuf> {
     list.iter().flatten().map(PathBuf::from).collect()
+}
+
+/// Recognises `--privileged`, for which the spec has no word. Engines then leave out their usual
+/// masks, but Podman and CRI-O still add one for systemd.
+fn is_privileged(capabilities: CapabilitySet, masked_paths: &[PathBuf]) -> bool {
+    let is_usual = |path: &PathBuf| path.starts_with("/proc") || path.starts_with("/sys/firmware");
+    capabilities.contains(CapabilitySet::SYS_ADMIN) && !masked_paths.iter().any(is_usual)
 }
 
 fn refuse_what_a_vm_lacks(linux: &Linux) -> Result<()> {

@@ -181,6 +181,19 @@ fn privilege_brings_no_device_of_the_host() {
 }
 
 #[test]
+fn only_an_engines_usual_masks_show_that_a_container_is_not_privileged() {
+    let plan = |masked: &str| {
+        plan_with(&[
+            ("process.capabilities.bounding", json!(["CAP_SYS_ADMIN"])),
+            ("linux.devices", json!([{"path": "/dev/sda", "type": "b", "major": 8, "minor": 0}])),
+            ("linux.maskedPaths", json!([masked])),
+        ])
+    };
+    let masks = ["/sys/fs/cgroup/systemd/release_agent", "/proc/kcore", "/sys/firmware"];
+    assert_eq!(masks.map(|masked| plan(masked).is_ok()), [true, false, false]);
+}
+
+#[test]
 fn no_annotation_changes_the_plan() {
     let names = ["agentvm.profile", "agentvm.kernel", "agentvm.qemu", "run.oci.handler"];
     let annotations: serde_json::Map<_, _> =
