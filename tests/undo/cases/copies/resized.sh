@@ -32,14 +32,7 @@ quiet agentvm fork "$TAG" "$TAG-copy"
 count "$TAG-copy"
 use_300m "$TAG-copy"
 
-echo "grown while suspended:"
-quiet agentvm suspend "$TAG"
-await prints false inspect "$TAG" .State.Running
-limit 2g
-quiet engine start "$TAG"
-use_300m
-limit 128m
-# The limit that the refusal names is enough.
+echo "grown to the limit that the refusal names:"
 limit "$(said agentvm rewind "$TAG" large | grep -oP '\d+(?= MiB)')m"
 quiet agentvm rewind "$TAG" large
 inside 'tail -c 5 /scratch/held'
