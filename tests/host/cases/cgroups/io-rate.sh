@@ -8,6 +8,7 @@ c=$(idle --device-write-bps "/dev/${disk##*/}:4mb" "$BUSYBOX")
 folder=$(cgroup "$c" blkio)
 figure() { cat "${@:2}" 2>/dev/null | sed -En "s/^$number ($1)([0-9]+).*/\2/p"; }
 figure '.*wbps=|' "$folder"/{io.max,blkio.throttle.write_bps_device}
-engine exec "$c" dd if=/dev/zero of=/written bs=1M count=2 conv=fsync
+# Past the host's cache: cgroup v1 charges cached data to whoever flushes it, and any `sync` on the host may come first.
+engine exec "$c" dd if=/dev/zero of=/written bs=1M count=2 oflag=direct
 await at_least $((2 << 20)) figure '.*wbytes=|Write ' "$folder"/{io.stat,blkio.throttle.io_service_bytes}
 echo charged
