@@ -17,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use super::files;
 
 const VERSION: u32 = 1;
-const MAX_FILE_LEN: u64 = 1 << 20;
 const FILES: [[&str; 2]; 2] =
     [["allowed.0.jsonl", "allowed.1.jsonl"], ["blocked.0.jsonl", "blocked.1.jsonl"]];
 
@@ -93,11 +92,9 @@ impl Log {
         let mut sequence = 0;
         let mut open_pair = |names: [&str; 2]| -> Result<Pair> {
             let open = |name| -> Result<_> {
-                let bytes = files::read(folder, name)?;
-                let last = newest_first(&bytes).next().transpose()?.map_or(0, |it| it.sequence);
-                // A crash may have left half a line.
-                let len = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
-                Ok((last, len as u64, files::open(folder, name)?))
+                let lines = read_lines(folder, name)?;
+                let last = parse(&lines).next_back().transpose()?.map_or(0, |it| it.sequence);
+                Ok((last, lines.len() as u64, files::open(folder, name)?))
             };
             let mut both = [open(names[0])?, open(names[1])?];
             both.sort_by_key(|&(last, ..)| std::cmp::Reverse(last));
@@ -119,7 +116,7 @@ impl Log {
         let mut line = serde_json::to_vec(&entry)?;
         line.push(b'\n');
         let pair = &mut self.pairs[usize::from(entry.decision != Outcome::Allow)];
-        if pair.len + line.len() as u64 > MAX_FILE_LEN {
+        if pair.len + line.len() as u64 > files::MAX_LEN {
             pair.files[1].set_len(0)?;
             pair.files.reverse();
             pair.len = 0;
@@ -130,14 +127,21 @@ impl Log {
     }
 }
 
-/// Leaves out a line that is still being written.
-fn newest_first(bytes: &[u8]) -> impl Iterator<Item = Result<Entry>> {
+/// Leaves out a line that is still being written, or that a crash has cut off.
+fn read_lines(folder: &Path, name: &str) -> io::Result<Vec<u8>> {
+    let mut bytes = files::read(folder, name)?;
+    bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+    Ok(bytes)
+}
+
+/// Leaves out damaged lines.
+fn parse(lines: &[u8]) -> impl DoubleEndedIterator<Item = Result<Entry>> {
     /// Reads only an entry's version, so that a newer format is told from a damaged line.
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,
     }
-    bytes.rsplit(|&byte| byte == b'\n').filter_map(|line| {
+    lines.split(|&byte| byte == b'\n').filter_map(|line| {
         let Versioned { version } = serde_json::from_slice(line).ok()?;
         let parse = || {
             ensure!(version == VERSION, "the audit log is from a newer agentvm; use that one");
@@ -149,38 +153,38 @@ fn newest_first(bytes: &[u8]) -> impl Iterator<Item = Result<Entry>> {
 
 /// The entries for all that was not simply allowed, oldest first.
 pub(super) fn read_blocked(folder: &Path) -> Result<Vec<Entry>> {
-    Reader { folder: folder.to_owned(), seen: [u64::MAX, 0] }.read_new()
+    Reader::of_files(folder.to_owned(), &FILES[1]).read_new()
 }
 
 /// Reads a sandbox's audit log, and returns each entry once.
 pub struct Reader {
     folder: PathBuf,
-    /// The last sequence number read from each pair.
-    seen: [u64; 2],
+    /// Each file's name, and the lines that it had at the last call. Sequence numbers would not
+    /// tell what is new, since one forged number would hide every later entry.
+    seen: Vec<(&'static str, Vec<u8>)>,
 }
 
 impl Reader {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, seen: [0; 2] }
+        Self::of_files(folder, FILES.as_flattened())
+    }
+
+    fn of_files(folder: PathBuf, names: &[&'static str]) -> Self {
+        Self { folder, seen: names.iter().map(|&name| (name, Vec::new())).collect() }
     }
 
     /// What has been logged since the last call, oldest first.
     pub fn read_new(&mut self) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
-        for (names, seen) in FILES.iter().zip(&mut self.seen) {
-            let before = *seen;
-            for name in names {
-                for entry in newest_first(&files::read(&self.folder, name)?) {
-                    let entry = entry?;
-                    if entry.sequence <= before {
-                        break;
-                    }
-                    *seen = entry.sequence.max(*seen);
-                    entries.push(entry);
-                }
+        for (name, seen) in &mut self.seen {
+            let lines = read_lines(&self.folder, name)?;
+            // Otherwise the file has been emptied, and all of it is new.
+            for entry in parse(lines.strip_prefix(&seen[..]).unwrap_or(&lines)) {
+                entries.push(entry?);
             }
+            *seen = lines;
         }
-        entries.sort_by_key(|entry| entry.sequence);
+        entries.sort_by(|a, b| (a.sequence, &a.time).cmp(&(b.sequence, &b.time)));
         Ok(entries)
     }
 }
@@ -195,8 +199,33 @@ mod tests {
         let last = Entry { version: VERSION, sequence: u64::MAX, ..Entry::default() };
         let line = serde_json::to_string(&last).unwrap() + "\n";
         std::fs::write(folder.path().join(FILES[1][0]), line).unwrap();
+        let mut follower = Reader::new(folder.path().into());
+        assert_eq!(follower.read_new().unwrap().len(), 1);
         Log::open(folder.path()).unwrap().append(Entry::default()).unwrap();
         assert_eq!(read_blocked(folder.path()).unwrap().len(), 2);
+        assert_eq!(follower.read_new().unwrap().len(), 1);
+    }
+
+    #[test]
+    fn a_follower_gets_each_entry_once_while_the_files_take_turns() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut log = Log::open(folder.path()).unwrap();
+        let (mut follower, mut read) = (Reader::new(folder.path().into()), Vec::new());
+        for _ in 0..10 {
+            for _ in 0..7 {
+                log.append(Entry { host: "a".repeat(60_000), ..Entry::default() }).unwrap();
+            }
+            read.extend(follower.read_new().unwrap().iter().map(|it| it.sequence));
+        }
+        assert_eq!(read, Vec::from_iter(1..=70));
+    }
+
+    #[test]
+    fn a_file_is_read_only_up_to_its_limit() {
+        let folder = tempfile::tempdir().unwrap();
+        Log::open(folder.path()).unwrap().append(Entry::default()).unwrap();
+        files::open(folder.path(), FILES[1][0]).unwrap().set_len(1 << 40).unwrap();
+        assert_eq!(read_blocked(folder.path()).unwrap().len(), 1);
     }
 
     #[test]
