@@ -113,24 +113,37 @@ impl TreePath {
         }
     }
 
-    /// The way from here to each thing below, directories first. More than `limit` by
-    /// [weight](Self::weight) is an error.
-    pub fn walk(&self, root: impl AsFd, limit: usize) -> Result<Vec<Self>> {
-        let (mut paths, mut next, mut weight) = (vec![Self::default()], 0, 0);
-        while let Some(path) = paths.get(next).cloned() {
-            if let Some(found) = self.join(&path.0)?.find(&root)? {
-                for name in found.children()? {
-                    let child = path.join(&name)?;
-                    weight += child.weight();
-                    if weight > limit {
-                        return Err(Errno::DQUOT);
-                    }
-                    paths.push(child);
-                }
+    /// The way from here to each thing below, each directory before what it holds. Only the names
+    /// in the directories on one path are in memory at a time.
+    pub fn descendants(&self, root: impl AsFd) -> impl Iterator<Item = Result<Self>> {
+        let (mut last, mut pending) = (Some(Self::default()), Vec::new());
+        let mut next = move || {
+            if let Some(path) = last.take()
+                && let Some(found) = self.join(&path.0)?.find(&root)?
+            {
+                pending.push((path, found.children()?.into_iter()));
             }
-            next += 1;
-        }
-        Ok(paths.split_off(1))
+            while let Some((directory, names)) = pending.last_mut() {
+                if let Some(name) = names.next() {
+                    last = Some(directory.join(&name)?);
+                    break;
+                }
+                pending.pop();
+            }
+            Ok(last.clone())
+        };
+        std::iter::from_fn(move || next().transpose())
+    }
+
+    /// Lists the [descendants](Self::descendants). More than `limit` by [weight](Self::weight) is
+    /// an error.
+    pub fn walk(&self, root: impl AsFd, limit: usize) -> Result<Vec<Self>> {
+        let mut weight = 0;
+        let mut count = |path: Self| {
+            weight += path.weight();
+            if weight > limit { Err(Errno::DQUOT) } else { Ok(path) }
+        };
+        self.descendants(root).map(|path| count(path?)).collect()
     }
 }
 
@@ -197,6 +210,24 @@ mod tests {
         let walk = |limit| TreePath::default().walk(File::open(&folder).unwrap(), limit);
         assert_eq!(walk(1 + 2 + 3).map(|paths| paths.len()), Ok(3));
         assert_eq!(walk(5), Err(Errno::DQUOT));
+    }
+
+    #[test]
+    fn each_descendant_comes_once_after_its_directory_and_no_link_is_followed() {
+        let folder = tempfile::tempdir().unwrap();
+        for directory in ["top/a/b/c", "top/a/d", "top/e", "other"] {
+            std::fs::create_dir_all(folder.path().join(directory)).unwrap();
+        }
+        std::os::unix::fs::symlink("a", folder.path().join("top/link")).unwrap();
+        let (top, mut seen) = (path("top").unwrap(), vec![String::new()]);
+        for found in top.descendants(File::open(&folder).unwrap()) {
+            let found = found.unwrap().to_string();
+            let directory = found.rsplit_once('/').map_or("", |(directory, _)| directory);
+            assert!(seen.iter().any(|it| it == directory), "{found}");
+            seen.push(found);
+        }
+        seen.sort();
+        assert_eq!(seen, ["", "a", "a/b", "a/b/c", "a/d", "e", "link"]);
     }
 
     #[test]

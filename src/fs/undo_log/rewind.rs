@@ -92,8 +92,8 @@ impl<'a> Rewind<'a> {
             for name in found.map_or(Ok(Vec::new()), |found| found.children())? {
                 let child = path.join(&name)?;
                 if !self.history.paths.contains_key(&child) {
-                    for rest in child.walk(self.root, usize::MAX)? {
-                        untracked_paths.push(child.join(rest.as_bytes())?);
+                    for rest in child.descendants(self.root) {
+                        untracked_paths.push(child.join(rest?.as_bytes())?);
                     }
                     untracked_paths.push(child);
                 }
@@ -119,9 +119,8 @@ impl<'a> Rewind<'a> {
         if unlocated.is_empty() {
             return Ok(());
         }
-        for path in
-            TreePath::default().walk(self.root, usize::MAX).context("search for hard links")?
-        {
+        for path in TreePath::default().descendants(self.root) {
+            let path = path.context("search for hard links")?;
             if let Some(id) = identify(&self.history, &path).filter(|id| unlocated.contains(id)) {
                 self.history.add_name(path, id);
             }
