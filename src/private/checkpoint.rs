@@ -6,7 +6,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::SeekFrom;
@@ -44,35 +44,51 @@ pub(super) fn file_name(disk: &str) -> String {
     format!("agentvm.{disk}")
 }
 
-/// Writes the disks of a paused container into `folder`, and has `save_guest` write the rest. An
-/// older checkpoint stays whole until both have succeeded.
-pub fn save(
-    container: &Container,
-    folder: &Path,
-    save_guest: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    let disks = &container.record.private_disks;
-    let draft = |name: &str| folder.join(file_name(name) + ".new");
-    let save = || {
-        for disk in disks {
+/// The disks of a new checkpoint. They are removed unless they are published.
+pub struct Drafts {
+    /// The names that they are to have.
+    paths: Vec<PathBuf>,
+}
+
+impl Drafts {
+    /// Writes the disks of a paused container into `folder`.
+    pub fn write(container: &Container, folder: &Path) -> Result<Self> {
+        let disks = &container.record.private_disks;
+        let drafts =
+            Self { paths: disks.iter().map(|it| folder.join(file_name(&it.name))).collect() };
+        for (disk, path) in disks.iter().zip(&drafts.paths) {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
             let mut options = File::options();
-            let out = options
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(0o600)
-                .open(draft(&disk.name))?;
-            pack(&File::open(&disk.file)?, &out).context("save the private folders")?;
+            let out =
+                options.write(true).create(true).truncate(true).mode(0o600).open(draft_of(path))?;
+            pack(&File::open(&disk.file)?, &out)?;
             out.sync_data()?;
         }
-        save_guest()?;
-        disks.iter().try_for_each(|disk| {
-            let path = folder.join(file_name(&disk.name));
-            Ok(fs::rename(draft(&disk.name), &path).and_then(|()| atomic_file::sync_name(&path))?)
-        })
-    };
-    save().inspect_err(|_| disks.iter().for_each(|it| drop(fs::remove_file(draft(&it.name)))))
+        Ok(drafts)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.paths.is_empty()
+    }
+
+    /// Puts them in the place of an older checkpoint's.
+    pub fn publish(self) -> Result<()> {
+        for path in &self.paths {
+            fs::rename(draft_of(path), path)?;
+            atomic_file::sync_name(path)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Drafts {
+    fn drop(&mut self) {
+        self.paths.iter().for_each(|path| drop(fs::remove_file(draft_of(path))));
+    }
+}
+
+fn draft_of(path: &Path) -> PathBuf {
+    path.with_added_extension("new")
 }
 
 /// Makes `file` the disk that the checkpoint in `folder` has under this name.

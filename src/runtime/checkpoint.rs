@@ -33,9 +33,19 @@ fn save_paused(container: &Container, directory: &Path) -> Result<()> {
     // Pausing goes ahead without the guest, but a new monitor must find it between frames.
     container.quiesce().context("the guest did not quiesce")?;
     let record = &container.record;
-    private::checkpoint::save(container, directory, || {
-        let mut machine = container.machine()?;
-        let save = || snapshot::save(&mut machine, directory, &record.settings, record.shape);
-        record.labels.share_new_files(save)
-    })
+    let disks = private::checkpoint::Drafts::write(container, directory)
+        .context("save the private folders")?;
+    let mut machine = container.machine()?;
+    let save = || snapshot::save(&mut machine, directory, &record.settings, record.shape);
+    let guest = record.labels.share_new_files(save)?;
+    // A guest would corrupt another checkpoint's disks. So the folder has none while its disks are
+    // replaced, in case this command is killed.
+    let publish = || {
+        if !disks.is_empty() {
+            guest.remove_older()?;
+            disks.publish()?;
+        }
+        guest.publish()
+    };
+    publish().with_context(|| format!("write a checkpoint to {}", directory.display()))
 }

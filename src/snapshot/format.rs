@@ -177,11 +177,25 @@ impl Draft {
         &self.file
     }
 
-    pub fn publish(self, host: Host, shape: Shape) -> Result<()> {
+    /// Checks the image, writes the header, and syncs the file.
+    pub(super) fn finish(&self, host: Host, shape: Shape) -> Result<()> {
         Image::open(self.file.try_clone()?, shape).context("the machine wrote no sound image")?;
         let (size, checksum) = (self.file.metadata()?.size(), checksum(&self.file, IMAGE_AT)?);
         self.file.write_all_at(&header(&Manifest { host, shape, size, checksum })?, 0)?;
-        self.file.sync_data()?;
+        Ok(self.file.sync_data()?)
+    }
+
+    /// Removes the snapshot that this one is to replace, if there is one.
+    pub fn remove_older(&self) -> Result<()> {
+        if self.destination.try_exists()? {
+            fs::remove_file(&self.destination)?;
+            crate::atomic_file::sync_name(&self.destination)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a finished draft its name.
+    pub fn publish(self) -> Result<()> {
         fs::rename(&self.path, &self.destination)?;
         Ok(crate::atomic_file::sync_name(&self.destination)?)
     }

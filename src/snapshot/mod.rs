@@ -22,19 +22,19 @@ pub use template::{remove_damaged_templates, template};
 /// The file's name in a checkpoint's folder.
 const CHECKPOINT: &str = "agentvm.snapshot";
 
-/// Writes a checkpoint of a quiesced guest into `dir`, and leaves the machine paused.
-/// A checkpoint that is there already stays whole until the new one is.
+/// Writes a checkpoint of a quiesced guest into `dir`, and leaves the machine paused. The caller
+/// publishes it.
 pub fn save(
     client: &mut MachineClient,
     dir: &Path,
     settings: &Settings,
     shape: Shape,
-) -> Result<()> {
+) -> Result<Draft> {
     let mut save = || {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         let draft = Draft::create(dir.join(CHECKPOINT))?;
         client.save(draft.file())?;
-        draft.publish(Host::this(settings)?, shape)
+        draft.finish(Host::this(settings)?, shape).map(|()| draft)
     };
     save().with_context(|| format!("write a checkpoint to {}", dir.display()))
 }

@@ -59,7 +59,8 @@ pub fn template(settings: &Settings, shape: Shape) -> Result<BootSource> {
                     one_line(&error)
                 );
             }
-            draft.publish(host.clone(), shape)?;
+            draft.finish(host.clone(), shape)?;
+            draft.publish()?;
             open(&path, &host, shape)
         })
     };

@@ -25,3 +25,14 @@ stored
 agentvm checkpoint "$TAG"
 agentvm --profile private restore --detach "$TAG-other" >&2
 stored "$TAG-other"
+
+# A checkpoint that fails while it replaces the files of another leaves no guest with the wrong disk.
+disk=$(echo checkpoint/agentvm.disk-*)
+mv "$disk" older-disk
+mkdir "$disk"
+agentvm checkpoint "$TAG-other" || echo failed
+stored "$TAG-other"
+rmdir "$disk"
+mv older-disk "$disk"
+find checkpoint -type f ! -path "$disk"
+agentvm --profile private restore --detach "$TAG" &>error || grep -o 'holds no checkpoint' error
