@@ -130,7 +130,7 @@ impl Log {
 /// Leaves out a line that is still being written, or that a crash has cut off.
 fn read_lines(folder: &Path, name: &str) -> io::Result<Vec<u8>> {
     let mut bytes = files::read(folder, name)?;
-    bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+    bytes.truncate(whole_lines_len(&bytes));
     Ok(bytes)
 }
 
@@ -178,8 +178,7 @@ impl Reader {
         let mut entries = Vec::new();
         for (name, seen) in &mut self.seen {
             let lines = read_lines(&self.folder, name)?;
-            // Otherwise the file has been emptied, and all of it is new.
-            for entry in parse(lines.strip_prefix(&seen[..]).unwrap_or(&lines)) {
+            for entry in parse(unseen(&lines, seen)) {
                 entries.push(entry?);
             }
             *seen = lines;
@@ -189,9 +188,28 @@ impl Reader {
     }
 }
 
+/// The lines from the first one that differs. The file may have been emptied since `seen` was read,
+/// or while either was.
+fn unseen<'a>(lines: &'a [u8], seen: &[u8]) -> &'a [u8] {
+    let same = lines.iter().zip(seen).take_while(|(a, b)| a == b).count();
+    &lines[whole_lines_len(&lines[..same])..]
+}
+
+fn whole_lines_len(bytes: &[u8]) -> usize {
+    bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_read_that_was_cut_short_repeats_no_line() {
+        let seen = b"a1\na2\n";
+        assert_eq!(unseen(b"a1\n", seen), b"");
+        assert_eq!(unseen(b"a1\na2\na3\n", seen), b"a3\n");
+        assert_eq!(unseen(b"a4\n", seen), b"a4\n");
+    }
 
     #[test]
     fn the_highest_sequence_number_hides_no_later_entry() {
