@@ -9,6 +9,6 @@ folder=$(cgroup "$c" blkio)
 figure() { cat "${@:2}" 2>/dev/null | sed -En "s/^$number ($1)([0-9]+).*/\2/p"; }
 figure '.*wbps=|' "$folder"/{io.max,blkio.throttle.write_bps_device}
 # Past the host's cache: cgroup v1 charges cached data to whoever flushes it, and any `sync` on the host may come first.
-engine exec "$c" dd if=/dev/zero of=/written bs=1M count=2 oflag=direct
+engine exec "$c" dd if=/dev/zero of=/written bs=1M count=2 oflag=direct conv=fsync
 await at_least $((2 << 20)) figure '.*wbytes=|Write ' "$folder"/{io.stat,blkio.throttle.io_service_bytes}
 echo charged
