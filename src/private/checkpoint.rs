@@ -5,6 +5,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{BufReader, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -67,12 +68,25 @@ impl Drafts {
         Ok(drafts)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.paths.is_empty()
-    }
-
-    /// Puts them in the place of an older checkpoint's.
-    pub fn publish(self) -> Result<()> {
+    /// Puts them in the place of all that an older checkpoint has in `folder`. A guest would corrupt
+    /// another checkpoint's disks, so `remove_guest` is called before any disk changes.
+    pub fn publish(self, folder: &Path, remove_guest: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut older = Vec::new();
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            if entry.file_name().as_bytes().starts_with(file_name("disk-").as_bytes())
+                && !self.paths.iter().any(|path| draft_of(path) == entry.path())
+            {
+                older.push(entry.path());
+            }
+        }
+        if !older.is_empty() || !self.paths.is_empty() {
+            remove_guest()?;
+        }
+        for path in &older {
+            fs::remove_file(path)?;
+            atomic_file::sync_name(path)?;
+        }
         for path in &self.paths {
             fs::rename(draft_of(path), path)?;
             atomic_file::sync_name(path)?;

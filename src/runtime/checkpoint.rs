@@ -38,14 +38,8 @@ fn save_paused(container: &Container, directory: &Path) -> Result<()> {
     let mut machine = container.machine()?;
     let save = || snapshot::save(&mut machine, directory, &record.settings, record.shape);
     let guest = record.labels.share_new_files(save)?;
-    // A guest would corrupt another checkpoint's disks. So the folder has none while its disks are
-    // replaced, in case this command is killed.
-    let publish = || {
-        if !disks.is_empty() {
-            guest.remove_older()?;
-            disks.publish()?;
-        }
-        guest.publish()
-    };
-    publish().with_context(|| format!("write a checkpoint to {}", directory.display()))
+    disks
+        .publish(directory, || guest.remove_older())
+        .and_then(|()| guest.publish())
+        .with_context(|| format!("write a checkpoint to {}", directory.display()))
 }

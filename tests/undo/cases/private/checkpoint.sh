@@ -36,3 +36,8 @@ rmdir "$disk"
 mv older-disk "$disk"
 find checkpoint -type f ! -path "$disk"
 agentvm --profile private restore --detach "$TAG" &>error || grep -o 'holds no checkpoint' error
+
+# Nor does the checkpoint of a container that has no disk.
+agentvm run --detach "$TAG" >&2
+agentvm checkpoint "$TAG"
+ls checkpoint
