@@ -47,6 +47,9 @@ lint: test-tools
 test: test-tools build
 	@scripts/run-suites --jobs 2 $(QUICK_SUITES)
 
+# The suite `reproducible` builds four kernels, which takes over two hours on two cores beside another suite.
+test-all test-reproducible: export SUITE_LIMIT ?= 4h
+
 # Goes on from where the last run for the same tree stopped. To start again: rm -r target/passed-suites
 test-all: test-tools build
 	@scripts/run-suites --jobs 2 --resume $(QUICK_SUITES) $(FULL_SUITES)
