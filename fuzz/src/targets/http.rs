@@ -126,12 +126,18 @@ pub fn client_hello(name: &'static str, record_len: Option<usize>) -> Vec<u8> {
     let builder = ClientConfig::builder().with_root_certificates(RootCertStore::empty());
     let mut config = builder.with_no_client_auth();
     config.max_fragment_size = record_len;
-    let mut client = ClientConnection::new(Arc::new(config), name.try_into().unwrap()).unwrap();
-    let mut bytes = Vec::new();
-    while client.wants_write() {
-        client.write_tls(&mut bytes).unwrap();
+    let config = Arc::new(config);
+    loop {
+        let mut client = ClientConnection::new(config.clone(), name.try_into().unwrap()).unwrap();
+        let mut bytes = Vec::new();
+        while client.wants_write() {
+            client.write_tls(&mut bytes).unwrap();
+        }
+        // Its random bytes may hold the mark that ends a step.
+        if steps(&script(&[&[&bytes], &[]])).next().is_some_and(|step| step.0 == bytes) {
+            return bytes;
+        }
     }
-    bytes
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
@@ -172,4 +178,16 @@ pub fn seeds() -> Vec<Vec<u8>> {
         script(&[&[&[1], &client_hello("a.open.test", Some(64))], &[b"the server's hello"]]),
         script(&[&[&[1], &client_hello("api.test", None)]]),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hello_is_one_step_whatever_its_random_bytes() {
+        for _ in 0..3000 {
+            assert_eq!(steps(&client_hello("a.test", None)).count(), 1);
+        }
+    }
 }
