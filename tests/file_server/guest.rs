@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
+use std::sync::RwLock;
 
 use agentvm::fs::wire::*;
 use agentvm::fs::{Server, Share, ShareOptions};
@@ -31,7 +32,12 @@ fn isolate_thread() {
     run("mount --make-rprivate /", Path::new("/"));
 }
 
+/// Is read while a test runs a program. Until its exec, that process has every test's open files, and
+/// may be the last to close one. A test that must close its own takes this for writing.
+pub static PROGRAMS: RwLock<()> = RwLock::new(());
+
 pub fn run(script: &str, directory: &Path) -> String {
+    let _running = PROGRAMS.read();
     let output = Command::new("sh").args(["-ec", script]).current_dir(directory).output().unwrap();
     assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()

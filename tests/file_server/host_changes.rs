@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 use zerocopy::IntoBytes;
 
-use crate::guest::{Guest, c};
+use crate::guest::{Guest, PROGRAMS, c};
 
 fn events(guest: &mut Guest) -> Vec<(u32, String)> {
     guest.notices(false).into_iter().map(|(notice, name)| (notice.events, name)).collect()
@@ -17,9 +17,11 @@ fn events(guest: &mut Guest) -> Vec<(u32, String)> {
 fn hears_the_host_and_not_itself() {
     let mut guest = Guest::new("");
     let work = guest.node("work");
+    let no_programs = PROGRAMS.write();
     let own = guest.create(work, "own", 0o644, 0).unwrap().node;
     guest.write(own, 0, 0, b"text").unwrap();
     guest.call(opcode::RELEASE, own, &[]).unwrap();
+    drop(no_programs);
     guest.call(opcode::RENAME, work, &[work.as_bytes(), &c("own"), &c("mine")]).unwrap();
     guest.server.poll();
     assert!(guest.doorbell.read(&mut [0]).is_err());
